@@ -1,0 +1,1 @@
+"""Real servers, the real binary and independent readers, for tests, soaks, the benchmark and the demo."""

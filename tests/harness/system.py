@@ -1,0 +1,36 @@
+"""Where programs are, free ports, and waiting for a condition."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+ROOT = Path(__file__).resolve().parents[2]
+TOOLS = ROOT / ".tools"
+
+T = TypeVar("T")
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def eventually(what: str, condition: Callable[[], T | None], timeout: float = 60) -> T:
+    """Returns the first truthy result of `condition`."""
+    deadline = time.monotonic() + timeout
+    while True:
+        if result := condition():
+            return result
+        if time.monotonic() > deadline:
+            raise AssertionError(f"not within {timeout} s: {what}")
+        time.sleep(0.02)
+
+
+def clean_environment() -> dict[str, str]:
+    """The environment without anything that could lead a client to a server that is not the test's."""
+    foreign = ("PG", "WALDELTA_", "AWS_", "AZURE_", "GOOGLE_", "RUST_LOG", "NOTIFY_", "WATCHDOG_")
+    return {key: value for key, value in os.environ.items() if not key.startswith(foreign)}
