@@ -1,0 +1,114 @@
+"""Time and memory of processes, and the moments at which Delta commits appear. Linux only."""
+
+import os
+import re
+import select
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import Event
+from typing import Any
+
+from harness.commit_log import Commit, CommitLog
+from harness.service import Process
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak: int
+
+
+def peak_memory(pid: int) -> int:
+    """Peak resident bytes since exec, or 0 once the process has ended.
+
+    `ru_maxrss` will not do: it starts at the size of the process that forked.
+    """
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) * 1024 if found else 0
+
+
+def timed(command: list[Any], environment: dict[str, str]) -> Run:
+    """Runs a process from start to exit, with its output going to /dev/null."""
+    os.sync()
+    with tempfile.TemporaryFile() as log:
+        started = time.perf_counter()
+        process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=log)
+        ended = os.pidfd_open(process.pid)
+        try:
+            peak = peak_memory(process.pid)
+            while not select.select([ended], [], [], 0.01)[0]:
+                peak = max(peak, peak_memory(process.pid))
+            seconds = time.perf_counter() - started
+        finally:
+            os.close(ended)
+            process.kill()
+        if process.wait():
+            log.seek(0)
+            raise RuntimeError(f"{command[0]}: exit {process.returncode}\n{log.read().decode()[-4000:]}")
+    return Run(seconds, peak)
+
+
+def file_sizes(folder: Path) -> dict[Path, int]:
+    sizes = {}
+    for file in folder.rglob("*"):
+        try:
+            if file.is_file():
+                sizes[file] = file.stat().st_size
+        except FileNotFoundError:
+            continue  # a running service renamed it
+    return sizes
+
+
+def bytes_added(folder: Path, before: dict[Path, int]) -> int:
+    return sum(size for file, size in file_sizes(folder).items() if file not in before)
+
+
+class CommitWatcher:
+    """Notes, to about a millisecond, when each new commit of a running service becomes visible."""
+
+    PATIENCE = 120
+
+    def __init__(self, log: CommitLog, service: Process) -> None:
+        self.compactions = 0
+        self._service = service
+        self._batches: SimpleQueue[tuple[Commit, float]] = SimpleQueue()
+        self._position, self._seen_at = 0, 0.0
+        self._done = Event()
+        self._thread = ThreadPoolExecutor(1)
+        self._watching = self._thread.submit(self._watch, log, log.latest() + 1)
+
+    def __enter__(self) -> "CommitWatcher":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.shutdown()
+        self._watching.result()
+
+    def _watch(self, log: CommitLog, version: int) -> None:
+        while not self._done.is_set():
+            if not log.file(version).exists():
+                time.sleep(0.0005)
+                continue
+            seen_at = time.perf_counter()
+            commit = log.read(version)
+            if commit.kind == "compact":
+                self.compactions += 1
+            else:
+                self._batches.put((commit, seen_at))
+            version += 1
+
+    def arrival(self, lsn: int) -> float:
+        """Waits for the first commit past `lsn`, and returns when it appeared. Ask in order of LSN."""
+        while self._position <= lsn:
+            try:
+                commit, self._seen_at = self._batches.get(timeout=self.PATIENCE)
+            except Empty:
+                raise RuntimeError(f"no commit came:\n{self._service.log()[-4000:]}") from None
+            self._position = commit.position
+        return self._seen_at

@@ -1,0 +1,171 @@
+"""Scenarios that feed a running service and watch its commits appear."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import quantiles
+
+import pyarrow
+from deltalake import DeltaTable, QueryBuilder, write_deltalake
+
+from bench.measure import CommitWatcher, bytes_added, file_sizes, peak_memory
+from bench.replica import Replica
+from bench.report import MIB, Figure, memory, ratio
+from bench.testbed import Testbed
+from bench.workload import array
+from harness.oracle import Location
+
+CHANGES_PER_SECOND = 5000
+TRANSACTION_SIZE = 100
+SMALL_FILE = 16 * MIB
+
+
+@contextmanager
+def serving(replica: Replica, interval: str, peaks: list[int]) -> Iterator[CommitWatcher]:
+    """Runs the service, caught up and with its index open. Afterwards adds its peak memory to `peaks`."""
+    wd = replica.wd
+    wd.config["batch"] = {"interval": interval}
+    service = wd.start()
+    replica.orders.commit(replica.orders.updates(replica.orders.live_keys(1)))
+    wd.sync()
+    os.sync()
+    with CommitWatcher(replica.log, service) as watcher:
+        yield watcher
+    wd.sync()
+    peaks.append(peak_memory(service.popen.pid))
+    service.stop()
+    wd.config["batch"] = {}
+
+
+@dataclass
+class Costs:
+    milliseconds: list[float] = field(default_factory=list)
+    mebibytes: list[float] = field(default_factory=list)
+
+    def add(self, seconds: float, written: int) -> None:
+        self.milliseconds.append(seconds * 1000)
+        self.mebibytes.append(written / MIB)
+
+
+def stream_update(replica: Replica, keys: list[int], costs: Costs, peaks: list[int]) -> None:
+    with serving(replica, "1ms", peaks) as watcher:
+        before = file_sizes(replica.wd.lake)
+        transaction = replica.orders.commit(replica.orders.updates(keys))
+        elapsed = watcher.arrival(transaction.inner_lsn) - transaction.committed_at
+        replica.wd.sync()
+        costs.add(elapsed, bytes_added(replica.wd.lake, before))
+
+
+def merge_update(replica: Replica, keys: list[int], folder: Path, costs: Costs) -> None:
+    """Only the MERGE is timed: the table is open, and the batch is in memory."""
+    table = DeltaTable(folder)
+    schema = pyarrow.schema(table.schema().to_arrow())
+    rows = replica.orders.db.sql(f"SELECT * FROM orders WHERE id = ANY ({array(keys)})")
+    batch = pyarrow.table([list(column) for column in zip(*rows, strict=True)], schema=schema)
+    before = file_sizes(folder)
+    os.sync()
+    started = time.perf_counter()
+    merge = table.merge(batch, "t.id = s.id", source_alias="s", target_alias="t")
+    updated = merge.when_matched_update_all().execute()["num_target_rows_updated"]
+    costs.add(time.perf_counter() - started, bytes_added(folder, before))
+    if updated != len(keys):
+        raise AssertionError(f"MERGE updated {updated} of {len(keys)} rows")
+
+
+def small_update(bed: Testbed) -> Iterator[Figure]:
+    """From the source's COMMIT to the Delta commit, against MERGE into a table that deltalake wrote."""
+    count = bed.changes // 100
+    large, small = bed.replica, bed.small_replica
+    folder = bed.home / "merged"
+    write_deltalake(folder, QueryBuilder().register("t", large.location.open()).execute("SELECT * FROM t"))
+    into_large, into_small, merged = Costs(), Costs(), Costs()
+    peaks: list[int] = []
+    for _ in range(bed.runs):
+        keys = large.orders.live_keys(count)
+        stream_update(large, keys, into_large, peaks)
+        stream_update(small, small.orders.live_keys(count), into_small, [])
+        merge_update(large, keys, folder, merged)
+    large.check()
+    small.check()
+    shutil.rmtree(folder)
+
+    yield (ours := Figure(f"{count:,} updates into {bed.rows:,} rows", into_large.milliseconds, "ms"))
+    yield (tenth := Figure(f"the same into {bed.rows // 10:,} rows", into_small.milliseconds, "ms"))
+    yield ratio("large table / small table", ours, tenth, at_most=1.5)
+    yield (merge := Figure("deltalake's MERGE into the large table", merged.milliseconds, "ms"))
+    yield ratio("MERGE / waldelta", merge, ours, at_least=50)
+    yield (ours := Figure("written by waldelta", into_large.mebibytes, "MiB"))
+    yield (merge := Figure("written by MERGE", merged.mebibytes, "MiB"))
+    yield ratio("written by MERGE / by waldelta", merge, ours, at_least=200)
+    yield memory(peaks)
+
+
+def latency(bed: Testbed) -> Iterator[Figure]:
+    """Mixed changes at a steady rate, each run for a twentieth of the changes: 10 s by default."""
+    replica, orders = bed.replica, bed.orders
+    count = max(bed.changes // 20 // TRANSACTION_SIZE, 10)
+    period = TRANSACTION_SIZE / CHANGES_PER_SECOND
+    rates, medians, tails = [], [], []
+    peaks: list[int] = []
+    with serving(replica, "100ms", peaks) as watcher:
+        for _ in range(bed.runs):
+            started = time.perf_counter()
+            transactions = []
+            for number in range(1, count + 1):
+                transactions.append(orders.commit(orders.mixture(TRANSACTION_SIZE)))
+                time.sleep(max(0, started + number * period - time.perf_counter()))
+            rates.append(count * TRANSACTION_SIZE / (time.perf_counter() - started))
+            delays = [1000 * (watcher.arrival(one.inner_lsn) - one.committed_at) for one in transactions]
+            percentiles = quantiles(delays, n=100, method="inclusive")
+            medians.append(percentiles[49])
+            tails.append(percentiles[98])
+    replica.check()
+    yield Figure("changes written to the source", rates, "/s")
+    yield Figure("source commit to Delta commit, p50", medians, "ms")
+    yield Figure("source commit to Delta commit, p99", tails, "ms", at_most=250)
+    yield Figure("compactions meanwhile", [watcher.compactions])
+    yield memory(peaks)
+
+
+def open_and_scan(location: Location) -> float:
+    started = time.perf_counter()
+    for _ in QueryBuilder().register("t", location.open()).execute("SELECT * FROM t"):
+        pass
+    return (time.perf_counter() - started) * 1000
+
+
+def wear(label: str, worn: Replica, fresh: Replica, runs: int) -> Iterator[Figure]:
+    worn.check()
+    small = sum(stat.st_size < SMALL_FILE for stat in worn.data_files().values())
+    yield Figure(f"{label}: data files under {SMALL_FILE // MIB} MiB", [small], at_most=100)
+    yield Figure(f"{label}: files in the log", [len(os.listdir(worn.log.folder))])
+    scans = [(open_and_scan(worn.location), open_and_scan(fresh.location)) for _ in range(runs)]
+    yield (ours := Figure(f"{label}: open and scan", [pair[0] for pair in scans], "ms"))
+    yield (baseline := Figure("fresh copy: open and scan", [pair[1] for pair in scans], "ms"))
+    yield ratio(f"{label} / fresh copy", ours, baseline, at_most=1.5)
+
+
+def many_commits(bed: Testbed) -> Iterator[Figure]:
+    """Commits of ten mixed changes to the small table. They are made once; only the scans are repeated."""
+    count = bed.changes // 50
+    replica = bed.small_replica
+    peaks: list[int] = []
+    with serving(replica, "1ms", peaks) as watcher:
+        started = time.perf_counter()
+        for _ in range(count):
+            watcher.arrival(replica.orders.commit(replica.orders.mixture(10)).inner_lsn)
+        elapsed = time.perf_counter() - started
+    yield Figure(f"{count:,} commits, one after another", [elapsed], "s")
+    yield memory(peaks)
+
+    fresh = bed.new_replica(replica.orders)
+    yield from wear("default retention", replica, fresh, bed.runs)
+    replica.wd.config["lake"]["retention"] = "1s"
+    time.sleep(1)
+    replica.wd.run("maintain", timeout=600)
+    yield from wear("after maintain", replica, fresh, bed.runs)
+    fresh.discard()
