@@ -78,6 +78,7 @@ class TcpProxy(Listener):
         self.upstream = upstream
         self.delay = 0.0
         self.refusing = False
+        self.relayed = 0
         self.silent: set[socket.socket] = set()
         super().__init__()
 
@@ -100,6 +101,7 @@ class TcpProxy(Listener):
                 time.sleep(self.delay)
                 if source not in self.silent:
                     sink.sendall(data)
+                    self.relayed += len(data)
         if source not in self.silent:
             hang_up(sink)
 

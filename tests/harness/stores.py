@@ -5,6 +5,7 @@ import hashlib
 import hmac
 import itertools
 import json
+import os
 import shutil
 import subprocess
 import tempfile
@@ -201,4 +202,14 @@ class Azurite(Store):
             "azure_storage_account_name": self.ACCOUNT,
             "azure_storage_account_key": self.KEY,
             "azure_allow_http": "true",
+            "azure_storage_use_emulator": "true",
         }
+
+    def attach(self, wd: Waldelta, port: int | None = None) -> str:
+        """Azurite cannot list from an offset, which Delta readers do.
+
+        object_store makes up for that in emulator mode, where the address comes from the environment.
+        """
+        os.environ["AZURITE_BLOB_STORAGE_URL"] = f"http://127.0.0.1:{self.port}"
+        wd.environment["AZURITE_BLOB_STORAGE_URL"] = f"http://127.0.0.1:{port or self.port}"
+        return super().attach(wd, port)
