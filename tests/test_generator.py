@@ -1,0 +1,26 @@
+"""Random schemas, writes, migrations and restarts. `SEEDS=1..200` picks a range of seeds, `SEEDS=17` one."""
+
+import os
+
+import pytest
+
+from harness.generator import Generator, play
+
+
+def seeds():
+    first, _, last = (os.environ.get("SEEDS") or "1..4").partition("..")
+    return range(int(first), int(last or first) + 1)
+
+
+@pytest.mark.parametrize("seed", seeds())
+def test_the_lake_equals_the_source_after_each_random_round(wd, seed):
+    print(f"the steps are in {wd.home / 'steps.sql'}")
+    play(wd, seed)
+
+
+def test_a_seed_always_gives_the_same_steps():
+    def steps(seed):
+        generator = Generator(seed)
+        return [*generator.setup(), *generator.round(), *generator.round()]
+
+    assert steps(1) == steps(1) != steps(2)
