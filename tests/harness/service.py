@@ -133,7 +133,7 @@ class Waldelta:
 
     def commits(self, target: str) -> list[Any]:
         """The commit infos, oldest first."""
-        return self.location(target).open().history()[::-1]
+        return list(self.location(target).open().history())[::-1]
 
     def copies(self, target: str) -> int:
         """How often the table was copied: 1 if it was never rebuilt."""

@@ -1,0 +1,13 @@
+//! A pipeline's checkpoint and its operators' requests, kept in the lake or in Postgres.
+
+mod checkpoint;
+mod envelope;
+mod lake;
+mod postgres;
+mod request;
+mod store;
+
+pub use checkpoint::{Checkpoint, Covered, Retry, Source, Status, TargetRecord, Transaction};
+pub use envelope::{open, seal};
+pub use request::{Answer, Ask, Request};
+pub use store::{Revision, StateError, StateStore};

@@ -1,0 +1,46 @@
+//! Row changes become Delta commits.
+//!
+//! The writer knows where each key's row lies. An update appends the new row and marks the old one
+//! in a deletion vector, so the cost of a commit follows the change and not the table. The usual
+//! alternative, `MERGE`, scans and rewrites data files.
+//!
+//! Everything here blocks, and must run on a blocking thread of a Tokio runtime.
+
+mod changes;
+mod compaction;
+mod compare;
+mod data_file;
+mod deletion_vector;
+mod destination;
+mod error;
+mod files;
+mod fold;
+mod index;
+mod key;
+mod log;
+mod rows;
+mod scan;
+mod statistics;
+mod table;
+mod unchanged;
+mod vacuum;
+mod values;
+
+#[cfg(test)]
+mod tests;
+
+pub use changes::Changes;
+pub use compaction::{Compacted, Compaction, Effort};
+pub use compare::{Difference, DifferenceKind, Sample, Tally};
+pub use data_file::{FileWriter, StagedFile};
+pub use destination::{Destination, Owner};
+pub use error::WriterError;
+pub use log::{LandedCopy, check_ownership, landed_copy, stored_position, write_checkpoint};
+pub use rows::{RowBuilder, Rows};
+pub use scan::TableVersion;
+pub use table::{Head, TableWriter};
+pub use vacuum::Vacuum;
+
+fn block_on<F: Future>(future: F) -> F::Output {
+    tokio::runtime::Handle::current().block_on(future)
+}

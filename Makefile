@@ -1,0 +1,65 @@
+# Each target installs what it needs: see scripts/setup.
+
+PYTHON := PYTHONPATH=tests .tools/venv/bin/python
+PYTEST := $(PYTHON) -m pytest -q -n 2
+RELEASE := WALDELTA_BIN=$(CURDIR)/target/release/waldelta
+KILLS ?= 500
+SEEDS_TO_SOAK ?= 1..200
+FUZZ_SECONDS ?= 60
+
+.PHONY: demo test unit e2e test-versions lint soak soak-schemas soak-kills bench fuzz setup build release
+
+demo: build
+	$(PYTHON) -m demo
+
+test: unit e2e
+
+unit: setup
+	$(PYTHON) -m with_postgres cargo test --locked --workspace
+
+# ARGS go to pytest, as in: make e2e ARGS='-k toast'
+e2e: build
+	scripts/setup locales pooler stores pg18
+	$(PYTEST) $(ARGS)
+
+# The system's Postgres, then the oldest and the newest that waldelta supports.
+test-versions: test
+	scripts/setup pg14 pg18
+	PG_BIN=$(CURDIR)/.tools/pg14/bin $(PYTEST) $(ARGS)
+	PG_BIN=$(CURDIR)/.tools/pg18/bin $(PYTEST) $(ARGS)
+
+lint: setup
+	scripts/setup lint
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	.tools/venv/bin/ruff check
+	.tools/venv/bin/ruff format --check
+	.tools/venv/bin/mypy
+	shellcheck .ci/run scripts/*
+
+soak: soak-schemas soak-kills
+
+soak-schemas: release
+	$(RELEASE) SEEDS=$(SEEDS_TO_SOAK) $(PYTEST) tests/test_generator.py
+
+soak-kills: release
+	scripts/setup stores
+	$(RELEASE) $(PYTHON) -m soak --kills $(KILLS) --store local
+	$(RELEASE) $(PYTHON) -m soak --kills $(KILLS) --store minio
+
+# ARGS choose the scale and the scenarios, as in: make bench ARGS='--rows 1000000 catch-up'
+bench: release
+	scripts/setup pg18
+	PG_BIN=$${PG_BIN:-$(CURDIR)/.tools/pg18/bin} $(PYTHON) -m bench $(ARGS)
+
+fuzz:
+	scripts/fuzz $(FUZZ_SECONDS)
+
+setup:
+	scripts/setup base
+
+build: setup
+	cargo build --locked
+
+release: setup
+	cargo build --locked --release

@@ -1,0 +1,337 @@
+//! Becomes the pipeline's one writer, and proves that the stream continues the checkpoint.
+//!
+//! The slot is the lock: Postgres lets one connection stream from it. Whoever holds it then swaps
+//! the checkpoint, which makes any earlier writer's next swap fail. Nothing is created or dropped
+//! before all checks have passed, and nothing that is not provably ours.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use uuid::Uuid;
+use waldelta_model::{Lsn, Oid, Target};
+use waldelta_state::{Ask, Checkpoint, Revision, Source, Status, TargetRecord};
+use waldelta_wal_reader::{Catalog, Replication, Server, Slot, SourceError, Sql, Stream, Unfit};
+use waldelta_writer::{Destination, WriterError, check_ownership, stored_position};
+
+use crate::mapping::table_schema;
+use crate::selection::Selector;
+use crate::{Error, Gap, OnGap, Pipeline, blocking};
+
+const LOOK_AT_SLOT: Duration = Duration::from_millis(100);
+
+/// The slot is held, and the checkpoint is as it was after that.
+pub(crate) struct Acquired {
+    pub(crate) server: Server,
+    pub(crate) sql: Sql,
+    pub(crate) stream: Stream,
+    /// Where the stream starts, which is before the checkpoint if confirmations were lost.
+    pub(crate) slot_position: Lsn,
+    pub(crate) revision: Revision,
+    pub(crate) checkpoint: Checkpoint,
+    pub(crate) timeline: u32,
+}
+
+struct Attempt<'a> {
+    pipeline: &'a Pipeline,
+    sql: &'a Sql,
+    source: Source,
+}
+
+pub(crate) enum Acquisition {
+    Acquired(Box<Acquired>),
+    /// Another process was the writer, and has let go.
+    TryAgain,
+}
+
+impl Pipeline {
+    /// `known_gap` is one that the last stream revealed. `standing_by` is called before any wait.
+    pub(crate) async fn acquire(
+        &self,
+        known_gap: Option<Gap>,
+        standing_by: impl FnOnce(),
+    ) -> Result<Acquisition, Error> {
+        let server = self.settings.source.primary().await?;
+        let sql = server.sql().await?;
+        sql.check_settings().await?;
+        let mut replication = Replication::connect(&server).await?;
+        let (identity, timeline) = (sql.identity().await?, replication.timeline().await?);
+        let source = Source { identity, timeline, publication: self.settings.publication.clone() };
+        let attempt = Attempt { pipeline: self, sql: &sql, source };
+
+        match attempt.run(replication, known_gap).await {
+            Ok((stream, slot_position, revision, checkpoint)) => {
+                let acquired =
+                    Acquired { server, sql, stream, slot_position, revision, checkpoint, timeline };
+                Ok(Acquisition::Acquired(acquired.into()))
+            }
+            Err(Error::Source(SourceError::SlotInUse)) => {
+                standing_by();
+                for wait in (1..).map(|n| LOOK_AT_SLOT * n.min(10)) {
+                    tokio::time::sleep(wait).await;
+                    if sql.slot(&self.settings.name).await?.is_none_or(|slot| !slot.active) {
+                        break;
+                    }
+                }
+                Ok(Acquisition::TryAgain)
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+impl Attempt<'_> {
+    async fn run(
+        &self,
+        mut replication: Replication,
+        known_gap: Option<Gap>,
+    ) -> Result<(Stream, Lsn, Revision, Checkpoint), Error> {
+        let (settings, state) = (&self.pipeline.settings, &self.pipeline.state);
+        // In this order: a checkpoint is saved before its slot is created, and before it moves.
+        let slot = self.sql.slot(&settings.name).await?;
+        let stored = state.load().await?;
+        let id = stored.as_ref().map_or_else(Uuid::new_v4, |(_, checkpoint)| checkpoint.pipeline);
+        self.check_ownership(slot.as_ref(), stored.as_ref().map(|(_, checkpoint)| checkpoint), id)
+            .await?;
+        if slot.as_ref().is_some_and(|slot| slot.active) {
+            return Err(SourceError::SlotInUse.into());
+        }
+        self.check_tables(stored.as_ref().map(|(_, checkpoint)| checkpoint), id).await?;
+        self.pipeline.prepare().await?;
+
+        let (mut revision, mut checkpoint, slot) = match stored {
+            None => {
+                let first = self.new_epoch(id, 1, BTreeMap::new());
+                (state.save(Revision::default(), &first).await?.0, first, None)
+            }
+            Some((revision, checkpoint)) => match known_gap
+                .or(self.find_gap(&checkpoint, slot.as_ref(), &mut replication).await?)
+            {
+                Some(gap) => {
+                    let renewed = self.cross_gap(gap, checkpoint, slot.is_some()).await?;
+                    (state.save(revision, &renewed).await?.0, renewed, None)
+                }
+                None => (revision, checkpoint, slot),
+            },
+        };
+        settings.publications().ensure(self.sql, &id.to_string()).await?;
+        if checkpoint.lsn.is_none() {
+            checkpoint.lsn = match slot {
+                Some(slot) => slot.confirmed,
+                None => Some(replication.create_slot(&settings.name, self.sql).await?),
+            };
+            revision = state.save(revision, &checkpoint).await?.0;
+        }
+
+        // The server moves a start position forward without a word, so compare only now.
+        let stream = replication.start(&settings.name, &settings.publications().names()).await?;
+        let slot = self.sql.slot(&settings.name).await?.and_then(|slot| slot.confirmed);
+        let unchanged = state.load().await?.is_some_and(|(now, _)| now == revision);
+        match slot.zip(checkpoint.lsn) {
+            Some((slot, lake)) if unchanged && slot <= lake => {
+                Ok((stream, slot, revision, checkpoint))
+            }
+            // The next attempt sees what has happened.
+            _ => Err(SourceError::SlotInUse.into()),
+        }
+    }
+
+    async fn check_ownership(
+        &self,
+        slot: Option<&Slot>,
+        checkpoint: Option<&Checkpoint>,
+        id: Uuid,
+    ) -> Result<(), Error> {
+        let settings = &self.pipeline.settings;
+        let foreign =
+            |owner: String| Err(Error::ForeignSlot { name: settings.name.clone(), owner });
+        match slot {
+            Some(Slot { plugin: None, .. }) => return foreign("a physical standby".into()),
+            Some(Slot { in_this_database: false, database: Some(other), .. }) => {
+                return foreign(format!("the database {other:?}"));
+            }
+            Some(Slot { plugin: Some(other), .. }) if other != "pgoutput" => {
+                return foreign(format!("a user of the plugin {other}"));
+            }
+            Some(slot) if slot.temporary || checkpoint.is_none() => {
+                return foreign("another lake or program".into());
+            }
+            _ => {}
+        }
+        let publications = settings.publications();
+        let missing = publications.check(self.sql, &id.to_string()).await?;
+        // On another cluster, only our mark on the publication shows that a slot is ours.
+        let elsewhere =
+            checkpoint.is_some_and(|checkpoint| checkpoint.source.identity != self.source.identity);
+        if slot.is_some() && elsewhere && (!publications.is_own || !missing.is_empty()) {
+            return foreign("another lake or program".into());
+        }
+        Ok(())
+    }
+
+    /// Refuses wrong options. On the very first run it also refuses tables that would fail at
+    /// once: nothing has been created then, and the user is watching.
+    async fn check_tables(&self, checkpoint: Option<&Checkpoint>, id: Uuid) -> Result<(), Error> {
+        let settings = &self.pipeline.settings;
+        if checkpoint.is_some_and(|checkpoint| checkpoint.selection == settings.selection) {
+            return Ok(());
+        }
+        let (selector, publications) =
+            (Selector::new(&settings.selection), settings.publications());
+        let catalog = Catalog { sql: self.sql, publications: &publications };
+        let resolved = selector.resolve(&catalog.list(&selector.patterns()).await?);
+        if let Some(conflict) = resolved.conflicts.into_iter().next() {
+            return Err(Error::InvalidSelection(conflict));
+        }
+        let oids: Vec<Oid> = resolved.wanted.values().filter_map(|wanted| wanted.oid).collect();
+        let (tables, owner) = (catalog.describe(&oids).await?, self.pipeline.owner(id, 0));
+        let (mut refused, mut folders) = (Vec::new(), Vec::new());
+        for (target, wanted) in &resolved.wanted {
+            let name = wanted.name.to_string();
+            match wanted.oid.and_then(|oid| tables.get(&oid)) {
+                None if wanted.is_named => {
+                    refused.push((name, "it does not exist. Check its name and letter case".into()))
+                }
+                Some(Err(Unfit::Unsupported(reason))) if wanted.is_named => {
+                    refused.push((name, reason.clone()))
+                }
+                Some(Err(Unfit::Forbidden(reason))) => {
+                    refused.push((name, format!("{reason} Or leave it out with `exclude`")))
+                }
+                Some(Ok(table)) => {
+                    let (types, columns) = (&wanted.options.types, &table.definition.columns);
+                    let invalid = |reason| Error::InvalidSelection(format!("{name}: {reason}"));
+                    table_schema(&table.definition, types).map_err(invalid)?;
+                    let unknown = types
+                        .keys()
+                        .find(|key| wanted.is_named && columns.iter().all(|c| c.name != **key));
+                    if let Some(unknown) = unknown {
+                        return Err(invalid(format!(
+                            "`types` names the column {unknown:?}, which it does not have"
+                        )));
+                    }
+                    folders.push((
+                        name,
+                        Destination::new(Arc::clone(&owner), &self.pipeline.lake, target),
+                    ));
+                }
+                _ => {}
+            }
+        }
+        if checkpoint.is_some() {
+            return Ok(());
+        }
+        let check = |(name, destination)| async move {
+            (name, blocking(move || check_ownership(&destination)).await)
+        };
+        for (name, checked) in
+            stream::iter(folders).map(check).buffered(16).collect::<Vec<_>>().await
+        {
+            match checked {
+                Err(WriterError::Storage(error)) => return Err(error.into()),
+                Err(error) => refused.push((name, error.to_string())),
+                Ok(()) => {}
+            }
+        }
+        if refused.is_empty() { Ok(()) } else { Err(Error::TablesRefused(refused)) }
+    }
+
+    async fn find_gap(
+        &self,
+        checkpoint: &Checkpoint,
+        slot: Option<&Slot>,
+        replication: &mut Replication,
+    ) -> Result<Option<Gap>, Error> {
+        if checkpoint.source.identity != self.source.identity {
+            return Ok(Some(Gap::OtherSource));
+        }
+        if checkpoint.source.publication != self.source.publication {
+            return Ok(Some(Gap::OtherPublication));
+        }
+        let Some(lake) = checkpoint.lsn else { return Ok(None) };
+        let (then, now) = (checkpoint.source.timeline, self.source.timeline);
+        if self.sql.flushed_lsn().await? < lake {
+            return Ok(Some(Gap::Diverged(lake)));
+        }
+        if then != now {
+            let newest = lake.max(self.newest_position(checkpoint).await?);
+            if replication.fork_point(then, now).await?.is_none_or(|fork| fork < newest) {
+                return Ok(Some(Gap::Diverged(newest)));
+            }
+        }
+        Ok(match slot {
+            None => Some(Gap::SlotMissing),
+            Some(Slot { invalidated: Some(reason), .. }) => {
+                Some(Gap::SlotInvalidated(reason.clone()))
+            }
+            Some(&Slot { confirmed: Some(slot), .. }) if slot > lake => {
+                Some(Gap::SlotAhead { slot, lake })
+            }
+            Some(_) => checkpoint.undecodable.clone().map(Gap::Undecodable),
+        })
+    }
+
+    /// A crash can leave tables ahead of the checkpoint.
+    async fn newest_position(&self, checkpoint: &Checkpoint) -> Result<Lsn, Error> {
+        let (owner, mut newest) =
+            (self.pipeline.owner(checkpoint.pipeline, checkpoint.epoch), Lsn::default());
+        let active =
+            |status: &Status| matches!(status, Status::Streaming(_) | Status::Copying { .. });
+        for (target, _) in checkpoint.targets.iter().filter(|(_, record)| active(&record.status)) {
+            let destination = Destination::new(owner.clone(), &self.pipeline.lake, target);
+            newest = newest
+                .max(blocking(move || stored_position(&destination)).await?.unwrap_or_default());
+        }
+        Ok(newest)
+    }
+
+    /// Starts a new epoch in which no target is covered, if the operator has allowed that.
+    async fn cross_gap(
+        &self,
+        gap: Gap,
+        old: Checkpoint,
+        has_slot: bool,
+    ) -> Result<Checkpoint, Error> {
+        let (settings, requests) = (&self.pipeline.settings, self.pipeline.state.requests().await?);
+        if settings.on_gap == OnGap::Stop
+            && requests.iter().all(|request| request.ask != Ask::ResyncAll)
+        {
+            return Err(Error::Gap(gap));
+        }
+        tracing::warn!(reason = %gap, "rebuilding all tables after a gap");
+        // The slot goes first. If we die now, the next run finds a gap again.
+        if has_slot {
+            self.sql.drop_slot(&settings.name).await?;
+        }
+        let mut targets = old.targets;
+        for record in
+            targets.values_mut().filter(|record| matches!(record.status, Status::Streaming(_)))
+        {
+            record.status = Status::Copying { reason: gap.to_string() };
+        }
+        let selection = old.selection;
+        Ok(Checkpoint { selection, ..self.new_epoch(old.pipeline, old.epoch + 1, targets) })
+    }
+
+    fn new_epoch(
+        &self,
+        pipeline: Uuid,
+        epoch: u32,
+        targets: BTreeMap<Target, TargetRecord>,
+    ) -> Checkpoint {
+        Checkpoint {
+            pipeline,
+            writer: self.pipeline.instance,
+            epoch,
+            source: self.source.clone(),
+            lsn: None,
+            last_transaction: None,
+            cut: None,
+            undecodable: None,
+            selection: Default::default(),
+            retention_ms: self.pipeline.settings.retention.as_millis() as u64,
+            targets,
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! The operators' commands. Those that need a writer use the running service, or else become the
+//! writer for as long as they last.
+
+mod status;
+mod verify;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Serialize;
+pub use status::{StatusReport, TableState, TableStatus};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+pub use verify::{TableComparison, VerifyReport};
+use waldelta_model::{Lsn, Target};
+use waldelta_state::{Answer, Ask, Checkpoint, Request, Status};
+use waldelta_wal_reader::Sql;
+
+use crate::selection::Pattern;
+use crate::service::Role;
+use crate::session::{MARKER_PREFIX, Marker};
+use crate::{Error, Pipeline, Settings, now_millis};
+
+const LONGEST_POLL: Duration = Duration::from_secs(1);
+/// How long a command that is waiting bears with a state store that fails.
+const BEAR_FAULTS_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Serialize)]
+pub struct Maintained {
+    pub target: Target,
+    pub files_deleted: usize,
+}
+
+fn failed_tables(checkpoint: &Checkpoint) -> Result<(), Error> {
+    let failed = checkpoint.targets.values().filter_map(|record| match &record.status {
+        Status::Failed { reason, .. } => Some((record.name.to_string(), reason.clone())),
+        _ => None,
+    });
+    Some(failed.collect::<Vec<_>>())
+        .filter(|failed| !failed.is_empty())
+        .map_or(Ok(()), |failed| Err(Error::TablesFailed(failed)))
+}
+
+/// The targets that `names` stand for: tables, globs or targets. With none, all that `by_default` takes.
+fn choose(
+    checkpoint: &Checkpoint,
+    names: &[String],
+    by_default: impl Fn(&Status) -> bool,
+) -> Result<Vec<Target>, Error> {
+    let mut chosen: Vec<Target> = Vec::new();
+    for name in names.iter().map(String::as_str).chain(names.is_empty().then_some("*")) {
+        let pattern = Pattern::new(name);
+        let matches = checkpoint.targets.iter().filter(|(target, record)| {
+            (target.as_str() == name || pattern.matches(&record.name))
+                && (!pattern.is_glob() || by_default(&record.status))
+        });
+        let before = chosen.len();
+        chosen.extend(matches.map(|(target, _)| target.clone()));
+        if chosen.len() == before && !names.is_empty() {
+            return Err(Error::InvalidSelection(format!(
+                "no replicated table matches {name:?}. `waldelta status` lists them"
+            )));
+        }
+    }
+    chosen.sort();
+    chosen.dedup();
+    Ok(chosen)
+}
+
+impl Pipeline {
+    async fn stored(&self) -> Result<Checkpoint, Error> {
+        let stored = self.state.load().await?;
+        stored
+            .map(|(_, checkpoint)| checkpoint)
+            .ok_or_else(|| Error::NeverRun(self.settings.name.clone()))
+    }
+
+    async fn connect(&self) -> Result<Sql, Error> {
+        Ok(self.settings.source.primary().await?.sql().await?)
+    }
+
+    async fn mark(&self, sql: &Sql, marker: Marker) -> Result<Lsn, Error> {
+        Ok(sql.emit_message(MARKER_PREFIX, &marker.content(&self.settings.name)).await?)
+    }
+
+    /// This pipeline with the tables and retention that its writer last had, so that a command given
+    /// only `--source` and `--lake` changes neither.
+    async fn as_last_run(&self) -> Result<Pipeline, Error> {
+        let Checkpoint { selection, retention_ms, source, .. } = self.stored().await?;
+        if selection.rules.is_empty() {
+            return Err(Error::NeverRun(self.settings.name.clone()));
+        }
+        let (retention, publication) = (Duration::from_millis(retention_ms), source.publication);
+        Pipeline::open(Settings { selection, retention, publication, ..(*self.settings).clone() })
+    }
+
+    /// Runs `command` beside a writer that stands by while another process is the writer.
+    async fn with_writer<T>(
+        &self,
+        stop: &CancellationToken,
+        command: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let done = stop.child_token();
+        let writer =
+            async { self.serve(Role::StandIn, &done).await.inspect_err(|_| done.cancel()) };
+        let command = async {
+            // Whatever is wrong with source or lake, the writer finds it and explains it best.
+            let mut started = self.state_changed.subscribe();
+            let run = async {
+                let _ = started.changed().await;
+                command.await
+            };
+            let result = done.run_until_cancelled(run).await;
+            done.cancel();
+            result
+        };
+        match tokio::join!(biased; command, writer) {
+            (Some(Ok(result)), Ok(())) => Ok(result),
+            (Some(Ok(result)), Err(error)) => {
+                tracing::warn!(reason = %error, "the writer did not stop cleanly");
+                Ok(result)
+            }
+            (Some(Err(error)), _) | (None, Err(error)) => Err(error),
+            (None, Ok(())) => Err(Error::Interrupted),
+        }
+    }
+
+    /// Looks at the state until `look` finds something: at once when this process has changed it.
+    async fn poll<T, F>(&self, look: impl Fn() -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<Option<T>, Error>>,
+    {
+        let (started, mut changed, mut last_seen) =
+            (Instant::now(), self.state_changed.subscribe(), Instant::now());
+        loop {
+            match look().await {
+                Ok(Some(found)) => return Ok(found),
+                Ok(None) => last_seen = Instant::now(),
+                Err(error) if error.may_pass() && last_seen.elapsed() < BEAR_FAULTS_FOR => {}
+                Err(error) => return Err(error),
+            }
+            let pause = (started.elapsed() / 10).clamp(Duration::from_millis(10), LONGEST_POLL);
+            let _ = tokio::time::timeout(pause, changed.changed()).await;
+        }
+    }
+
+    /// Waits for a cut that holds `lsn`, or else all that is committed now.
+    async fn await_cut(
+        &self,
+        lsn: Option<Lsn>,
+        timeout: Option<Duration>,
+    ) -> Result<Checkpoint, Error> {
+        let before = self.state.load().await?.map(|(revision, _)| revision);
+        let sql = self.connect().await?;
+        let (identity, marker) = (&sql.identity().await?, self.mark(&sql, Marker::Cut).await?);
+        let goal = lsn.unwrap_or(marker);
+        let look = || async {
+            let Some((revision, checkpoint)) = self.state.load().await? else { return Ok(None) };
+            // An older checkpoint may have the LSNs of another cluster, or of one that was since restored.
+            let is_fresh = Some(revision) > before || lsn.is_some();
+            if is_fresh && checkpoint.source.identity == *identity && checkpoint.cut >= Some(goal) {
+                return Ok(Some(checkpoint));
+            }
+            // A cut needs asking for, once the stream is past an LSN that lay in the future.
+            if goal > marker && checkpoint.lsn >= Some(goal) {
+                self.mark(&sql, Marker::Cut).await?;
+            }
+            Ok(None)
+        };
+        let Some(after) = timeout else { return self.poll(look).await };
+        if let Ok(result) = tokio::time::timeout(after, self.poll(look)).await {
+            return result;
+        }
+        let is_running = sql.slot(&self.settings.name).await?.is_some_and(|slot| slot.active);
+        Err(Error::TimedOut {
+            lsn: goal,
+            after,
+            hint: if is_running { "" } else { ", and `waldelta run` is not running" },
+        })
+    }
+
+    /// Returns the LSN of a cut that holds `lsn`, or else all that is committed now.
+    pub async fn wait(&self, lsn: Option<Lsn>, timeout: Option<Duration>) -> Result<Lsn, Error> {
+        let checkpoint = self.await_cut(lsn, timeout).await?;
+        failed_tables(&checkpoint)?;
+        Ok(checkpoint.cut.unwrap_or_default())
+    }
+
+    /// Brings all that is committed now into the lake.
+    pub async fn run_once(&self, stop: &CancellationToken) -> Result<Lsn, Error> {
+        self.with_writer(stop, self.wait(None, None)).await
+    }
+
+    async fn file(&self, ask: Ask) -> Result<Request, Error> {
+        let request = Request { id: Uuid::new_v4(), made_at: now_millis(), ask, answer: None };
+        self.state.put_request(&request).await?;
+        Ok(request)
+    }
+
+    async fn await_answer(&self, id: Uuid) -> Result<Answer, Error> {
+        let look = || async {
+            Ok(self.state.requests().await?.into_iter().find(|r| r.id == id).and_then(|r| r.answer))
+        };
+        let answer = self.poll(look).await?;
+        self.state.delete_request(id).await?;
+        Ok(answer)
+    }
+
+    /// Asks for these tables, or with None all, to be rebuilt. Returns their targets.
+    pub async fn resync(&self, names: Option<&[String]>) -> Result<Vec<Target>, Error> {
+        let is_replicated =
+            |status: &Status| !matches!(status, Status::Skipped { .. } | Status::Ignored);
+        let targets = choose(&self.stored().await?, names.unwrap_or_default(), is_replicated)?;
+        self.file(if names.is_some() {
+            Ask::Resync { targets: targets.clone() }
+        } else {
+            Ask::ResyncAll
+        })
+        .await?;
+        if let Err(error) =
+            async { self.mark(&self.connect().await?, Marker::Requests).await }.await
+        {
+            tracing::warn!(reason = %error, "the request is filed, but a running service may take a minute to see it");
+        }
+        Ok(targets)
+    }
+
+    /// Compacts and vacuums now.
+    pub async fn maintain(
+        &self,
+        names: &[String],
+        purge: bool,
+        stop: &CancellationToken,
+    ) -> Result<Vec<Maintained>, Error> {
+        let pipeline = self.as_last_run().await?;
+        let command = async {
+            let checkpoint = pipeline.await_cut(None, None).await?;
+            let targets =
+                choose(&checkpoint, names, |status| matches!(status, Status::Streaming(_)))?;
+            let request = pipeline.file(Ask::Maintain { targets, purge }).await?;
+            pipeline.mark(&pipeline.connect().await?, Marker::Requests).await?;
+            match pipeline.await_answer(request.id).await? {
+                Answer::Maintained { results } => Ok(results),
+                Answer::Pinned { .. } => Ok(BTreeMap::new()),
+            }
+        };
+        let report = |(target, result): (Target, Result<usize, String>)| match result {
+            Ok(files_deleted) => Ok(Maintained { target, files_deleted }),
+            Err(reason) => Err(Error::Stalled { table: target.to_string(), reason }),
+        };
+        pipeline.with_writer(stop, command).await?.into_iter().map(report).collect()
+    }
+}

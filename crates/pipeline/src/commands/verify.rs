@@ -1,0 +1,314 @@
+//! Compares source and lake at one LSN: takes a snapshot, has the writer close a batch exactly
+//! there, and compares the snapshot with the versions that the batch left.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use tokio_util::sync::CancellationToken;
+use waldelta_model::{Lsn, TableSchema, Target};
+use waldelta_state::{Answer, Ask, Checkpoint, Request, Status, TargetRecord};
+use waldelta_wal_reader::{Catalog, NamePattern, RowReader, Server, Snapshot, SourceError, Table};
+use waldelta_writer::{
+    Destination, Difference, DifferenceKind, Rows, Sample, TableVersion, Tally, WriterError,
+};
+
+use super::choose;
+use crate::copy::decode_rows;
+use crate::mapping::table_schema;
+use crate::schema_change::{Verdict, compare};
+use crate::selection::Selector;
+use crate::session::Marker;
+use crate::{Error, Pipeline, blocking};
+
+const LISTED_DIFFERENCES: usize = 100;
+/// Snapshots to try for a table that DDL or a rebuild keeps taking away.
+const ATTEMPTS: usize = 5;
+const LAKE_READERS: usize = 2;
+
+#[derive(Debug, Default, Serialize)]
+pub struct VerifyReport {
+    /// Of the last snapshot. A table that had to be tried again has a later one than the others.
+    pub lsn: Lsn,
+    pub tables: Vec<TableComparison>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct TableComparison {
+    pub name: String,
+    pub target: Target,
+    pub lsn: Lsn,
+    pub version: u64,
+    pub source_rows: u64,
+    pub lake_rows: u64,
+    pub equal: bool,
+    /// Whether it differed, and was rebuilt before this comparison.
+    pub repaired: bool,
+    /// Whether the two have other columns, so that no rows were compared.
+    pub columns_differ: bool,
+    /// What kept the lake's side from being read, if anything.
+    pub damage: Option<String>,
+    /// The first hundred.
+    pub differences: Vec<Difference>,
+}
+
+/// Takes in rows on several threads, each with a clone of its own.
+trait Accumulator: Clone + Send + Sync + 'static {
+    fn add(&mut self, rows: &Rows) -> Result<(), WriterError>;
+    fn merge(&mut self, other: Self);
+}
+
+impl Accumulator for Tally {
+    fn add(&mut self, rows: &Rows) -> Result<(), WriterError> {
+        Tally::add(self, rows)
+    }
+
+    fn merge(&mut self, other: Self) {
+        Tally::merge(self, other);
+    }
+}
+
+impl Accumulator for Sample {
+    fn add(&mut self, rows: &Rows) -> Result<(), WriterError> {
+        Sample::add(self, rows)
+    }
+
+    fn merge(&mut self, other: Self) {
+        Sample::merge(self, other);
+    }
+}
+
+struct Sides<'a> {
+    snapshot: &'a Snapshot,
+    table: &'a Table,
+    schema: Arc<TableSchema>,
+    lake: Arc<TableVersion>,
+}
+
+impl Sides<'_> {
+    /// Reads both sides once. Returns what the source and the lake gave.
+    async fn read<A: Accumulator>(&self, empty: A) -> Result<(A, A), Error> {
+        let merge = |mut all: A, part: A| {
+            all.merge(part);
+            all
+        };
+        let (start, schema) = (empty.clone(), self.schema.clone());
+        let source = self.snapshot.read(self.table, move |reader: &mut RowReader| {
+            let mut part = start.clone();
+            decode_rows(reader, &schema, |rows| part.add(rows)).map(|()| part)
+        });
+        let read_file = |file| {
+            let (lake, schema, mut part) = (self.lake.clone(), self.schema.clone(), empty.clone());
+            blocking(move || lake.read(file, &schema, |rows| part.add(&rows)).map(|()| part))
+        };
+        let files =
+            stream::iter(0..self.lake.file_count()).map(read_file).buffer_unordered(LAKE_READERS);
+        let lake = files
+            .map_err(Error::from)
+            .try_fold(empty.clone(), |all, part| async move { Ok(merge(all, part)) });
+        let (source, lake) = tokio::try_join!(source, lake)?;
+        Ok((source.into_iter().fold(empty.clone(), merge), lake))
+    }
+
+    async fn compare(&self, report: &mut TableComparison, ignore_extra: bool) -> Result<(), Error> {
+        let (source, lake) = self.read(Tally::new(self.schema.clone())).await?;
+        (report.source_rows, report.lake_rows) = (source.rows(), lake.rows());
+        for sample in source.samples(&lake) {
+            let (source, lake) = self.read(sample).await?;
+            let matters =
+                |difference: &Difference| !ignore_extra || difference.kind != DifferenceKind::Extra;
+            report.differences.extend(source.differences(lake).into_iter().filter(matters));
+            if report.differences.len() >= LISTED_DIFFERENCES {
+                report.differences.truncate(LISTED_DIFFERENCES);
+                break;
+            }
+        }
+        report.equal = report.differences.is_empty();
+        Ok(())
+    }
+}
+
+impl Pipeline {
+    /// With `repair`, rebuilds the tables that differ and compares them again.
+    pub async fn verify(
+        &self,
+        names: &[String],
+        repair: bool,
+        stop: &CancellationToken,
+    ) -> Result<VerifyReport, Error> {
+        let pipeline = self.as_last_run().await?;
+        let command = async {
+            let mut report = pipeline.verify_tables(names).await?;
+            let differing = report.tables.iter().filter(|table| repair && !table.equal);
+            let differing: Vec<String> = differing.map(|table| table.target.to_string()).collect();
+            if !differing.is_empty() {
+                tracing::info!(tables = ?differing, "repairing");
+                pipeline.resync(Some(&differing)).await?;
+                let again = pipeline.verify_tables(&differing).await?;
+                report.tables.retain(|table| table.equal);
+                report.tables.extend(
+                    again
+                        .tables
+                        .into_iter()
+                        .map(|table| TableComparison { repaired: true, ..table }),
+                );
+                report.lsn = again.lsn;
+            }
+            report.tables.sort_by(|a, b| a.target.cmp(&b.target));
+            Ok(report)
+        };
+        pipeline.with_writer(stop, command).await
+    }
+
+    async fn verify_tables(&self, names: &[String]) -> Result<VerifyReport, Error> {
+        let (mut report, mut left) = (VerifyReport::default(), None::<Vec<Target>>);
+        for attempt in 1.. {
+            let checkpoint = self.await_cut(None, None).await?;
+            let targets = match left.take() {
+                Some(left) => left,
+                None => choose(&checkpoint, names, |status| {
+                    !matches!(status, Status::Skipped { .. } | Status::Ignored)
+                })?,
+            };
+            let server = self.settings.source.primary().await?;
+            let (snapshot, versions) = self.pin(&server).await?;
+            report.lsn = snapshot.lsn;
+            for target in targets {
+                match self
+                    .verify_table(
+                        &server,
+                        &snapshot,
+                        &checkpoint,
+                        &target,
+                        versions.get(&target).copied(),
+                    )
+                    .await
+                {
+                    Ok(comparison) => report.tables.push(comparison),
+                    Err(Error::Source(SourceError::TableChanged | SourceError::GaveWay { .. }))
+                        if attempt < ATTEMPTS =>
+                    {
+                        left.get_or_insert_default().push(target);
+                    }
+                    Err(error @ Error::TablesFailed(_)) => return Err(error),
+                    Err(error) => {
+                        return Err(Error::NotVerified {
+                            table: target.to_string(),
+                            reason: error.to_string(),
+                        });
+                    }
+                }
+            }
+            if left.is_none() {
+                break;
+            }
+        }
+        Ok(report)
+    }
+
+    async fn pin(&self, server: &Server) -> Result<(Snapshot, BTreeMap<Target, u64>), Error> {
+        // A snapshot waits for the transactions that are open. A first one outlasts the long ones
+        // while the stream still runs.
+        drop(Snapshot::take(server, self.settings.copy).await?);
+        let (sql, request) = (server.sql().await?, self.file(Ask::Pin { lsn: None }).await?);
+        self.mark(&sql, Marker::Requests).await?;
+        let snapshot = Snapshot::take(server, self.settings.copy).await?;
+        self.state
+            .put_request(&Request { ask: Ask::Pin { lsn: Some(snapshot.lsn) }, ..request.clone() })
+            .await?;
+        self.mark(&sql, Marker::Requests).await?;
+        match self.await_answer(request.id).await? {
+            Answer::Pinned { versions } => Ok((snapshot, versions)),
+            Answer::Maintained { .. } => Ok((snapshot, BTreeMap::new())),
+        }
+    }
+
+    async fn verify_table(
+        &self,
+        server: &Server,
+        snapshot: &Snapshot,
+        checkpoint: &Checkpoint,
+        target: &Target,
+        pinned: Option<u64>,
+    ) -> Result<TableComparison, Error> {
+        let TargetRecord { name, status, version, kept_partitions, .. } =
+            checkpoint.targets.get(target).ok_or(SourceError::TableChanged)?;
+        let stopped = match status {
+            Status::Failed { reason, .. } | Status::Skipped { reason } => Some(reason.clone()),
+            Status::Ignored => Some("it is not replicated".into()),
+            _ => None,
+        };
+        let cannot = || match &stopped {
+            Some(reason) => Error::TablesFailed(vec![(name.to_string(), reason.clone())]),
+            None => SourceError::TableChanged.into(),
+        };
+        // A table that has stopped is compared as it stands.
+        if pinned.is_none() && (stopped.is_none() || version.is_none()) {
+            return Err(cannot());
+        }
+        let publications = self.settings.publications();
+        let catalog = Catalog { sql: &snapshot.sql, publications: &publications };
+        let listed = catalog.list(&[NamePattern::Exact(name.clone())]).await?;
+        let wanted = Selector::new(&self.settings.selection).resolve(&listed).wanted.remove(target);
+        let (oid, options) =
+            wanted.and_then(|wanted| Some((wanted.oid?, wanted.options))).ok_or_else(cannot)?;
+        let table =
+            catalog.describe(&[oid]).await?.remove(&oid).and_then(Result::ok).ok_or_else(cannot)?;
+        let schema =
+            Arc::new(table_schema(&table.definition, &options.types).map_err(|_| cannot())?);
+
+        let destination =
+            Destination::new(self.owner(checkpoint.pipeline, checkpoint.epoch), &self.lake, target);
+        let lake = blocking(move || TableVersion::open(&destination, pinned)).await;
+        let mut report = TableComparison {
+            name: name.to_string(),
+            target: target.clone(),
+            lsn: snapshot.lsn,
+            version: lake.as_ref().map_or(0, |lake| lake.version),
+            source_rows: 0,
+            lake_rows: 0,
+            equal: false,
+            repaired: false,
+            columns_differ: lake.as_ref().is_ok_and(|lake| !lake.has_columns_of(&schema)),
+            damage: None,
+            differences: Vec::new(),
+        };
+        let compared = match lake {
+            Ok(_) if report.columns_differ => Ok(()),
+            Ok(lake) => {
+                Sides { snapshot, table: &table, schema, lake: lake.into() }
+                    .compare(&mut report, !kept_partitions.is_empty())
+                    .await
+            }
+            Err(error) => Err(error.into()),
+        };
+        match compared {
+            Err(Error::Writer(
+                error @ (WriterError::Damaged { .. } | WriterError::Altered { .. }),
+            )) => report.damage = Some(error.to_string()),
+            Err(Error::Source(error)) if error.code() == Some("42703") => {
+                return Err(SourceError::TableChanged.into());
+            }
+            other => other?,
+        }
+
+        // Some DDL is not MVCC-safe, and the lake may have a column that is newer than the snapshot.
+        if !report.equal {
+            let sql = server.sql().await?;
+            let now = Catalog { sql: &sql, publications: &publications }
+                .describe(&[oid])
+                .await?
+                .remove(&oid);
+            let unchanged = Verdict::InPlace { added: Vec::new(), removed: Default::default() };
+            let is_same = |now: &Table| {
+                compare(&table.definition, &now.definition) == unchanged
+                    && now.definition.columns.len() == table.definition.columns.len()
+            };
+            if !now.is_some_and(|now| now.as_ref().is_ok_and(is_same)) {
+                return Err(SourceError::TableChanged.into());
+            }
+        }
+        Ok(report)
+    }
+}

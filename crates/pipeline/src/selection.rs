@@ -1,0 +1,247 @@
+//! Which source table feeds which target.
+
+use std::collections::BTreeMap;
+
+use waldelta_model::{Oid, Selection, TableName, TableOptions, TableRule, Target};
+use waldelta_wal_reader::{Listed, NamePattern};
+use wildmatch::WildMatch;
+
+/// A table's name or a glob, matched against `schema.table`. A name without a schema is in
+/// `public`. SQL's double quotes may be used, and turn globbing off.
+pub(crate) struct Pattern {
+    text: String,
+    /// Set if quotes said where the schema's name ends.
+    quoted: Option<TableName>,
+    glob: Option<WildMatch>,
+}
+
+fn unquote(text: &str) -> Vec<String> {
+    let (mut parts, mut part, mut inside) = (Vec::new(), String::new(), false);
+    let mut characters = text.chars().peekable();
+    while let Some(character) = characters.next() {
+        match character {
+            '"' if inside && characters.next_if_eq(&'"').is_some() => part.push('"'),
+            '"' => inside = !inside,
+            '.' if !inside => parts.push(std::mem::take(&mut part)),
+            other => part.push(other),
+        }
+    }
+    parts.push(part);
+    parts
+}
+
+impl Pattern {
+    pub(crate) fn new(text: &str) -> Self {
+        if text.starts_with('"') || text.ends_with('"') && text.contains(".\"") {
+            let mut parts = unquote(text);
+            let table = parts.pop().unwrap_or_default();
+            let schema = if parts.is_empty() { "public".into() } else { parts.join(".") };
+            let name = TableName { schema, table };
+            return Self { text: name.to_string(), quoted: Some(name), glob: None };
+        }
+        let text = match text {
+            "*" => "*.*".to_owned(),
+            _ if text.contains('.') => text.to_owned(),
+            _ => format!("public.{text}"),
+        };
+        Self { glob: text.contains(['*', '?']).then(|| WildMatch::new(&text)), quoted: None, text }
+    }
+
+    pub(crate) fn is_glob(&self) -> bool {
+        self.glob.is_some()
+    }
+
+    pub(crate) fn matches(&self, name: &TableName) -> bool {
+        match (&self.glob, &self.quoted) {
+            (Some(glob), _) => glob.matches(&name.to_string()),
+            (_, Some(quoted)) => quoted == name,
+            _ => {
+                let table =
+                    self.text.strip_prefix(&name.schema).and_then(|rest| rest.strip_prefix('.'));
+                table == Some(&name.table)
+            }
+        }
+    }
+
+    /// The names that an exact pattern can stand for, the likeliest first.
+    fn names(&self) -> Vec<TableName> {
+        let split = |(dot, _)| TableName {
+            schema: self.text[..dot].into(),
+            table: self.text[dot + 1..].into(),
+        };
+        self.quoted
+            .clone()
+            .map_or_else(|| self.text.match_indices('.').map(split).collect(), |name| vec![name])
+    }
+
+    fn for_catalog(&self) -> Vec<NamePattern> {
+        if !self.is_glob() {
+            return self.names().into_iter().map(NamePattern::Exact).collect();
+        }
+        let escaped = self.text.replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_");
+        vec![NamePattern::Like(escaped.replace('*', "%").replace('?', "_"))]
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Wanted {
+    pub(crate) name: TableName,
+    /// None if a table that is named exactly does not exist.
+    pub(crate) oid: Option<Oid>,
+    pub(crate) pages: u64,
+    pub(crate) options: TableOptions,
+    /// Named exactly, rather than matched by a glob.
+    pub(crate) is_named: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Resolved {
+    pub(crate) wanted: BTreeMap<Target, Wanted>,
+    /// Tables that were left out because another has their folder.
+    pub(crate) conflicts: Vec<String>,
+}
+
+pub(crate) struct Selector {
+    rules: Vec<(Pattern, TableRule)>,
+    exclude: Vec<Pattern>,
+}
+
+impl Selector {
+    pub(crate) fn new(selection: &Selection) -> Self {
+        Self {
+            rules: selection
+                .rules
+                .iter()
+                .map(|rule| (Pattern::new(&rule.name), rule.clone()))
+                .collect(),
+            exclude: selection.exclude.iter().map(|text| Pattern::new(text)).collect(),
+        }
+    }
+
+    pub(crate) fn patterns(&self) -> Vec<NamePattern> {
+        self.rules.iter().flat_map(|(pattern, _)| pattern.for_catalog()).collect()
+    }
+
+    pub(crate) fn selects(&self, name: &TableName) -> bool {
+        !self.is_excluded(name) && self.rules.iter().any(|(pattern, _)| pattern.matches(name))
+    }
+
+    fn is_excluded(&self, name: &TableName) -> bool {
+        self.exclude.iter().any(|pattern| pattern.matches(name))
+    }
+
+    /// A table that is named exactly is left alone by globs, and otherwise the first glob decides.
+    /// Globs do not match partitions: those belong to their root.
+    pub(crate) fn resolve(&self, listed: &[Listed]) -> Resolved {
+        let (globs, exact): (Vec<_>, Vec<_>) =
+            self.rules.iter().partition(|(pattern, _)| pattern.is_glob());
+        let by_name: BTreeMap<&TableName, &Listed> =
+            listed.iter().map(|table| (&table.name, table)).collect();
+        let mut resolved = Resolved::default();
+        let mut unnamed = by_name.clone();
+        let wanted = |name: &TableName, rule: &TableRule, is_named| {
+            let (oid, pages) =
+                by_name.get(name).map_or((None, 0), |table| (Some(table.oid), table.pages));
+            Wanted { name: name.clone(), oid, pages, options: rule.options.clone(), is_named }
+        };
+        for (pattern, rule) in exact {
+            let names = pattern.names();
+            let name = names.iter().find(|name| by_name.contains_key(name)).or(names.first());
+            if let Some(name) = name.filter(|name| !self.is_excluded(name)) {
+                unnamed.remove(name);
+                resolved.add(rule.target.clone(), wanted(name, rule, true));
+            }
+        }
+        for (name, _) in unnamed
+            .into_iter()
+            .filter(|(name, table)| !table.is_partition && !self.is_excluded(name))
+        {
+            if let Some((_, rule)) = globs.iter().find(|(pattern, _)| pattern.matches(name)) {
+                resolved.add(rule.target.clone(), wanted(name, rule, false));
+            }
+        }
+        resolved
+    }
+}
+
+impl Resolved {
+    fn add(&mut self, target: Option<Target>, table: Wanted) {
+        let target = target.unwrap_or_else(|| Target::default_for(&table.name));
+        let outside =
+            target.ancestors().chain([target.clone()]).find_map(|t| self.wanted.get_key_value(&t));
+        let alike = self
+            .wanted
+            .range(&target..)
+            .take_while(|(other, _)| other.as_str().starts_with(target.as_str()));
+        let inside = || {
+            alike
+                .into_iter()
+                .find(|(other, _)| other.ancestors().any(|ancestor| ancestor == target))
+        };
+        match outside.or_else(inside) {
+            Some((taken, other)) => self.conflicts.push(format!(
+                "the target {target} of {} overlaps the target {taken} of {}. Give one of them another `target`",
+                table.name, other.name
+            )),
+            None => drop(self.wanted.insert(target, table)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(rules: &[(&str, Option<&str>)], exclude: &[&str]) -> (Vec<String>, usize) {
+        let rule = |&(name, target): &(&str, Option<&str>)| TableRule {
+            name: name.into(),
+            target: target.map(|target| target.to_owned().try_into().unwrap()),
+            options: TableOptions::default(),
+        };
+        let (rules, exclude) =
+            (rules.iter().map(rule).collect(), exclude.iter().map(|&text| text.into()).collect());
+        let listed = [("public", "a"), ("public", "leaf"), ("audit", "log"), ("x.y", "z*")].map(
+            |(schema, table)| Listed {
+                oid: 1,
+                name: TableName { schema: schema.into(), table: table.into() },
+                is_partition: table == "leaf",
+                pages: 0,
+            },
+        );
+        let resolved =
+            Selector::new(&Selection { rules, exclude, ..Default::default() }).resolve(&listed);
+        (
+            resolved
+                .wanted
+                .iter()
+                .map(|(target, table)| format!("{}>{target}", table.name))
+                .collect(),
+            resolved.conflicts.len(),
+        )
+    }
+
+    #[test]
+    fn rules_give_each_table_its_targets() {
+        assert_eq!(
+            resolve(&[("*", None)], &["x*.*"]).0,
+            ["audit.log>audit/log", "public.a>public/a"]
+        );
+        assert_eq!(
+            resolve(&[("public.*", None), ("a", Some("m")), ("a", Some("n"))], &[]).0,
+            ["public.a>m", "public.a>n"]
+        );
+        assert_eq!(
+            resolve(&[("\"x.y\".\"z*\"", Some("z")), ("gone", None)], &[]).0,
+            ["public.gone>public/gone", "x.y.z*>z"]
+        );
+    }
+
+    #[test]
+    fn a_target_cannot_be_in_another() {
+        assert_eq!(
+            resolve(&[("audit.log", Some("public")), ("public.*", None)], &[]),
+            (vec!["audit.log>public".into()], 1)
+        );
+        assert_eq!(resolve(&[("a", None), ("audit.log", Some("public"))], &[]).1, 1);
+    }
+}

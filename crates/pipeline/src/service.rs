@@ -1,0 +1,153 @@
+//! Runs sessions, one after another.
+//!
+//! A session is one hold on the slot. After any fault that concerns more than one table it is
+//! thrown away, and the next starts from the checkpoint. So recovering from a fault and recovering
+//! from a crash are the same code.
+
+use std::sync::Arc;
+
+use tokio::sync::{OnceCell, watch};
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+use waldelta_state::{StateError, StateStore};
+use waldelta_storage::{Folder, StorageError};
+use waldelta_writer::Owner;
+
+use crate::acquire::Acquisition;
+use crate::error::backoff;
+use crate::session::{Carried, Ending, Session};
+use crate::{Error, Settings};
+
+/// A command that acts as the writer gives up after this many failures in a row.
+pub(crate) const COMMAND_ATTEMPTS: u32 = 5;
+
+pub struct Pipeline {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) lake: Folder,
+    pub(crate) state: Arc<StateStore>,
+    /// Tells this process from other writers.
+    pub(crate) instance: Uuid,
+    /// Marked whenever this process changes the state, or finds that another is the writer.
+    pub(crate) state_changed: watch::Sender<()>,
+    prepared: OnceCell<()>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Service,
+    /// The writer for as long as a command needs one.
+    StandIn,
+}
+
+impl Pipeline {
+    /// Opens no connection.
+    pub fn open(settings: Settings) -> Result<Self, Error> {
+        let lake = Folder::open(&settings.lake)?;
+        let state = match &settings.state {
+            Some(address) => StateStore::in_postgres(address.clone(), &settings.name),
+            None => StateStore::in_lake(&lake, &settings.name),
+        };
+        let (settings, state, instance) = (settings.into(), state.into(), Uuid::new_v4());
+        Ok(Self {
+            settings,
+            lake,
+            state,
+            instance,
+            state_changed: watch::Sender::new(()),
+            prepared: OnceCell::new(),
+        })
+    }
+
+    pub(crate) fn owner(&self, pipeline: Uuid, epoch: u32) -> Arc<Owner> {
+        Arc::new(Owner {
+            pipeline,
+            app_id: format!("{}-{epoch}", self.settings.name),
+            cache_dir: self.settings.cache_dir.clone(),
+            retention: self.settings.retention,
+            row_group_bytes: self.settings.row_group_bytes(),
+        })
+    }
+
+    /// Makes sure, once, that lake and state can be written.
+    pub(crate) async fn prepare(&self) -> Result<(), Error> {
+        let prepare = || async {
+            self.lake.probe().await?;
+            Ok(self.state.prepare().await?)
+        };
+        self.prepared.get_or_try_init(prepare).await.copied()
+    }
+
+    /// Replicates until `stop` is cancelled, or until an error that trying again cannot mend.
+    pub async fn run(&self, stop: &CancellationToken) -> Result<(), Error> {
+        self.serve(Role::Service, stop).await
+    }
+
+    pub(crate) async fn serve(&self, role: Role, stop: &CancellationToken) -> Result<(), Error> {
+        let mut carried = Carried::default();
+        let (mut known_gap, mut has_connected, mut is_standby) = (None, false, false);
+        loop {
+            let standing_by = || {
+                has_connected = true;
+                self.state_changed.send_replace(());
+                if !std::mem::replace(&mut is_standby, true) {
+                    tracing::info!("another process holds the slot: standing by");
+                }
+            };
+            let acquiring = stop.run_until_cancelled(self.acquire(known_gap.take(), standing_by));
+            let error = match acquiring.await {
+                None => return Ok(()),
+                Some(Ok(Acquisition::TryAgain)) => continue,
+                Some(Ok(Acquisition::Acquired(acquired))) => {
+                    (has_connected, is_standby) = (true, false);
+                    match Session::run(self, role, *acquired, &mut carried, stop).await {
+                        Ok(Ending::Stopped) => return Ok(()),
+                        Ok(Ending::Replay) => continue,
+                        Err(Error::Gap(gap)) => {
+                            known_gap = Some(gap);
+                            continue;
+                        }
+                        Err(error) => error,
+                    }
+                }
+                Some(Err(error)) => error,
+            };
+            // Two instances that start together race for the first checkpoint.
+            has_connected |= matches!(error, Error::State(StateError::Superseded));
+            if !has_connected {
+                return Err(self.explain_at_start(error).await);
+            }
+            carried.failures += 1;
+            let gives_up = role == Role::StandIn
+                && (carried.failures >= COMMAND_ATTEMPTS || matches!(error, Error::Stalled { .. }));
+            if !error.may_pass() || gives_up || stop.is_cancelled() {
+                return Err(error);
+            }
+            let pause = backoff(carried.failures);
+            tracing::warn!(reason = %error, after = ?pause, "retrying; the slot keeps the WAL meanwhile");
+            if stop.run_until_cancelled(tokio::time::sleep(pause)).await.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// A failed read says little of why. A failed write tells a wrong lake from an outage.
+    async fn explain_at_start(&self, error: Error) -> Error {
+        let (Error::Storage(cause) | Error::State(StateError::Storage(cause))) = &error else {
+            return error;
+        };
+        let location = self.lake.location().to_owned();
+        match cause {
+            StorageError::Refused { reason, .. } => {
+                StorageError::Unwritable { location, reason: reason.clone() }.into()
+            }
+            _ if cause.is_misconfiguration() => error,
+            _ => self
+                .lake
+                .probe()
+                .await
+                .err()
+                .filter(StorageError::is_misconfiguration)
+                .map_or(error, Error::from),
+        }
+    }
+}

@@ -1,0 +1,331 @@
+//! Routes the stream's messages to batches and spools.
+
+use std::sync::Arc;
+
+use waldelta_model::{Cell, Lsn, Oid};
+use waldelta_state::Transaction;
+use waldelta_wal_reader::pgoutput::{self, Change, ChangeKind, Message, Relation};
+use waldelta_wal_reader::{Chunk, Event, SourceError};
+use waldelta_writer::TableWriter;
+
+use super::Session;
+use crate::entry::{Mirror, SharedWriter, State};
+use crate::mapping::Layout;
+use crate::{Error, Gap, blocking};
+
+pub(super) struct KnownRelation {
+    relation: Arc<Relation>,
+    message: Vec<u8>,
+}
+
+/// Checks that a replay ends with the transaction that the checkpoint ended with. If it does not,
+/// the source was restored from a backup and has since written other WAL at the same positions.
+pub(super) struct Audit {
+    until: Lsn,
+    expected: Option<Transaction>,
+    seen: Option<Transaction>,
+}
+
+impl Audit {
+    pub(super) fn new(slot: Lsn, checkpoint: Lsn, last: Option<Transaction>) -> Option<Self> {
+        let expected = last.filter(|last| !slot.includes_commit_at(last.commit_start));
+        (slot < checkpoint).then_some(Self { until: checkpoint, expected, seen: None })
+    }
+}
+
+/// Room for one change's cells, used again for the next.
+#[derive(Default)]
+pub(super) struct Tuples<'m> {
+    old: Vec<Cell<'m>>,
+    new: Vec<Cell<'m>>,
+}
+
+const OUT_OF_PLACE: SourceError =
+    SourceError::Malformed("a message came out of its place in a transaction");
+
+impl Session<'_> {
+    pub(super) async fn on_chunk(&mut self, mut chunk: Chunk) -> Result<(), Error> {
+        let mut tuples = Tuples::default();
+        for event in chunk.events() {
+            // These errors lie in the WAL, and will come again at every attempt.
+            let event = event.inspect_err(|e| {
+                self.batch.is_undecodable = e.is_bad_encoding() || e.code() == Some("42704")
+            })?;
+            match event {
+                Event::Data(bytes) => match pgoutput::decode(bytes)? {
+                    Message::Change(change) => self.on_change(&change, bytes, &mut tuples).await?,
+                    other => Box::pin(self.on_message(other, bytes)).await?,
+                },
+                Event::Keepalive(position) if self.transaction.is_none() => {
+                    Box::pin(self.reach(position)).await?;
+                    self.position = self.position.max(position);
+                }
+                Event::Keepalive(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// All transactions that end at or before `position` have been received, and no other.
+    async fn reach(&mut self, position: Lsn) -> Result<(), Error> {
+        if let Some(audit) = self.audit.take_if(|audit| audit.until <= position) {
+            if audit.seen != audit.expected {
+                let gap = Gap::Diverged(audit.until);
+                self.audit = Some(audit);
+                return Err(Error::Gap(gap));
+            }
+            self.stream.confirm(audit.until);
+            self.take_requests().await?;
+        }
+        self.answer_pins(position).await
+    }
+
+    async fn on_message(&mut self, message: Message<'_>, bytes: &[u8]) -> Result<(), Error> {
+        match message {
+            Message::Begin { .. } if self.transaction.is_some() => return Err(OUT_OF_PLACE.into()),
+            Message::Begin { commit_start, time, xid } => {
+                if self.audit.is_some() || !self.pins.is_empty() {
+                    Box::pin(self.reach(commit_start)).await?;
+                }
+                self.transaction = Some((Transaction { commit_start, xid, time }, false));
+            }
+            Message::Commit { end } => self.on_commit(end).await?,
+            Message::Relation(relation) => Box::pin(self.on_relation(relation, bytes)).await?,
+            Message::Truncate(oids) => Box::pin(self.on_truncate(&oids, bytes)).await?,
+            Message::Logical { transactional: true, prefix, content } => {
+                self.begin_work()?;
+                self.on_marker(prefix, content);
+            }
+            Message::Change(_) | Message::Logical { .. } | Message::Irrelevant => {}
+        }
+        Ok(())
+    }
+
+    async fn on_commit(&mut self, end: Lsn) -> Result<(), Error> {
+        let (transaction, had_work) = self.transaction.take().ok_or(OUT_OF_PLACE)?;
+        if let Some(audit) = &mut self.audit {
+            audit.seen = Some(transaction).filter(|_| had_work).or(audit.seen);
+            return Box::pin(self.reach(end)).await;
+        }
+        self.position = self.position.max(end);
+        self.last_transaction = Some(transaction).filter(|_| had_work).or(self.last_transaction);
+        if std::mem::take(&mut self.batch.has_requests) {
+            Box::pin(self.take_requests()).await?;
+        }
+        if self.batch_cannot_wait() {
+            Box::pin(self.close_batch()).await?;
+        }
+        Ok(())
+    }
+
+    /// The current transaction's commit start, unless the checkpoint has it already.
+    fn begin_work(&mut self) -> Result<Option<Lsn>, Error> {
+        let (transaction, had_work) = self.transaction.as_mut().ok_or(OUT_OF_PLACE)?;
+        *had_work = true;
+        Ok(self.audit.is_none().then_some(transaction.commit_start))
+    }
+
+    async fn on_relation(&mut self, relation: Relation, bytes: &[u8]) -> Result<(), Error> {
+        let (oid, (transaction, _)) = (relation.oid, self.transaction.ok_or(OUT_OF_PLACE)?);
+        self.relations
+            .insert(oid, KnownRelation { relation: relation.into(), message: bytes.to_vec() });
+        if self.unseen_xids.last() != Some(&transaction.xid) {
+            self.unseen_xids.push(transaction.xid);
+        }
+        if !self.routes.contains_key(&oid) && self.audit.is_none() {
+            self.look_for_partition(oid).await?;
+        }
+        for &index in self.routes.get(&oid).into_iter().flatten() {
+            match &mut self.entries[index].state {
+                State::Streaming(mirror) => drop(mirror.layouts.remove(&oid)),
+                State::Copying(copying) => drop(copying.spool.described.remove(&oid)),
+                _ => {}
+            }
+        }
+        self.batch.last_described = Some(oid);
+        Ok(())
+    }
+
+    async fn on_change<'m>(
+        &mut self,
+        change: &Change<'m>,
+        bytes: &[u8],
+        tuples: &mut Tuples<'m>,
+    ) -> Result<(), Error> {
+        self.batch.last_described = None;
+        let Some(commit_start) = self.begin_work()? else { return Ok(()) };
+        // Applying to one entry can change the routes, but never the order of those that remain.
+        let mut next = 0;
+        while let Some(index) = self.next_route(change.relation, next) {
+            next = index + 1;
+            match &mut self.entries[index].state {
+                State::Streaming(mirror) if !mirror.wants(commit_start) => {}
+                State::Streaming(mirror) => match try_apply(mirror, change, tuples)? {
+                    Some(bytes) => self.batch.add(bytes),
+                    None => {
+                        let relation = self
+                            .relations
+                            .get(&change.relation)
+                            .ok_or(OUT_OF_PLACE)?
+                            .relation
+                            .clone();
+                        Box::pin(self.apply_slowly(index, commit_start, &relation, change)).await?;
+                    }
+                },
+                _ => self.spool(index, commit_start, Some(change.relation), bytes),
+            }
+        }
+        if self.batch.bytes >= self.pipeline.settings.batch_bytes() {
+            Box::pin(self.spill()).await?;
+        }
+        Ok(())
+    }
+
+    fn next_route(&mut self, relation: Oid, from: usize) -> Option<usize> {
+        let Some(indexes) = self.routes.get(&relation) else {
+            self.unrouted.insert(relation);
+            return None;
+        };
+        indexes.iter().copied().find(|&index| index >= from)
+    }
+
+    async fn on_truncate(&mut self, oids: &[Oid], bytes: &[u8]) -> Result<(), Error> {
+        self.batch.last_described = None;
+        let Some(commit_start) = self.begin_work()? else { return Ok(()) };
+        let mut indexes: Vec<usize> =
+            oids.iter().filter_map(|oid| self.routes.get(oid)).flatten().copied().collect();
+        indexes.sort_unstable();
+        indexes.dedup();
+        for index in indexes {
+            self.spool(index, commit_start, None, bytes);
+            self.truncate(index, commit_start, oids).await;
+        }
+        Ok(())
+    }
+
+    /// Empties the table if all of it is among `oids`. Of a partitioned one we cannot tell that.
+    pub(super) async fn truncate(&mut self, index: usize, commit_start: Lsn, oids: &[Oid]) {
+        self.open_writer_for(index, commit_start).await;
+        let entry = &mut self.entries[index];
+        let Some(mirror) = entry.mirror_mut().filter(|mirror| mirror.wants(commit_start)) else {
+            return;
+        };
+        if oids.contains(&mirror.definition.oid) {
+            mirror.open_changes().truncate();
+            self.batch.add(0);
+        } else if mirror.definition.relations().any(|oid| oids.contains(&oid)) {
+            self.rebuild(index, "a partition was truncated".into());
+        }
+    }
+
+    fn spool(&mut self, index: usize, commit_start: Lsn, relation: Option<Oid>, message: &[u8]) {
+        let State::Copying(copying) = &mut self.entries[index].state else { return };
+        let (spool, directory) = (&mut copying.spool, &self.pipeline.settings.cache_dir);
+        if spool.complete_to.includes_commit_at(commit_start) {
+            return;
+        }
+        let before = spool.bytes();
+        let described = relation
+            .filter(|&oid| spool.described.insert(oid))
+            .and_then(|oid| self.relations.get(&oid));
+        let mut append = |message| spool.append(directory, commit_start, message);
+        let appended =
+            described.map_or(Ok(()), |known| append(&known.message)).and_then(|()| append(message));
+        self.batch.spooled += spool.bytes() - before;
+        if let Err(error) = appended {
+            let directory = directory.display().to_string();
+            self.copy_failed(index, &Error::Spool { directory, error });
+        }
+    }
+
+    /// Opens the writer if the transaction may be new to the table. Only then is its position known.
+    async fn open_writer_for(&mut self, index: usize, commit_start: Lsn) {
+        if self.entries[index].mirror().is_some_and(|mirror| mirror.wants(commit_start)) {
+            self.open_writer(index).await;
+        }
+    }
+
+    pub(super) async fn open_writer(&mut self, index: usize) {
+        let entry = &self.entries[index];
+        let is_closed = |mirror: &&Mirror| mirror.writer.is_none() && mirror.stalled().is_none();
+        let Some(mirror) = entry.mirror().filter(is_closed) else { return };
+        let (destination, schema, version) =
+            (entry.destination.clone(), mirror.schema.clone(), entry.version.unwrap_or(0));
+        let mut writer =
+            match blocking(move || TableWriter::resume(&destination, schema, version)).await {
+                Ok(writer) => writer,
+                Err(error) => return self.table_fault(index, &error),
+            };
+        let entry = &mut self.entries[index];
+        if !entry.kept_partitions.is_empty() {
+            writer.insert_replaces();
+        }
+        let (head, version) = (writer.head(), entry.version);
+        head.inspect(|&head| entry.note_commit(head, self.checkpoint.retention_ms));
+        self.unsaved |= entry.version != version;
+        if let Some((mirror, head)) = entry.mirror_mut().zip(head) {
+            mirror.position = mirror.position.max(head.position);
+            mirror.covered.iter_mut().for_each(|covered| covered.position = head.position);
+            mirror.writer = Some(SharedWriter::new(writer));
+        }
+    }
+
+    /// For a change that needs the writer opened, or the catalog consulted, first.
+    pub(super) async fn apply_slowly(
+        &mut self,
+        index: usize,
+        commit_start: Lsn,
+        relation: &Relation,
+        change: &Change<'_>,
+    ) -> Result<(), Error> {
+        self.open_writer_for(index, commit_start).await;
+        for is_current in [false, true] {
+            if is_current {
+                self.refresh(&[index]).await?;
+            }
+            let entry = &mut self.entries[index];
+            let (live, is_kept) =
+                (entry.live.clone(), entry.kept_partitions.contains(&relation.oid));
+            let Some(mirror) = entry.mirror_mut().filter(|mirror| mirror.wants(commit_start))
+            else {
+                return Ok(());
+            };
+            let layout = live.and_then(|live| Layout::new(relation, &live, is_kept));
+            mirror.layouts.extend(layout.map(|layout| (relation.oid, layout)));
+            if let Some(bytes) = try_apply(mirror, change, &mut Tuples::default())? {
+                self.batch.add(bytes);
+                return Ok(());
+            }
+        }
+        self.schema_changed(
+            index,
+            "its columns, key or enum labels were different for a while".into(),
+        );
+        Ok(())
+    }
+}
+
+/// Returns the memory that the change took, or None if it does not fit what is known of the table.
+pub(super) fn try_apply<'m>(
+    mirror: &mut Mirror,
+    change: &Change<'m>,
+    tuples: &mut Tuples<'m>,
+) -> Result<Option<usize>, Error> {
+    let (Some(layout), Tuples { old, new }) = (mirror.layouts.get(&change.relation), tuples) else {
+        return Ok(None);
+    };
+    change.read(layout.width, old, new)?;
+    if !layout.knows_labels(new) {
+        return Ok(None);
+    }
+    layout.arrange(old);
+    layout.arrange(new);
+    let changes = mirror.open_changes();
+    let before = changes.bytes();
+    match change.kind {
+        ChangeKind::Insert => changes.insert(new),
+        ChangeKind::Update => changes.update(Some(&old[..]).filter(|old| !old.is_empty()), new),
+        ChangeKind::Delete => changes.delete(old),
+    }
+    Ok(Some(changes.bytes() - before))
+}

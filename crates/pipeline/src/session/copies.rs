@@ -1,0 +1,253 @@
+//! Starts copies, and lands them.
+//!
+//! The order is: publish, uncover in the checkpoint, start spooling, take the snapshot. So each
+//! transaction is either in the snapshot or in the spool. The copy and the spooled transactions that
+//! end after the snapshot are staged together, and land with the next batch in one commit.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+use waldelta_model::Severity;
+use waldelta_state::Retry;
+use waldelta_wal_reader::SourceError;
+use waldelta_wal_reader::pgoutput::{self, Message};
+
+use super::Session;
+use super::apply::{Tuples, try_apply};
+use crate::Error;
+use crate::copy::{Copied, CopyJob, Order, Outcome};
+use crate::entry::{Copying, Entry, Mirror, SharedWriter, State};
+use crate::spool::{Spool, SpoolReader};
+
+/// Small tables share a snapshot. An old snapshot holds back vacuum, so a group stays small.
+const GROUP_PAGES: u64 = 1 << 17;
+const GROUP_TABLES: usize = 100;
+const MOST_GIVING_WAY: u32 = 5;
+
+/// None when the job has ended. Pending for ever if there is no job.
+pub(super) async fn next_outcome(job: &mut Option<CopyJob>) -> Option<Outcome> {
+    match job {
+        Some(job) => job.outcomes.recv().await,
+        None => std::future::pending().await,
+    }
+}
+
+fn ready_at(entry: &Entry) -> Option<Instant> {
+    match entry.state {
+        State::Waiting { not_before, .. } if entry.live.as_ref()?.is_published => Some(not_before),
+        _ => None,
+    }
+}
+
+impl Session<'_> {
+    pub(super) fn next_copy(&self) -> Option<Instant> {
+        self.entries.iter().filter_map(ready_at).min()
+    }
+
+    pub(super) fn spool_is_full(&mut self) -> bool {
+        if self.batch.spooled <= self.pipeline.settings.max_spool {
+            return false;
+        }
+        let bytes = |entry: &Entry| {
+            if let State::Copying(copying) = &entry.state { copying.spool.bytes() } else { 0 }
+        };
+        self.batch.spooled = self.entries.iter().map(bytes).sum();
+        let is_full = self.batch.spooled > self.pipeline.settings.max_spool;
+        if is_full {
+            self.warn_once(
+                "the spool is full: reading pauses until the copy is done. See copy.max_spool"
+                    .into(),
+            );
+        }
+        is_full
+    }
+
+    /// One group at a time, smallest tables first.
+    pub(super) fn start_copies(&mut self) {
+        if self.carried.copy.is_some() || self.unsaved || self.audit.is_some() {
+            return;
+        }
+        let is_ready = |&index: &usize| {
+            ready_at(&self.entries[index]).is_some_and(|at| at <= Instant::now())
+                && !self.upkeep.cancel(index)
+        };
+        let mut ready: Vec<usize> = (0..self.entries.len()).filter(is_ready).collect();
+        ready.sort_by_key(|&index| self.entries[index].pages);
+        let (mut orders, mut pages) = (Vec::new(), 0);
+        for index in ready.into_iter().take(GROUP_TABLES) {
+            let entry = &mut self.entries[index];
+            pages += entry.pages;
+            let (Some(table), State::Waiting { reason, .. }) = (entry.live.clone(), &entry.state)
+            else {
+                continue;
+            };
+            if pages > GROUP_PAGES && !orders.is_empty() {
+                break;
+            }
+            let (id, cancelled) = (Uuid::new_v4(), CancellationToken::new());
+            let (name, types, destination) =
+                (entry.name.clone(), entry.options.types.clone(), entry.destination.clone());
+            orders.push(Order {
+                id,
+                oid: table.definition.oid,
+                name,
+                types,
+                destination,
+                cancelled: cancelled.clone(),
+            });
+            // What was dropped of its partitions so far will be in the snapshot.
+            for oid in table.definition.relations() {
+                self.unrouted.remove(&oid);
+            }
+            entry.state = State::Copying(Copying {
+                reason: reason.clone(),
+                id,
+                table,
+                spool: Spool::default(),
+                _cancel: cancelled.drop_guard(),
+            });
+        }
+        if !orders.is_empty() {
+            self.entries_changed();
+            self.unsaved = false;
+            self.carried.copy =
+                Some(CopyJob::start(self.pipeline.settings.clone(), self.server.clone(), orders));
+        }
+    }
+
+    pub(super) async fn on_copy(&mut self, outcome: Option<Outcome>) -> Result<(), Error> {
+        let Some((id, result)) = outcome else {
+            self.carried.copy = None;
+            for index in 0..self.entries.len() {
+                if matches!(self.entries[index].state, State::Copying(_)) {
+                    self.copy_again(index, "its copy ended without a result".into());
+                }
+            }
+            return Ok(());
+        };
+        let is_waiting =
+            |entry: &Entry| matches!(&entry.state, State::Copying(copying) if copying.id == id);
+        match (self.entries.iter().position(is_waiting), result) {
+            (Some(index), Ok(copied)) => self.land(index, *copied).await?,
+            (Some(index), Err(error)) => self.copy_failed(index, &error),
+            (None, _) => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn copy_failed(&mut self, index: usize, error: &Error) {
+        let entry = &mut self.entries[index];
+        match error {
+            Error::Writer(error) => self.table_fault(index, error),
+            Error::Source(SourceError::GaveWay { .. }) => {
+                tracing::warn!(table = entry.name.to_string(), reason = %error, "giving way");
+                entry.attempts.gave_way += 1;
+                entry.attempts.all += 1;
+                if entry.attempts.gave_way < MOST_GIVING_WAY {
+                    entry.rebuild(error.to_string());
+                    return self.entries_changed();
+                }
+                let reason = format!(
+                    "its copy gave way to a lock {MOST_GIVING_WAY} times in a row. Run `waldelta resync` when no DDL \
+                     runs on it, or copy from a standby with source.copy_url"
+                );
+                self.fail(index, reason, Retry::OnRestart);
+            }
+            Error::Source(cause) if cause.is_bad_encoding() => {
+                let reason = format!(
+                    "it holds text that cannot be converted to UTF-8. Mend that, and run `waldelta resync`. {error}"
+                );
+                self.fail(index, reason, Retry::OnRestart);
+            }
+            Error::Source(cause)
+                if matches!(cause, SourceError::TableChanged) || cause.code() == Some("42703") =>
+            {
+                self.refresh_due = Instant::now();
+                self.rebuild(index, error.to_string());
+            }
+            _ if error.severity() == Severity::Transient || error.may_pass() => {
+                self.copy_again(index, error.to_string())
+            }
+            _ => self.fail(index, error.to_string(), Retry::OnRestart),
+        }
+    }
+
+    async fn land(
+        &mut self,
+        index: usize,
+        Copied { snapshot, table, schema, writer }: Copied,
+    ) -> Result<(), Error> {
+        let entry = &mut self.entries[index];
+        let mut mirror = Mirror::new(Arc::new(table.definition), schema, snapshot);
+        (mirror.writer, mirror.dirty) = (Some(SharedWriter::new(writer)), true);
+        let State::Copying(Copying { spool, .. }) =
+            std::mem::replace(&mut entry.state, State::Streaming(mirror))
+        else {
+            return Ok(());
+        };
+        let complete_to = spool.complete_to;
+        // To the checkpoint it is still being copied, so there is nothing to save.
+        let unsaved = self.unsaved;
+        self.entries_changed();
+        self.unsaved = unsaved;
+        self.batch.add(0);
+        // The spool may have columns that were added after the snapshot.
+        self.refresh(&[index]).await?;
+
+        let replayed = match spool.into_reader() {
+            Ok(spool) => self.replay_spool(index, spool).await?,
+            Err(error) => Err(error),
+        };
+        if let Err(error) = replayed {
+            let directory = self.pipeline.settings.cache_dir.display().to_string();
+            self.copy_again(index, Error::Spool { directory, error }.to_string());
+        }
+        if let Some(mirror) = self.entries[index].mirror_mut() {
+            mirror.position = mirror.position.max(complete_to);
+            mirror.layouts.clear();
+        }
+        (self.batch.is_urgent, self.wants_cut) = (true, true);
+        Ok(())
+    }
+
+    /// The spool may end in the part of a transaction that is still arriving.
+    async fn replay_spool(
+        &mut self,
+        index: usize,
+        mut spool: SpoolReader,
+    ) -> Result<std::io::Result<()>, Error> {
+        let (mut relations, mut message) = (HashMap::default(), Vec::new());
+        while let Some(mirror) = self.entries[index].mirror_mut() {
+            let commit_start = match spool.next(&mut message) {
+                Ok(Some(commit_start)) => commit_start,
+                ended => return Ok(ended.map(drop)),
+            };
+            match pgoutput::decode(&message)? {
+                Message::Relation(relation) => {
+                    mirror.layouts.remove(&relation.oid);
+                    relations.insert(relation.oid, relation);
+                }
+                Message::Truncate(oids) => self.truncate(index, commit_start, &oids).await,
+                Message::Change(change) if mirror.wants(commit_start) => {
+                    match try_apply(mirror, &change, &mut Tuples::default())? {
+                        Some(bytes) => self.batch.add(bytes),
+                        None => {
+                            let relation = relations
+                                .get(&change.relation)
+                                .ok_or(SourceError::Malformed("a change has no relation"))?;
+                            self.apply_slowly(index, commit_start, relation, &change).await?;
+                        }
+                    }
+                }
+                _ => {}
+            }
+            if self.batch.bytes >= self.pipeline.settings.batch_bytes() {
+                self.spill().await?;
+            }
+        }
+        Ok(Ok(()))
+    }
+}

@@ -1,0 +1,338 @@
+//! Brings the entries, and our publication, into line with the catalog.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use waldelta_model::{NewTables, Oid, OnPartitionDrop, Storage, TableName, Target};
+use waldelta_state::Retry;
+use waldelta_wal_reader::{Catalog, Table, Unfit};
+
+use super::Session;
+use crate::entry::{Entry, State};
+use crate::mapping::table_schema;
+use crate::schema_change::{Verdict, compare};
+use crate::selection::{Selector, Wanted};
+use crate::{Error, blocking};
+
+pub(super) const VANISHED: &str = "it no longer exists in the source; its data stays in the lake";
+const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
+/// With very many tables, looking takes no more than one part in this many of the time.
+const REFRESH_DUTY: u32 = 20;
+/// Publishing a locked table holds the loop up for a second, so it is not tried at every look.
+const PUBLISH_AGAIN_AFTER: Duration = Duration::from_secs(4);
+
+impl Session<'_> {
+    fn catalog(&self) -> Catalog<'_> {
+        Catalog { sql: &self.sql, publications: &self.publications }
+    }
+
+    pub(super) async fn resolve(&mut self) -> Result<BTreeMap<Target, Wanted>, Error> {
+        let resolved =
+            self.selector.resolve(&self.catalog().list(&self.selector.patterns()).await?);
+        resolved.conflicts.into_iter().for_each(|conflict| self.warn_once(conflict));
+        Ok(resolved.wanted)
+    }
+
+    async fn await_ddl(&mut self) -> Result<(), Error> {
+        let xids = std::mem::take(&mut self.unseen_xids);
+        Ok(self.catalog().await_visible(&xids).await?)
+    }
+
+    /// Looks at every selected table, finds new and vanished ones, and publishes what is needed.
+    pub(super) async fn refresh_all(&mut self) -> Result<(), Error> {
+        self.await_ddl().await?;
+        let started = Instant::now();
+        self.sql.check_settings().await?;
+        self.publications.ensure(&self.sql, &self.checkpoint.pipeline.to_string()).await?;
+        let wanted = self.resolve().await?;
+        let mut oids = vec![None; self.entries.len()];
+        for (target, table) in wanted {
+            let index = self
+                .by_target
+                .get(&target)
+                .copied()
+                .unwrap_or_else(|| self.discover(target, &table));
+            let entry = &mut self.entries[index];
+            (entry.pages, entry.options, entry.is_named) =
+                (table.pages, table.options, table.is_named);
+            entry.name = table.name;
+            oids.resize(self.entries.len(), None);
+            oids[index] = table.oid;
+        }
+        self.reconcile(oids.into_iter().enumerate().collect()).await?;
+        self.refresh_due = Instant::now() + REFRESH_INTERVAL.max(started.elapsed() * REFRESH_DUTY);
+        if self.publications.is_own {
+            self.publish().await?;
+        }
+        Ok(())
+    }
+
+    fn discover(&mut self, target: Target, table: &Wanted) -> usize {
+        let index = self.add_entry(target, table);
+        // Only a table that the writer before this look would also have selected has "appeared".
+        if self.pipeline.settings.selection.new_tables == NewTables::Ignore
+            && !table.is_named
+            && Selector::new(&self.checkpoint.selection).selects(&table.name)
+        {
+            self.entries[index].state = State::Ignored;
+        }
+        self.unsaved = true;
+        index
+    }
+
+    /// Looks at some entries' tables again.
+    pub(super) async fn refresh(&mut self, indexes: &[usize]) -> Result<(), Error> {
+        if indexes.is_empty() {
+            return Ok(());
+        }
+        self.await_ddl().await?;
+        let oid = |&index: &usize| {
+            (index, self.entries[index].live.as_ref().map(|table| table.definition.oid))
+        };
+        // Whatever takes a table away may concern others, and the publication.
+        if !self.reconcile_if_present(indexes.iter().map(oid).collect()).await? {
+            Box::pin(self.refresh_all()).await?;
+        }
+        Ok(())
+    }
+
+    /// An unknown relation may be a partition that is newer than our last look.
+    pub(super) async fn look_for_partition(&mut self, oid: Oid) -> Result<(), Error> {
+        let is_partitioned = |entry: &Entry| {
+            entry.is_active()
+                && entry
+                    .live
+                    .as_ref()
+                    .is_some_and(|t| matches!(t.definition.storage, Storage::Partitioned(_)))
+        };
+        let partitioned = Vec::from_iter(
+            (0..self.entries.len()).filter(|&index| is_partitioned(&self.entries[index])),
+        );
+        self.refresh(&partitioned).await?;
+        // Under a root's name, a leaf is described right after the root. If the catalog lacks that
+        // leaf, it has come and gone, and its rows are about to arrive as the root's.
+        let root = self.batch.last_described.filter(|_| !self.routes.contains_key(&oid));
+        let commit_start =
+            self.transaction.map(|(transaction, _)| transaction.commit_start).unwrap_or_default();
+        for index in partitioned {
+            let entry = &self.entries[index];
+            let is_its_leaf =
+                entry.live.as_ref().is_some_and(|t| t.via_root && Some(t.definition.oid) == root);
+            let is_new = entry.mirror().is_none_or(|mirror| mirror.wants(commit_start));
+            if is_its_leaf && is_new && entry.options.on_partition_drop == OnPartitionDrop::Delete {
+                self.schema_changed(index, "a partition was added and removed".into());
+            }
+        }
+        Ok(())
+    }
+
+    async fn describe(
+        &self,
+        tables: &[(usize, Option<Oid>)],
+    ) -> Result<Vec<Option<Result<Table, Unfit>>>, Error> {
+        let oids: Vec<Oid> = tables.iter().filter_map(|&(_, oid)| oid).collect();
+        let described = self.catalog().describe(&oids).await?;
+        let found = |&(index, oid): &(usize, Option<Oid>)| {
+            let renamed = |table: &Table| table.definition.name != self.entries[index].name;
+            described.get(&oid?).filter(|found| !found.as_ref().is_ok_and(renamed)).cloned()
+        };
+        Ok(tables.iter().map(found).collect())
+    }
+
+    async fn reconcile(&mut self, tables: Vec<(usize, Option<Oid>)>) -> Result<(), Error> {
+        let found = self.describe(&tables).await?;
+        self.reconcile_each(&tables, found).await
+    }
+
+    /// Returns false, having done nothing, if a table is gone or can no longer be replicated.
+    async fn reconcile_if_present(
+        &mut self,
+        tables: Vec<(usize, Option<Oid>)>,
+    ) -> Result<bool, Error> {
+        let found = self.describe(&tables).await?;
+        if !found.iter().all(|found| matches!(found, Some(Ok(table)) if table.is_published)) {
+            return Ok(false);
+        }
+        self.reconcile_each(&tables, found).await.map(|()| true)
+    }
+
+    async fn reconcile_each(
+        &mut self,
+        tables: &[(usize, Option<Oid>)],
+        found: Vec<Option<Result<Table, Unfit>>>,
+    ) -> Result<(), Error> {
+        let mut changed = false;
+        for (&(index, _), found) in tables.iter().zip(found) {
+            let before = self.entries[index].record();
+            match found {
+                Some(Ok(table)) => changed |= self.reconcile_table(index, table).await?,
+                Some(Err(unfit)) => set_aside(&mut self.entries[index], unfit),
+                None if self.entries[index].is_named => {
+                    set_aside(
+                        &mut self.entries[index],
+                        Unfit::Blocked("it does not exist in the source".into()),
+                    );
+                }
+                None => set_aside(&mut self.entries[index], Unfit::Unsupported(VANISHED.into())),
+            }
+            changed |= self.entries[index].record() != before;
+        }
+        if changed {
+            self.entries_changed();
+        }
+        Ok(())
+    }
+
+    /// Returns whether the table is other than it was.
+    async fn reconcile_table(&mut self, index: usize, table: Table) -> Result<bool, Error> {
+        let entry = &mut self.entries[index];
+        let schema = match table_schema(&table.definition, &entry.options.types) {
+            Ok(schema) => schema,
+            Err(reason) => {
+                set_aside(entry, Unfit::Blocked(reason));
+                return Ok(false);
+            }
+        };
+        let (table, name) = (Arc::new(table), entry.name.to_string());
+        let changed = entry.live.replace(table.clone()).as_ref() != Some(&table);
+        let old = match &entry.state {
+            State::Skipped { .. } | State::Failed { retry: Retry::WhenMended, .. } => {
+                entry.rebuild("it can be replicated now".into());
+                None
+            }
+            State::Copying(copying) if copying.table.definition.oid != table.definition.oid => {
+                entry.rebuild("another table has taken its name".into());
+                None
+            }
+            _ => entry.mirror().map(|mirror| mirror.definition.clone()),
+        };
+        for column in table.left_out.iter().filter(|_| changed) {
+            self.warn_once(format!("{name}: the generated column {column:?} is left out, since the server does not publish it"));
+        }
+        let Some(old) = old.filter(|old| **old != table.definition || !table.is_published) else {
+            return Ok(changed);
+        };
+        match compare(&old, &table.definition) {
+            Verdict::Altered(reason) => self.schema_changed(index, reason),
+            Verdict::InPlace { added, removed } if table.is_published => {
+                if let Some(reason) = self.partition_change(index, &table, &added, &removed).await?
+                {
+                    self.schema_changed(index, reason.into());
+                    return Ok(true);
+                }
+                self.keep_partitions(index, removed).await?;
+                let entry = &mut self.entries[index];
+                entry
+                    .mirror_mut()
+                    .into_iter()
+                    .for_each(|mirror| mirror.adopt(&table.definition, schema.clone()));
+                self.batch.is_urgent |= entry.mirror().is_some_and(|mirror| mirror.dirty);
+            }
+            _ => self.rebuild(
+                index,
+                "it, or a partition of it, was out of the publication for a while".into(),
+            ),
+        }
+        Ok(true)
+    }
+
+    /// Why these partitions' coming and going needs a rebuild, if it does.
+    async fn partition_change(
+        &self,
+        index: usize,
+        table: &Table,
+        added: &[Oid],
+        removed: &BTreeSet<Oid>,
+    ) -> Result<Option<&'static str>, Error> {
+        let entry = &self.entries[index];
+        let keeps = entry.options.on_partition_drop == OnPartitionDrop::Keep && entry.is_covered();
+        if !removed.is_empty() && !keeps {
+            return Ok(Some("a partition was dropped or detached"));
+        }
+        let attached: Vec<Oid> =
+            added.iter().copied().filter(|oid| !table.born_attached.contains(oid)).collect();
+        let is_suspect = added
+            .iter()
+            .any(|oid| self.unrouted.contains(oid) || entry.kept_partitions.contains(oid));
+        let is_whole =
+            !is_suspect && (attached.is_empty() || self.catalog().are_pristine(&attached).await?);
+        Ok((!is_whole).then_some("a partition that may hold rows was attached"))
+    }
+
+    async fn keep_partitions(&mut self, index: usize, removed: BTreeSet<Oid>) -> Result<(), Error> {
+        let entry = &mut self.entries[index];
+        if let Some(writer) =
+            entry.mirror().and_then(|mirror| mirror.writer.clone()).filter(|_| !removed.is_empty())
+        {
+            let upsert = move || {
+                writer.lock().insert_replaces();
+                Ok(())
+            };
+            blocking(upsert).await?;
+        }
+        entry.kept_partitions.extend(removed);
+        Ok(())
+    }
+
+    /// Makes our publication list the tables that we replicate, and no others. Dropping comes
+    /// first: a published table without an identity makes the application's UPDATEs fail.
+    async fn publish(&mut self) -> Result<(), Error> {
+        let active = self
+            .entries
+            .iter()
+            .filter(|entry| entry.is_active())
+            .filter_map(|entry| entry.live.as_ref());
+        let wanted: BTreeMap<Oid, TableName> =
+            active.flat_map(|table| table.to_publish.clone()).collect();
+        let members = self.publications.members(&self.sql).await?;
+        for (_, name) in members.iter().filter(|(oid, _)| !wanted.contains_key(oid)) {
+            if self.publications.set_member(&self.sql, name, false).await? {
+                tracing::warn!(
+                    table = name.to_string(),
+                    "unpublished a table that is no longer replicated"
+                );
+            }
+        }
+        let mut published = false;
+        for (&oid, name) in wanted.iter().filter(|(oid, _)| !members.contains_key(oid)) {
+            if self.publish_again_at.get(&oid).is_some_and(|&at| at > Instant::now()) {
+                continue;
+            }
+            if self.publications.set_member(&self.sql, name, true).await? {
+                published = true;
+            } else {
+                self.publish_again_at.insert(oid, Instant::now() + PUBLISH_AGAIN_AFTER);
+            }
+        }
+        if published {
+            let unpublished = |(index, entry): (usize, &Entry)| {
+                entry
+                    .live
+                    .as_ref()
+                    .filter(|table| !table.is_published)
+                    .map(|table| (index, Some(table.definition.oid)))
+            };
+            self.reconcile(self.entries.iter().enumerate().filter_map(unpublished).collect())
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+/// A table that waits for an operator, or is ignored, stays as it is.
+fn set_aside(entry: &mut Entry, unfit: Unfit) {
+    entry.live = None;
+    match (unfit, &entry.state) {
+        (
+            _,
+            State::Ignored
+            | State::Failed { retry: Retry::Never | Retry::WhenRebuildsAreAllowed, .. },
+        ) => {}
+        (Unfit::Unsupported(reason), _) if !entry.is_named => entry.skip(reason),
+        (Unfit::Unsupported(reason) | Unfit::Forbidden(reason) | Unfit::Blocked(reason), _) => {
+            entry.fail(reason, Retry::WhenMended)
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! Delta checkpoints, compaction and vacuum, beside the stream.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::{JoinError, JoinSet};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+use waldelta_model::Target;
+use waldelta_state::{Answer, Request, StateStore};
+use waldelta_writer::{Destination, Effort, Head, Vacuum, WriterError, write_checkpoint};
+
+use super::Session;
+use crate::entry::SharedWriter;
+use crate::error::{Remedy, remedy};
+use crate::{Error, now_millis};
+
+const JOBS_AT_ONCE: usize = 2;
+const PAUSE_AFTER_FAULT: Duration = Duration::from_secs(10);
+const LONGEST_VACUUM_INTERVAL: Duration = Duration::from_secs(3600);
+const SHORTEST_VACUUM_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Upkeep {
+    pub(super) jobs: JoinSet<Done>,
+    running: BTreeMap<usize, CancellationToken>,
+    paused: BTreeMap<usize, Instant>,
+    /// Operators' requests, oldest first.
+    pub(super) asked: Vec<Asked>,
+}
+
+pub(super) struct Asked {
+    pub(super) request: Request,
+    pub(super) effort: Effort,
+    pub(super) to_start: Vec<usize>,
+    pub(super) unfinished: usize,
+    pub(super) results: BTreeMap<Target, Result<usize, String>>,
+}
+
+struct Job {
+    destination: Destination,
+    writer: Option<SharedWriter>,
+    effort: Effort,
+    /// The newest version known, if vacuum is due.
+    vacuum: Option<u64>,
+    cancelled: CancellationToken,
+    state: Arc<StateStore>,
+    instance: Uuid,
+}
+
+pub(super) struct Done {
+    index: usize,
+    request: Option<Uuid>,
+    writer: Option<SharedWriter>,
+    /// The writer's head afterwards, and whether it can go on.
+    head: Option<(Head, bool)>,
+    /// After a vacuum: the files deleted, and whether more will expire.
+    result: Result<Option<(usize, bool)>, WriterError>,
+}
+
+impl Upkeep {
+    /// Returns whether a job for this entry is still running.
+    pub(super) fn cancel(&self, index: usize) -> bool {
+        self.running.get(&index).inspect(|job| job.cancel()).is_some()
+    }
+
+    pub(super) async fn stop_and_join(&mut self) -> Option<Result<Done, JoinError>> {
+        self.running.values().for_each(CancellationToken::cancel);
+        self.jobs.join_next().await
+    }
+}
+
+impl Job {
+    fn run(&self) -> Result<Option<(usize, bool)>, WriterError> {
+        let mut keep = self.vacuum;
+        if let Some(writer) = &self.writer {
+            self.compact(writer)?;
+            let due = writer.lock().take_checkpoint_due();
+            due.map_or(Ok(()), |version| write_checkpoint(&self.destination, version))?;
+            keep = keep.and(writer.lock().head().map(|head| head.version));
+        }
+        let Some(keep) = keep.filter(|_| !self.cancelled.is_cancelled()) else { return Ok(None) };
+        let vacuum = Vacuum::plan(&self.destination, self.effort == Effort::Purge, keep)?;
+        // If we are still the writer after the listing, it had no staged file of a successor.
+        let checkpoint = tokio::runtime::Handle::current().block_on(self.state.load());
+        if !matches!(checkpoint, Ok(Some((_, checkpoint))) if checkpoint.writer == self.instance) {
+            return Err(WriterError::Abandoned);
+        }
+        let more_to_come = vacuum.more_to_come;
+        Ok(Some((vacuum.execute()?, more_to_come)))
+    }
+
+    fn compact(&self, writer: &SharedWriter) -> Result<(), WriterError> {
+        let planned = self.when_clean(writer)?.plan_compaction(self.effort)?;
+        if let Some(compaction) = planned {
+            let compacted = compaction.run(|| self.cancelled.is_cancelled())?;
+            writer.lock().finish_compaction(compacted)?;
+        }
+        self.when_clean(writer).map(drop)
+    }
+
+    /// An operator's job waits until a large transaction has been committed. A routine one need not.
+    fn when_clean<'w>(
+        &self,
+        shared: &'w SharedWriter,
+    ) -> Result<std::sync::MutexGuard<'w, waldelta_writer::TableWriter>, WriterError> {
+        loop {
+            let writer = shared.lock();
+            if writer.is_clean() || self.effort == Effort::Routine {
+                return Ok(writer);
+            }
+            if writer.is_abandoned() || self.cancelled.is_cancelled() {
+                return Err(WriterError::Abandoned);
+            }
+            drop(writer);
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+impl Session<'_> {
+    pub(super) fn start_upkeep(&mut self) {
+        for asked in 0..self.upkeep.asked.len() {
+            for index in std::mem::take(&mut self.upkeep.asked[asked].to_start) {
+                let Asked { request, effort, .. } = &self.upkeep.asked[asked];
+                if !self.start_job(index, *effort, Some(request.id)) {
+                    self.upkeep.asked[asked].to_start.push(index);
+                }
+            }
+        }
+        let now = now_millis();
+        for index in 0..self.entries.len() {
+            let entry = &self.entries[index];
+            let is_due = entry.mirror().is_some_and(|mirror| mirror.needs_upkeep)
+                || entry.vacuum_due.is_some_and(|due| due <= now);
+            let is_well = entry.is_covered()
+                && entry.mirror().is_some_and(|mirror| mirror.stalled().is_none());
+            if is_due
+                && is_well
+                && self.upkeep.paused.get(&index).is_none_or(|&until| until <= Instant::now())
+            {
+                self.start_job(index, Effort::Routine, None);
+            }
+        }
+    }
+
+    fn start_job(&mut self, index: usize, effort: Effort, request: Option<Uuid>) -> bool {
+        if self.upkeep.running.len() >= JOBS_AT_ONCE || self.upkeep.running.contains_key(&index) {
+            return false;
+        }
+        let entry = &mut self.entries[index];
+        let vacuums = request.is_some() || entry.vacuum_due.is_some_and(|due| due <= now_millis());
+        let is_covered = entry.is_covered();
+        let job = Job {
+            destination: entry.destination.clone(),
+            writer: entry.mirror().and_then(|mirror| mirror.writer.clone()),
+            effort,
+            vacuum: entry.version.filter(|_| vacuums),
+            cancelled: CancellationToken::new(),
+            state: self.pipeline.state.clone(),
+            instance: self.pipeline.instance,
+        };
+        // A commit during the job sets these again.
+        entry.mirror_mut().into_iter().for_each(|mirror| mirror.needs_upkeep = false);
+        self.upkeep.running.insert(index, job.cancelled.clone());
+        self.upkeep.jobs.spawn_blocking(move || {
+            let can_run = is_covered && (job.writer.is_some() || request.is_none());
+            let result = if can_run { job.run() } else { Err(WriterError::Abandoned) };
+            let head = job
+                .writer
+                .as_ref()
+                .map(SharedWriter::lock)
+                .and_then(|w| Some((w.head()?, !w.is_abandoned())));
+            Done { index, request, writer: job.writer, head, result }
+        });
+        true
+    }
+
+    pub(super) async fn on_upkeep(&mut self, done: Result<Done, JoinError>) -> Result<(), Error> {
+        let Done { index, request, writer, head, result } =
+            done.map_err(|_| WriterError::Abandoned)?;
+        let was_cancelled =
+            self.upkeep.running.remove(&index).is_some_and(|job| job.is_cancelled());
+        // The head may be a batch's that the checkpoint has yet to hear of.
+        self.await_flush().await?;
+        let (entry, retention) = (&mut self.entries[index], self.pipeline.settings.retention);
+        let before = entry.record();
+        if let Ok(Some((deleted, more_to_come))) = result {
+            if deleted > 0 {
+                tracing::info!(table = entry.name.to_string(), deleted, "vacuumed");
+            }
+            let interval = (retention / 4).clamp(SHORTEST_VACUUM_INTERVAL, LONGEST_VACUUM_INTERVAL);
+            entry.vacuum_due = more_to_come.then(|| now_millis() + interval.as_millis() as u64);
+        }
+        head.inspect(|&(head, _)| entry.note_commit(head, self.checkpoint.retention_ms));
+        self.unsaved |= entry.record() != before;
+
+        let own = entry.mirror().and_then(|mirror| mirror.writer.as_ref());
+        let is_current = entry.is_covered()
+            && writer.as_ref().is_none_or(|writer| own.is_some_and(|own| own.is(writer)));
+        match &result {
+            Err(error)
+                if is_current
+                    && (head.is_some_and(|(_, usable)| !usable)
+                        || remedy(error) != Remedy::Replay) =>
+            {
+                self.table_fault(index, error);
+            }
+            Err(error) if is_current && !was_cancelled => {
+                tracing::warn!(table = entry.name.to_string(), reason = %error, "retrying upkeep later");
+                entry.mirror_mut().into_iter().for_each(|mirror| mirror.needs_upkeep = true);
+                self.upkeep.paused.insert(index, Instant::now() + PAUSE_AFTER_FAULT);
+            }
+            _ => {}
+        }
+        // The next session takes the request up again.
+        let is_deferred = was_cancelled && self.entries[index].is_covered()
+            || matches!(result, Err(WriterError::Conflict { .. }));
+        match request.filter(|_| !is_deferred) {
+            Some(request) => self.report_upkeep(request, index, result).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn report_upkeep(
+        &mut self,
+        request: Uuid,
+        index: usize,
+        result: Result<Option<(usize, bool)>, WriterError>,
+    ) -> Result<(), Error> {
+        let entry = &self.entries[index];
+        let stalled = entry.mirror().and_then(|mirror| mirror.stalled());
+        let result = match (result, stalled) {
+            (_, Some(reason)) => Err(reason.to_owned()),
+            _ if !entry.is_covered() => {
+                Err("it is not streaming; see `waldelta status`".to_owned())
+            }
+            (result, None) => result
+                .map(|vacuumed| vacuumed.map_or(0, |(deleted, _)| deleted))
+                .map_err(|e| e.to_string()),
+        };
+        let Some(position) = self.upkeep.asked.iter().position(|asked| asked.request.id == request)
+        else {
+            return Ok(());
+        };
+        let asked = &mut self.upkeep.asked[position];
+        asked.results.insert(entry.target.clone(), result);
+        asked.unfinished -= 1;
+        if asked.unfinished == 0 {
+            let Asked { request, results, .. } = self.upkeep.asked.remove(position);
+            self.save().await?;
+            self.answer(request, Answer::Maintained { results }).await?;
+        }
+        Ok(())
+    }
+}

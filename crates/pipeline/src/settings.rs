@@ -1,0 +1,50 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use waldelta_model::Selection;
+use waldelta_storage::LakeSettings;
+use waldelta_wal_reader::{Address, CopyLimits, Publications};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnGap {
+    #[default]
+    Stop,
+    Resync,
+}
+
+/// `docs/configuration.md` describes each. No `Debug`: some hold secrets.
+#[derive(Clone)]
+pub struct Settings {
+    pub name: String,
+    pub cache_dir: PathBuf,
+    pub source: Address,
+    pub publication: Option<String>,
+    pub copy_source: Option<Address>,
+    pub on_gap: OnGap,
+    pub max_retained_wal: Option<u64>,
+    pub lake: LakeSettings,
+    pub retention: Duration,
+    pub state: Option<Address>,
+    pub interval: Duration,
+    pub memory: usize,
+    pub copy: CopyLimits,
+    pub max_spool: u64,
+    pub selection: Selection,
+}
+
+impl Settings {
+    pub(crate) fn publications(&self) -> Publications {
+        let name = self.publication.clone().unwrap_or_else(|| self.name.clone());
+        Publications { name, is_own: self.publication.is_none() }
+    }
+
+    /// One batch is decoded while another is written, and writing takes a copy of its rows. The
+    /// cap keeps Arrow's 32-bit offsets safe beside the largest value that Postgres can send.
+    pub(crate) fn batch_bytes(&self) -> usize {
+        (self.memory / 3).min(512 << 20)
+    }
+
+    pub(crate) fn row_group_bytes(&self) -> usize {
+        (self.memory / 8).clamp(1 << 20, 32 << 20)
+    }
+}

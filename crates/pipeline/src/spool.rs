@@ -1,0 +1,113 @@
+//! A table's pgoutput messages, kept while the table is copied.
+//!
+//! The file has no name, so it goes with the process and nothing else can touch it. Losing it costs
+//! only the copy. Each record is the commit start of its transaction, a length, and the message.
+
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::path::Path;
+
+use foldhash::HashSet;
+use waldelta_model::{Lsn, Oid};
+
+#[derive(Default)]
+pub(crate) struct Spool {
+    /// Created on first need.
+    file: Option<BufWriter<File>>,
+    length: u64,
+    /// The newest transaction's commit start, and where its records begin.
+    newest: (Lsn, u64),
+    /// From earlier connections, it has all transactions that end at or before this.
+    pub(crate) complete_to: Lsn,
+    /// Relations whose current Relation message it has.
+    pub(crate) described: HashSet<Oid>,
+}
+
+impl Spool {
+    pub(crate) fn bytes(&self) -> u64 {
+        self.length
+    }
+
+    pub(crate) fn append(
+        &mut self,
+        directory: &Path,
+        commit_start: Lsn,
+        message: &[u8],
+    ) -> io::Result<()> {
+        let file = match self.file.take() {
+            Some(file) => file,
+            None => {
+                std::fs::create_dir_all(directory)?;
+                BufWriter::with_capacity(1 << 16, tempfile::tempfile_in(directory)?)
+            }
+        };
+        let file = self.file.insert(file);
+        if self.newest.0 != commit_start {
+            self.newest = (commit_start, self.length);
+        }
+        file.write_all(&commit_start.0.to_le_bytes())?;
+        file.write_all(&(message.len() as u32).to_le_bytes())?;
+        file.write_all(message)?;
+        self.length += 12 + message.len() as u64;
+        Ok(())
+    }
+
+    /// The connection has ended at `position`. Drops the part that it has of any later transaction.
+    pub(crate) fn rewind_to(&mut self, position: Lsn) -> io::Result<()> {
+        self.complete_to = self.complete_to.max(position);
+        self.described.clear();
+        if let Some(file) =
+            self.file.as_mut().filter(|_| !self.complete_to.includes_commit_at(self.newest.0))
+        {
+            self.length = file.seek(SeekFrom::Start(self.newest.1))?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn into_reader(self) -> io::Result<SpoolReader> {
+        let Some(file) = self.file else { return Ok(SpoolReader(None)) };
+        let mut file = file.into_inner()?;
+        file.rewind()?;
+        Ok(SpoolReader(Some(BufReader::with_capacity(1 << 18, file).take(self.length))))
+    }
+}
+
+pub(crate) struct SpoolReader(Option<io::Take<BufReader<File>>>);
+
+impl SpoolReader {
+    /// Puts the next message into `message`, and returns its transaction's commit start.
+    pub(crate) fn next(&mut self, message: &mut Vec<u8>) -> io::Result<Option<Lsn>> {
+        let Some(file) = self.0.as_mut().filter(|file| file.limit() > 0) else { return Ok(None) };
+        let (mut commit_start, mut length) = ([0; 8], [0; 4]);
+        file.read_exact(&mut commit_start)?;
+        file.read_exact(&mut length)?;
+        message.resize(u32::from_le_bytes(length) as usize, 0);
+        file.read_exact(message)?;
+        Ok(Some(Lsn(u64::from_le_bytes(commit_start))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_transaction_that_a_reconnection_cut_short_is_kept_once() {
+        let (directory, mut spool) = (tempfile::tempdir().unwrap(), Spool::default());
+        let append = |spool: &mut Spool, lsn, message: &str| {
+            spool.append(directory.path(), Lsn(lsn), message.as_bytes()).unwrap()
+        };
+        append(&mut spool, 10, "whole");
+        append(&mut spool, 20, "first, and longer than what follows");
+        spool.rewind_to(Lsn(20)).unwrap();
+        append(&mut spool, 20, "again");
+        spool.rewind_to(Lsn(30)).unwrap();
+
+        let (mut reader, mut message, mut found) =
+            (spool.into_reader().unwrap(), Vec::new(), Vec::new());
+        while let Some(lsn) = reader.next(&mut message).unwrap() {
+            found.push((lsn.0, String::from_utf8(message.clone()).unwrap()));
+        }
+        assert_eq!(found, [(10, "whole".into()), (20, "again".into())]);
+    }
+}

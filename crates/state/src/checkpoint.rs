@@ -1,0 +1,104 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+use waldelta_model::{Lsn, Oid, Selection, TableDef, TableName, Target, TypeOverride};
+use waldelta_wal_reader::SystemIdentity;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    /// Marks the tables and publications that belong to this pipeline.
+    pub pipeline: Uuid,
+    /// The process that last took over.
+    pub writer: Uuid,
+    /// Counts gaps. LSNs of different epochs cannot be compared.
+    pub epoch: u32,
+    pub source: Source,
+    /// Every covered target holds all transactions that end at or before this. None until the
+    /// epoch's slot exists.
+    pub lsn: Option<Lsn>,
+    /// The last transaction before `lsn`. A replay that does not end with it is another history.
+    pub last_transaction: Option<Transaction>,
+    /// The newest LSN at which all targets, but for skipped and failed ones, equalled the source.
+    pub cut: Option<Lsn>,
+    /// Set once the server has proved unable to decode the slot any further.
+    pub undecodable: Option<String>,
+    pub selection: Selection,
+    pub retention_ms: u64,
+    pub targets: BTreeMap<Target, TargetRecord>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Source {
+    pub identity: SystemIdentity,
+    pub timeline: u32,
+    /// None for the pipeline's own.
+    pub publication: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Transaction {
+    pub commit_start: Lsn,
+    pub xid: u32,
+    /// Microseconds since 2000.
+    pub time: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TargetRecord {
+    pub name: TableName,
+    /// The Delta version, once there is one.
+    pub version: Option<u64>,
+    pub rows: Option<u64>,
+    /// When, in milliseconds since 1970, vacuum may next find something to delete.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vacuum_due: Option<u64>,
+    /// Partitions that left the source table, and whose rows the lake kept.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub kept_partitions: BTreeSet<Oid>,
+    pub status: Status,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    /// The only status for which the checkpoint vouches.
+    Streaming(Covered),
+    Copying {
+        reason: String,
+    },
+    Skipped {
+        reason: String,
+    },
+    /// It appeared later, under `new_tables = "ignore"`.
+    Ignored,
+    Failed {
+        reason: String,
+        retry: Retry,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Covered {
+    pub definition: Arc<TableDef>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub types: BTreeMap<String, TypeOverride>,
+    /// Of the recorded version. It can be past the checkpoint's LSN.
+    pub position: Lsn,
+    /// Why writing to it fails at present. It then holds the checkpoint's LSN back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stalled: Option<String>,
+}
+
+/// What gets a failed table going again, besides `resync`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Retry {
+    /// The catalog showing that the cause is gone.
+    WhenMended,
+    OnRestart,
+    /// Setting `on_schema_change = "rebuild"`.
+    WhenRebuildsAreAllowed,
+    Never,
+}

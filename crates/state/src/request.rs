@@ -1,0 +1,43 @@
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+use waldelta_model::{Lsn, Target};
+
+/// Something that a command asks of whichever process is the writer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub id: Uuid,
+    /// Milliseconds since 1970.
+    pub made_at: u64,
+    pub ask: Ask,
+    pub answer: Option<Answer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ask {
+    /// Has no answer: the writer deletes it once the checkpoint has the rebuilds.
+    Resync {
+        targets: Vec<Target>,
+    },
+    /// As `Resync`, and also the operator's consent to go on after a gap.
+    ResyncAll,
+    Maintain {
+        targets: Vec<Target>,
+        purge: bool,
+    },
+    /// Close a batch exactly at `lsn`. Until that is known, do not move on.
+    Pin {
+        lsn: Option<Lsn>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    /// The version of each target that was right at the pinned LSN.
+    Pinned { versions: BTreeMap<Target, u64> },
+    /// For each target, the files deleted or what went wrong.
+    Maintained { results: BTreeMap<Target, Result<usize, String>> },
+}

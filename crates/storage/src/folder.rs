@@ -1,0 +1,260 @@
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Component, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{ObjectStore, ObjectStoreExt, PutMode};
+use url::Url;
+
+use crate::local::{self, DurableDisk};
+use crate::{StorageError, Upload, cloud, error::describe};
+
+/// No `Debug`: the options can hold keys.
+#[derive(Clone, Default)]
+pub struct LakeSettings {
+    pub url: String,
+    pub options: BTreeMap<String, String>,
+    /// Whether the cloud's instance metadata service may be asked for credentials.
+    pub instance_credentials: bool,
+}
+
+/// The lake, or a folder in it.
+#[derive(Clone)]
+pub struct Folder {
+    store: Arc<dyn ObjectStore>,
+    prefix: Path,
+    location: String,
+    is_local: bool,
+}
+
+/// A file directly inside a folder.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub name: String,
+    /// By the store's clock.
+    pub modified: SystemTime,
+}
+
+impl Entry {
+    /// Whether this is a write in progress, or one that a crash cut short.
+    pub fn is_unfinished(&self) -> bool {
+        self.name.starts_with(local::UNFINISHED)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PutOutcome {
+    Written,
+    /// The store's answer was unclear, but reading the name back found these very bytes.
+    FoundWritten,
+    /// Somebody else's bytes have the name.
+    Taken,
+}
+
+impl Folder {
+    /// Opens no connection and creates nothing.
+    pub fn open(settings: &LakeSettings) -> Result<Folder, StorageError> {
+        let invalid = |reason: String| StorageError::InvalidUrl { reason };
+        if !settings.url.contains("://") {
+            return Self::on_disk(settings.url.clone().into(), settings);
+        }
+        let url = Url::parse(&settings.url).map_err(|error| invalid(error.to_string()))?;
+        if url.password().is_some() || url.query().is_some() || url.fragment().is_some() {
+            return Err(invalid("credentials and options belong in lake.options".into()));
+        }
+        let store = match url.scheme() {
+            "file" => {
+                let path = url.to_file_path();
+                let path = path.map_err(|()| invalid("file:// takes an absolute path".into()))?;
+                return Self::on_disk(path, settings);
+            }
+            "s3" | "s3a" => cloud::s3(settings)?,
+            "az" | "abfs" | "abfss" => cloud::azure(settings)?,
+            "gs" => cloud::gcs(settings)?,
+            other => return Err(invalid(format!("{other}:// is not supported"))),
+        };
+        let prefix = Path::from_url_path(url.path()).map_err(|error| invalid(error.to_string()))?;
+        let location = settings.url.trim_end_matches('/').to_owned();
+        Ok(Folder { store, prefix, location, is_local: false })
+    }
+
+    fn on_disk(path: PathBuf, settings: &LakeSettings) -> Result<Folder, StorageError> {
+        if let Some(key) = settings.options.keys().next() {
+            return Err(StorageError::UnknownOption { key: key.clone(), store: "a local lake" });
+        }
+        let invalid = |reason: String| StorageError::InvalidUrl { reason };
+        let path = match (path.strip_prefix("~"), dirs::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => path,
+        };
+        let mut resolved = PathBuf::new();
+        for part in std::path::absolute(path).map_err(|e| invalid(e.to_string()))?.components() {
+            if part == Component::ParentDir {
+                resolved = resolved.canonicalize().unwrap_or(resolved);
+                resolved.pop();
+            } else {
+                resolved.push(part);
+            }
+        }
+        Ok(Folder {
+            store: Arc::new(DurableDisk::default()),
+            prefix: Path::from_absolute_path(&resolved).map_err(|e| invalid(e.to_string()))?,
+            location: resolved.display().to_string(),
+            is_local: true,
+        })
+    }
+
+    pub fn child(&self, relative: &str) -> Folder {
+        Folder { prefix: self.path(relative), location: self.locate(relative), ..self.clone() }
+    }
+
+    /// The path or URL, as a reader would be given it.
+    pub fn location(&self) -> &str {
+        &self.location
+    }
+
+    /// This folder as a store of its own, for libraries that want one.
+    pub fn as_store(&self) -> Arc<dyn ObjectStore> {
+        Arc::new(PrefixStore::new(self.store.clone(), self.prefix.clone()))
+    }
+
+    fn path(&self, relative: &str) -> Path {
+        let parts = relative.split('/').filter(|part| !part.is_empty());
+        parts.fold(self.prefix.clone(), |path, part| path.join(part))
+    }
+
+    fn locate(&self, relative: &str) -> String {
+        format!("{}/{relative}", self.location)
+    }
+
+    fn failed(&self, name: &str) -> impl Fn(object_store::Error) -> StorageError {
+        move |error| StorageError::from_store(self.locate(name), &error)
+    }
+
+    pub async fn get(&self, name: &str) -> Result<Option<Bytes>, StorageError> {
+        match async { self.store.get(&self.path(name)).await?.bytes().await }.await {
+            Ok(bytes) => Ok(Some(bytes)),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(self.failed(name)(error)),
+        }
+    }
+
+    pub async fn get_ranges(
+        &self,
+        name: &str,
+        ranges: &[Range<u64>],
+    ) -> Result<Vec<Bytes>, StorageError> {
+        self.store.get_ranges(&self.path(name), ranges).await.map_err(self.failed(name))
+    }
+
+    pub async fn exists(&self, name: &str) -> Result<bool, StorageError> {
+        match self.store.head(&self.path(name)).await {
+            Ok(_) => Ok(true),
+            Err(object_store::Error::NotFound { .. }) => Ok(false),
+            Err(error) => Err(self.failed(name)(error)),
+        }
+    }
+
+    pub async fn put(&self, name: &str, bytes: Bytes) -> Result<(), StorageError> {
+        self.store.put(&self.path(name), bytes.into()).await.map(drop).map_err(self.failed(name))
+    }
+
+    /// Writes `bytes`, which must be unique to this attempt, unless the name is taken.
+    ///
+    /// Any failure is unclear: the write may have landed with its reply lost, and even "already
+    /// exists" may be the client's retry meeting its own first attempt. So the name is read back.
+    /// After an error the write may still land later.
+    pub async fn put_if_absent(
+        &self,
+        name: &str,
+        bytes: Bytes,
+    ) -> Result<PutOutcome, StorageError> {
+        let (path, payload) = (self.path(name), bytes.clone().into());
+        let Err(error) = self.store.put_opts(&path, payload, PutMode::Create.into()).await else {
+            return Ok(PutOutcome::Written);
+        };
+        // On disk no reply gets lost, and a file that is there after a failed fsync is not durable.
+        if self.is_local && !matches!(error, object_store::Error::AlreadyExists { .. }) {
+            return Err(self.failed(name)(error));
+        }
+        match self.get(name).await? {
+            Some(found) if found == bytes => Ok(PutOutcome::FoundWritten),
+            Some(_) => Ok(PutOutcome::Taken),
+            None => Err(self.failed(name)(error)),
+        }
+    }
+
+    /// Starts a file of unknown length. Call it, and use the result, on a blocking thread.
+    pub fn upload(&self, name: &str) -> Upload {
+        Upload::new(self.store.clone(), self.path(name), self.locate(name))
+    }
+
+    /// The files directly inside, by name, and the names of the folders inside.
+    pub async fn list_all(&self) -> Result<(Vec<Entry>, Vec<String>), StorageError> {
+        let listed = self.store.list_with_delimiter(Some(&self.prefix)).await;
+        let listed = listed.map_err(self.failed(""))?;
+        let name = |path: &Path| path.filename().unwrap_or_default().to_owned();
+        let entry = |object: &object_store::ObjectMeta| Entry {
+            name: name(&object.location),
+            modified: object.last_modified.into(),
+        };
+        let mut files: Vec<Entry> = listed.objects.iter().map(entry).collect();
+        files.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok((files, listed.common_prefixes.iter().map(name).collect()))
+    }
+
+    /// The files directly inside, by name.
+    pub async fn list(&self) -> Result<Vec<Entry>, StorageError> {
+        Ok(self.list_all().await?.0)
+    }
+
+    /// A file that is gone already is no error.
+    pub async fn delete(&self, names: &[String]) -> Result<(), StorageError> {
+        let paths: Vec<_> = names.iter().map(|name| Ok(self.path(name))).collect();
+        let mut results = self.store.delete_stream(stream::iter(paths).boxed());
+        while let Some(result) = results.next().await {
+            match result {
+                Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
+                Err(error) => return Err(self.failed("")(error)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Call before relying on a file that another process wrote here: on disk, it may have been
+    /// killed between naming the file and syncing the directory.
+    pub async fn make_durable(&self) -> Result<(), StorageError> {
+        if self.is_local {
+            local::sync_directory(self.location.clone().into()).await.map_err(self.failed(""))?;
+        }
+        Ok(())
+    }
+
+    /// Checks that files can be written and deleted here, and that put-if-absent is honoured.
+    pub async fn probe(&self) -> Result<(), StorageError> {
+        use object_store::Error::{AlreadyExists, Generic, NotImplemented};
+        let name = format!("{}probe-{}", local::UNFINISHED, uuid::Uuid::new_v4());
+        let (path, location) = (self.path(&name), self.location.clone());
+        let create = || self.store.put_opts(&path, "probe".into(), PutMode::Create.into());
+        match create().await {
+            Ok(_) | Err(AlreadyExists { .. }) => {}
+            Err(NotImplemented { .. }) => return Err(StorageError::NoConditionalPut { location }),
+            Err(error @ Generic { .. }) if !self.is_local => return Err(self.failed("")(error)),
+            Err(error) => {
+                return Err(StorageError::Unwritable { location, reason: describe(&error) });
+            }
+        }
+        let second = create().await;
+        self.delete(std::slice::from_ref(&name)).await?;
+        match second {
+            Err(AlreadyExists { .. }) => Ok(()),
+            Ok(_) => Err(StorageError::NoConditionalPut { location }),
+            Err(error) => Err(self.failed("")(error)),
+        }
+    }
+}

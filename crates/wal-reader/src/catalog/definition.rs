@@ -1,0 +1,338 @@
+//! Decides from catalog rows whether a table can be replicated safely, and as what.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use waldelta_model::{ColumnDef, Oid, Partition, RowKey, Storage, TableDef, quote_identifier};
+
+use super::rows::{Attribute, Listing, PublicationRow, RelationRow, UniqueIndex};
+use super::types::Types;
+use super::{Table, Unfit};
+use crate::Publications;
+
+pub(super) struct Context<'a> {
+    pub(super) publications: &'a Publications,
+    pub(super) publication: Option<&'a PublicationRow>,
+    pub(super) types: &'a Types,
+    pub(super) version: u32,
+    pub(super) role: &'a str,
+}
+
+/// A table and its partitions.
+pub(super) struct Tree<'a> {
+    pub(super) context: &'a Context<'a>,
+    pub(super) root: &'a RelationRow,
+    /// The root too.
+    pub(super) all: &'a [RelationRow],
+}
+
+fn unsupported<T>(reason: impl Into<String>) -> Result<T, Unfit> {
+    Err(Unfit::Unsupported(reason.into()))
+}
+
+impl<'a> Tree<'a> {
+    /// The relations that hold rows.
+    fn leaves(&self) -> impl Iterator<Item = &'a RelationRow> {
+        self.all.iter().filter(|relation| relation.kind != 'p')
+    }
+
+    fn subject(&self, relation: &RelationRow) -> String {
+        if relation.oid == self.root.oid {
+            "it".into()
+        } else {
+            format!("its partition {}", relation.name)
+        }
+    }
+
+    pub(super) fn define(&self) -> Result<Table, Unfit> {
+        self.check_kind()?;
+        let via_root =
+            self.root.kind == 'p' && self.context.publication.is_some_and(|p| p.via_root);
+        let listing = self.root.listing.as_ref().filter(|_| self.root.kind != 'p' || via_root);
+        let (replicated, left_out): (Vec<_>, Vec<_>) =
+            self.root.columns().partition(|column| self.is_published(column, listing));
+        if replicated.is_empty() {
+            return unsupported("it has no columns");
+        }
+        let (key, key_constraint) = self.key(&replicated)?;
+        let to_publish = self.to_publish();
+        let is_published = self.check_publication(&to_publish, via_root)?;
+        self.check_privileges(&to_publish)?;
+
+        let partitions = || self.all.iter().filter(|relation| relation.oid != self.root.oid);
+        let partition = |relation: &RelationRow| Partition {
+            oid: relation.oid,
+            relfilenode: relation.relfilenode,
+            attached: relation.attached,
+            membership: Self::membership(relation),
+        };
+        let storage = match self.root.kind {
+            'p' => Storage::Partitioned(partitions().map(partition).collect()),
+            _ => Storage::Heap { relfilenode: self.root.relfilenode },
+        };
+        let publication = self.context.publication.map(|p| format!("{}.{}", p.oid, p.xmin));
+        // Only a table that is listed by name cannot be made UNLOGGED. For any other, a spell of
+        // that looks like VACUUM FULL.
+        let file = if self.root.listing.is_none() { self.root.relfilenode } else { 0 };
+        let definition = TableDef {
+            oid: self.root.oid,
+            name: self.root.name.clone(),
+            columns: replicated.iter().map(|column| self.column(column)).collect(),
+            last_attnum: self.root.last_attnum,
+            dropped_columns: self.root.attributes.iter().filter(|a| a.is_dropped).count() as i16,
+            key,
+            key_constraint,
+            storage,
+            membership: format!(
+                "{}/{}/{file}",
+                publication.unwrap_or_default(),
+                Self::membership(self.root)
+            ),
+        };
+        let layout = |relation: &RelationRow| {
+            let is_replicated =
+                |name: &&String| replicated.iter().any(|column| column.name == **name);
+            (
+                relation.oid,
+                relation.columns().map(|c| &c.name).filter(is_replicated).cloned().collect(),
+            )
+        };
+        let is_untouched = |r: &&RelationRow| r.kind == 'p' || r.relfilenode == r.oid;
+        let is_fully_published = self.context.publication.is_some_and(|p| p.all_tables)
+            || self.root.schema_listing.is_some();
+        Ok(Table {
+            definition,
+            is_published,
+            via_root,
+            to_publish: to_publish
+                .iter()
+                .map(|relation| (relation.oid, relation.name.clone()))
+                .collect(),
+            row_filter: listing
+                .filter(|l| l.has_filter && !is_fully_published)
+                .map(|listing| listing.oid),
+            layouts: if via_root {
+                [layout(self.root)].into()
+            } else {
+                self.leaves().map(layout).collect()
+            },
+            born_attached: partitions()
+                .filter(is_untouched)
+                .filter(|r| r.born_attached)
+                .map(|r| r.oid)
+                .collect(),
+            left_out: left_out
+                .iter()
+                .filter(|c| !c.generated.is_empty())
+                .map(|c| c.name.clone())
+                .collect(),
+        })
+    }
+
+    fn check_kind(&self) -> Result<(), Unfit> {
+        if self.root.name.schema == "waldelta"
+            && ["checkpoints", "requests", "migrations"].contains(&&*self.root.name.table)
+        {
+            return unsupported("it holds waldelta's own state");
+        }
+        for relation in self.leaves() {
+            let subject = self.subject(relation);
+            match relation.kind {
+                'v' | 'm' => return unsupported("it is a view. Replicate the tables under it"),
+                'f' => {
+                    return unsupported(format!(
+                        "{subject} is a foreign table, whose changes are not in the WAL"
+                    ));
+                }
+                _ if !relation.is_logged => {
+                    let name = relation.name.to_sql();
+                    return unsupported(format!(
+                        "{subject} is UNLOGGED. Run: ALTER TABLE {name} SET LOGGED;"
+                    ));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn is_published(&self, column: &Attribute, listing: Option<&Listing>) -> bool {
+        let stored_ones =
+            self.context.publication.map_or(self.context.version >= 18, |p| p.generated_columns);
+        match listing.and_then(|listing| listing.attnums.as_ref()) {
+            Some(attnums) => attnums.contains(&column.attnum),
+            None => column.generated.is_empty() || column.generated == "s" && stored_ones,
+        }
+    }
+
+    fn column(&self, attribute: &Attribute) -> ColumnDef {
+        let resolved = self.context.types.resolve(attribute.type_oid, attribute.typmod);
+        let mut everywhere = self.all.iter().flat_map(RelationRow::columns);
+        ColumnDef {
+            attnum: attribute.attnum,
+            name: attribute.name.clone(),
+            type_oid: attribute.type_oid,
+            typmod: attribute.typmod,
+            scalar_oid: resolved.scalar_oid,
+            column_type: resolved.column_type,
+            xmin: attribute.xmin,
+            has_missing: everywhere
+                .any(|column| column.has_missing && column.name == attribute.name),
+            labels: resolved.labels,
+            inner_types: resolved.inner_types,
+        }
+    }
+
+    /// The columns that Postgres sends of an old row. None stands for all.
+    fn identity(&self, relation: &'a RelationRow) -> Result<Option<BTreeSet<&'a str>>, Unfit> {
+        let (subject, name) = (self.subject(relation), relation.name.to_sql());
+        let index = match relation.identity {
+            'f' if relation.columns().any(|column| column.generated == "v") => {
+                return unsupported(format!(
+                    "{subject} has REPLICA IDENTITY FULL and a virtual generated column, so publishing it would \
+                     make UPDATEs fail. Add a primary key, and run: ALTER TABLE {name} REPLICA IDENTITY DEFAULT;"
+                ));
+            }
+            'f' => return Ok(None),
+            'd' => relation.primary_key(),
+            'i' => relation.unique_indexes.iter().find(|index| index.is_identity),
+            _ => None,
+        };
+        match index {
+            Some(index) => Ok(Some(relation.names_in(index))),
+            None => unsupported(format!(
+                "{subject} has no usable replica identity, so publishing it would make UPDATEs fail. Add a \
+                 primary key that is not deferrable, or run: ALTER TABLE {name} REPLICA IDENTITY FULL;"
+            )),
+        }
+    }
+
+    fn key(&self, replicated: &[&Attribute]) -> Result<(RowKey, Option<Oid>), Unfit> {
+        let mut identities =
+            self.leaves().map(|leaf| self.identity(leaf)).collect::<Result<BTreeSet<_>, _>>()?;
+        if identities.is_empty() {
+            identities.insert(self.identity(self.root)?);
+        }
+        let keyed = |index: &UniqueIndex| {
+            let names = self.root.names_in(index);
+            let positions: Vec<_> =
+                (0..replicated.len()).filter(|&c| names.contains(&*replicated[c].name)).collect();
+            (positions.len() == names.len())
+                .then_some((RowKey::Unique(positions), index.primary_key))
+        };
+        let partial: Vec<_> = identities.into_iter().flatten().collect();
+        let Some(names) = partial.first() else {
+            return Ok(self.root.primary_key().and_then(keyed).unwrap_or((RowKey::WholeRow, None)));
+        };
+        let mut indexes = self.root.primary_key().into_iter().chain(&self.root.unique_indexes);
+        let Some(index) =
+            indexes.find(|index| partial.len() == 1 && self.root.names_in(index) == *names)
+        else {
+            return unsupported(
+                "its partitions' replica identities are not one key of the whole table. Give the table a primary \
+                 key and each partition REPLICA IDENTITY DEFAULT, or give each partition REPLICA IDENTITY FULL",
+            );
+        };
+        keyed(index).map_or_else(
+            || unsupported("a column of its key is not published. Use another key, or REPLICA IDENTITY FULL"),
+            Ok,
+        )
+    }
+
+    /// A new partition is published at once through its root. That is safe only if it inherits a key.
+    fn to_publish(&self) -> Vec<&'a RelationRow> {
+        match self.root.primary_key() {
+            _ if !self.context.publications.is_own => Vec::new(),
+            Some(_) => vec![self.root],
+            None => self.leaves().collect(),
+        }
+    }
+
+    fn membership(relation: &RelationRow) -> String {
+        let listing = relation.listing.as_ref().map(|listing| listing.oid.to_string());
+        [listing, relation.schema_listing.clone()]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join("+")
+    }
+
+    /// Whether all its changes are published. A DBA's publication must be so already.
+    fn check_publication(
+        &self,
+        to_publish: &[&RelationRow],
+        via_root: bool,
+    ) -> Result<bool, Unfit> {
+        let name = quote_identifier(&self.context.publications.name);
+        let Some(publication) = self.context.publication else { return Ok(false) };
+        if !publication.all_operations {
+            return Err(Unfit::Blocked(format!(
+                "the publication leaves some operations out, so the lake would drift from the source. Run: \
+                 ALTER PUBLICATION {name} SET (publish = 'insert, update, delete, truncate');"
+            )));
+        }
+        if publication.via_root && self.root.is_partition {
+            return unsupported(
+                "the publication sends its changes as its root's. Replicate the root",
+            );
+        }
+        if self.context.publications.is_own {
+            return Ok(to_publish.iter().all(|relation| relation.listing.is_some()));
+        }
+        let by_oid: BTreeMap<Oid, &RelationRow> = self.all.iter().map(|r| (r.oid, r)).collect();
+        let covered = |relation: &RelationRow| {
+            let mut upwards =
+                std::iter::successors(Some(relation), |r| by_oid.get(&r.parent).copied());
+            publication.all_tables || upwards.any(|r| !Self::membership(r).is_empty())
+        };
+        let by_leaves = !via_root && self.leaves().next().is_some() && self.leaves().all(covered);
+        if !covered(self.root) && !by_leaves {
+            let table = self.root.name.to_sql();
+            return unsupported(format!(
+                "it is not in the publication. Run: ALTER PUBLICATION {name} ADD TABLE {table};"
+            ));
+        }
+        let narrowed = |r: &RelationRow| {
+            r.listing.as_ref().is_some_and(|l| l.has_filter || l.attnums.is_some())
+        };
+        if self.root.kind == 'p' && !via_root && self.all.iter().any(narrowed) {
+            return Err(Unfit::Blocked(
+                "its partitions have row filters or column lists of their own. Put them on the root, with \
+                 publish_via_partition_root"
+                    .into(),
+            ));
+        }
+        Ok(true)
+    }
+
+    fn check_privileges(&self, to_publish: &[&RelationRow]) -> Result<(), Unfit> {
+        let (role, table) = (quote_identifier(self.context.role), self.root.name.to_sql());
+        let unowned =
+            to_publish.iter().find(|relation| !relation.is_owned && relation.listing.is_none());
+        if self.root.is_of_extension && (unowned.is_some() || !self.root.may_select) {
+            return unsupported("it belongs to an extension, and the role may not publish it");
+        }
+        if !self.root.may_use_schema {
+            let schema = quote_identifier(&self.root.name.schema);
+            let fix = format!("GRANT USAGE ON SCHEMA {schema} TO {role};");
+            return Err(Unfit::Forbidden(format!("the role may not use its schema. Run: {fix}")));
+        }
+        if !self.root.may_select {
+            return Err(Unfit::Forbidden(format!(
+                "the role may not read it. Run: GRANT SELECT ON {table} TO {role};"
+            )));
+        }
+        if let Some(relation) = unowned {
+            return Err(Unfit::Forbidden(format!(
+                "only its owner can publish it. Make {role} a member of the owning role, or run: ALTER TABLE {} \
+                 OWNER TO {role}; or have the owner make a publication and set source.publication",
+                relation.name.to_sql()
+            )));
+        }
+        if self.root.hides_rows {
+            return Err(Unfit::Blocked(format!(
+                "row-level security would hide rows from the copy. Run: ALTER ROLE {role} BYPASSRLS;"
+            )));
+        }
+        Ok(())
+    }
+}

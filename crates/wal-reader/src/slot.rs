@@ -1,0 +1,225 @@
+//! Replication connections and slots.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use waldelta_model::{Lsn, Oid, quote_identifier};
+
+use crate::connection::Wire;
+use crate::{Server, SourceError, Sql, Stream};
+
+/// Where the server has none, a frozen writer would hold the slot for ever.
+const FALLBACK_SENDER_TIMEOUT: Duration = Duration::from_secs(60);
+const FOREVER: Duration = Duration::from_secs(365 * 86_400);
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Slot {
+    pub plugin: Option<String>,
+    pub database: Option<String>,
+    pub in_this_database: bool,
+    pub active: bool,
+    pub temporary: bool,
+    /// None while the slot is being created.
+    pub confirmed: Option<Lsn>,
+    /// Why the slot can no longer be read, if so.
+    pub invalidated: Option<String>,
+    pub retained_bytes: Option<u64>,
+}
+
+/// Which database of which cluster. A standby or a restored backup has its origin's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SystemIdentity {
+    pub system_id: String,
+    pub database_oid: Oid,
+}
+
+fn parse<T: std::str::FromStr>(text: &str) -> Result<T, SourceError> {
+    text.parse()
+        .map_err(|_| SourceError::Malformed("a replication command's result has the wrong form"))
+}
+
+impl Sql {
+    pub async fn identity(&self) -> Result<SystemIdentity, SourceError> {
+        let query = "SELECT system_identifier::text AS system_id, oid::int8 AS database_oid
+                     FROM pg_control_system(), pg_database WHERE datname = current_database()";
+        self.records(query, &[]).await?.pop().ok_or(SourceError::Malformed("a result has no row"))
+    }
+
+    /// Has the primary write the record that creating a slot on a standby waits for. Without the
+    /// privilege for that, the wait is up to 15 seconds.
+    pub async fn hasten_standby_slot(&self) {
+        let _ = self.run("SELECT pg_log_standby_snapshot()").await;
+    }
+
+    pub async fn slot(&self, name: &str) -> Result<Option<Slot>, SourceError> {
+        let query = "SELECT plugin, database, database IS NOT DISTINCT FROM current_database() AS in_this_database,
+                active, temporary, confirmed_flush_lsn AS confirmed,
+                coalesce(to_jsonb(s) ->> 'invalidation_reason', CASE wal_status WHEN 'lost' THEN 'wal_removed' END)
+                    AS invalidated,
+                (pg_current_wal_lsn() - restart_lsn)::int8 AS retained_bytes
+            FROM pg_replication_slots s WHERE slot_name = $1::text";
+        Ok(self.records(query, &[&name]).await?.pop())
+    }
+
+    pub async fn drop_slot(&self, name: &str) -> Result<(), SourceError> {
+        match self.query("SELECT pg_drop_replication_slot($1::text)::text", &[&name]).await {
+            Err(error) if error.code() == Some("55006") => Err(SourceError::SlotInUse),
+            dropped => dropped.map(drop),
+        }
+    }
+
+    /// How far the WAL is flushed.
+    pub async fn flushed_lsn(&self) -> Result<Lsn, SourceError> {
+        parse(&self.value::<String>("SELECT pg_current_wal_flush_lsn()::text", &[]).await?)
+    }
+
+    /// Commits a message into the stream. Whatever was committed before ends at or before the result.
+    pub async fn emit_message(&self, prefix: &str, content: &str) -> Result<Lsn, SourceError> {
+        let query = "SELECT pg_logical_emit_message(true, $1::text, $2::text)::text";
+        parse(&self.value::<String>(query, &[&prefix, &content]).await?)
+    }
+}
+
+impl Server {
+    pub async fn timeline(&self) -> Result<u32, SourceError> {
+        let mut replication = Replication::connect(self).await?;
+        let timeline = replication.timeline().await;
+        replication.close().await;
+        timeline
+    }
+}
+
+/// A replication connection that does not stream yet.
+pub struct Replication {
+    wire: Wire,
+    server: Server,
+}
+
+impl Replication {
+    pub async fn connect(server: &Server) -> Result<Self, SourceError> {
+        let wire = server.wire(true).await.map_err(|error| match error.code() {
+            Some("42501") => SourceError::Misconfigured {
+                problem: format!("the role {} may not replicate", server.user()),
+                fix: format!(
+                    "Run: ALTER ROLE {} REPLICATION; (on RDS, grant it rds_replication)",
+                    quote_identifier(server.user())
+                ),
+            },
+            _ => error,
+        })?;
+        Ok(Self { wire, server: server.clone() })
+    }
+
+    pub async fn timeline(&mut self) -> Result<u32, SourceError> {
+        let [_system_id, timeline, _flushed, _database] =
+            self.wire.query_row("IDENTIFY_SYSTEM").await?;
+        parse(&timeline)
+    }
+
+    /// Where the history of timeline `current` leaves `earlier`. None if it was never on it.
+    pub async fn fork_point(
+        &mut self,
+        earlier: u32,
+        current: u32,
+    ) -> Result<Option<Lsn>, SourceError> {
+        if current <= earlier {
+            return Ok(None);
+        }
+        let [_file, history] = self.wire.query_row(&format!("TIMELINE_HISTORY {current}")).await?;
+        let mut lines = history.lines().filter_map(|line| line.split_once('\t'));
+        let line = lines.find(|(timeline, _)| timeline.trim().parse() == Ok(earlier));
+        line.map(|(_, rest)| parse(rest.split('\t').next().unwrap_or_default())).transpose()
+    }
+
+    /// Creates the pipeline's slot, and returns its position.
+    pub async fn create_slot(&mut self, name: &str, watcher: &Sql) -> Result<Lsn, SourceError> {
+        let options = if self.server.version >= 17 {
+            "(SNAPSHOT 'nothing', FAILOVER true)"
+        } else {
+            "NOEXPORT_SNAPSHOT"
+        };
+        Ok(self.create(name, &format!("LOGICAL pgoutput {options}"), watcher).await?.0)
+    }
+
+    /// A snapshot that holds exactly the transactions that end at or before the LSN. It can be
+    /// imported, and its temporary slot lives, until this connection is next used or closed.
+    pub(crate) async fn export_snapshot(
+        &mut self,
+        watcher: &Sql,
+    ) -> Result<(Lsn, String), SourceError> {
+        let name = format!("waldelta_snapshot_{}", uuid::Uuid::new_v4().simple());
+        self.create(&name, "TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT", watcher).await
+    }
+
+    async fn create(
+        &mut self,
+        name: &str,
+        kind: &str,
+        watcher: &Sql,
+    ) -> Result<(Lsn, String), SourceError> {
+        let (pid, command) =
+            (self.wire.pid, format!("CREATE_REPLICATION_SLOT {} {kind}", quote_identifier(name)));
+        let patience = std::mem::replace(&mut self.wire.patience, FOREVER);
+        let created = tokio::select! {
+            created = self.wire.query_row(&command) => created,
+            Err(error) = report_blockers(watcher, pid) => Err(error),
+        };
+        self.wire.patience = patience;
+        let [_name, position, snapshot, _plugin] = created.map_err(|error| match error.code() {
+            Some("42710") => SourceError::SlotInUse,
+            Some("53400") => SourceError::Misconfigured {
+                problem: "the server has no free replication slot; waldelta needs one, and another while it copies".into(),
+                fix: "Raise max_replication_slots, or drop a slot that is not used".into(),
+            },
+            _ => error,
+        })?;
+        Ok((parse(&position)?, snapshot))
+    }
+
+    /// Takes the slot, and streams from its confirmed position.
+    pub async fn start(
+        mut self,
+        slot: &str,
+        publications: &[String],
+    ) -> Result<Stream, SourceError> {
+        let setting = "SELECT setting FROM pg_settings WHERE name = 'wal_sender_timeout'";
+        let [milliseconds] = self.wire.query_row(setting).await?;
+        let mut timeout = Duration::from_millis(parse(&milliseconds)?);
+        if timeout.is_zero() {
+            timeout = FALLBACK_SENDER_TIMEOUT;
+            self.wire.query(&format!("SET wal_sender_timeout = {}", timeout.as_millis())).await?;
+        }
+        let names: Vec<_> = publications.iter().map(|name| quote_identifier(name)).collect();
+        // Replication commands have no escape strings, and take backslashes as they are.
+        let names = names.join(",").replace('\'', "''");
+        let command = format!(
+            "START_REPLICATION SLOT {} LOGICAL 0/0 (proto_version '1', publication_names '{names}', messages 'true')",
+            quote_identifier(slot)
+        );
+        match self.wire.into_copy_both(&command).await {
+            Ok((socket, buffered)) => Ok(Stream::new(socket, buffered, timeout)),
+            Err(error) if error.code() == Some("55006") => Err(SourceError::SlotInUse),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub async fn close(self) {
+        self.wire.close().await;
+    }
+}
+
+/// Creating a slot waits for the transactions that are open. This says which, until it is dropped.
+async fn report_blockers(sql: &Sql, pid: i32) -> Result<std::convert::Infallible, SourceError> {
+    let mut reported = Vec::new();
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let pids: Vec<i32> = sql.value("SELECT pg_blocking_pids($1)", &[&pid]).await?;
+        if !pids.is_empty() && pids != reported {
+            tracing::warn!(
+                ?pids,
+                "creating a slot is waiting for transactions to end (pid 0 is a prepared one)"
+            );
+        }
+        reported = pids;
+    }
+}

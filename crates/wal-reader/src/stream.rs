@@ -1,0 +1,195 @@
+//! The replication stream. One task reads and another answers, so the server hears from us however
+//! long reading is held back.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::{BufMut, BytesMut};
+use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, watch};
+use tokio_util::task::AbortOnDropHandle;
+use waldelta_model::Lsn;
+
+use crate::SourceError;
+use crate::connection::{Frames, Socket, frames, server_error};
+
+/// How far reading may run ahead of the consumer.
+const READ_AHEAD_BYTES: usize = 16 << 20;
+/// The WAL sender writes each message by itself, and waking us for each costs it more than decoding
+/// does. So after a read shorter than this, we let the socket fill for a moment.
+const WORTHWHILE_READ: usize = 256 << 10;
+const PAUSE: Duration = Duration::from_millis(4);
+const FEEDBACK_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub enum Event<'a> {
+    /// One pgoutput message.
+    Data(&'a [u8]),
+    /// Between transactions: all that end at or before this have been sent.
+    Keepalive(Lsn),
+}
+
+/// Messages that arrived together.
+pub struct Chunk {
+    bytes: BytesMut,
+    _room: OwnedSemaphorePermit,
+}
+
+impl Chunk {
+    pub fn events(&mut self) -> impl Iterator<Item = Result<Event<'_>, SourceError>> {
+        frames(&mut self.bytes).filter_map(|(tag, body)| match (tag, &*body) {
+            (b'd', [b'w', rest @ ..]) if rest.len() > 24 => Some(Ok(Event::Data(&rest[24..]))),
+            (b'd', body) => {
+                let malformed = SourceError::Malformed("it is neither WAL data nor a keepalive");
+                Some(keepalive(body).map(|(lsn, _)| Event::Keepalive(lsn)).ok_or(malformed))
+            }
+            (b'E', body) => Some(Err(server_error(body))),
+            (b'c' | b'C', _) => Some(Err(SourceError::Disconnected {
+                reason: "the server ended the stream".into(),
+            })),
+            _ => None,
+        })
+    }
+}
+
+/// The server's position, and whether it wants an answer now.
+fn keepalive(body: &[u8]) -> Option<(Lsn, bool)> {
+    let (position, rest) = body.strip_prefix(b"k")?.split_first_chunk()?;
+    Some((Lsn(u64::from_be_bytes(*position)), *rest.get(8)? == 1))
+}
+
+#[derive(Default)]
+struct Ping {
+    position: AtomicU64,
+    asked: Notify,
+}
+
+pub struct Stream {
+    chunks: mpsc::UnboundedReceiver<Result<Chunk, SourceError>>,
+    confirmed: watch::Sender<Lsn>,
+    reader: AbortOnDropHandle<()>,
+    answerer: AbortOnDropHandle<()>,
+}
+
+impl Stream {
+    pub(crate) fn new(socket: Socket, buffered: Frames, sender_timeout: Duration) -> Self {
+        let (incoming, outgoing) = tokio::io::split(socket);
+        let (sender, chunks) = mpsc::unbounded_channel();
+        let (confirmed, confirmations) = watch::channel(Lsn::default());
+        let ping = Arc::new(Ping::default());
+        let interval = FEEDBACK_INTERVAL.min(sender_timeout / 4);
+        let answerer = tokio::spawn(answer(outgoing, confirmations, ping.clone(), interval));
+        // A server that is busy decoding looks at our messages at half its timeout.
+        let silence = sender_timeout + Duration::from_secs(5);
+        let reader = tokio::spawn(async move {
+            if let Err(error) = read(incoming, buffered, &sender, &ping, silence).await {
+                let _ = sender.send(Err(error));
+            }
+        });
+        Self {
+            chunks,
+            confirmed,
+            reader: AbortOnDropHandle::new(reader),
+            answerer: AbortOnDropHandle::new(answerer),
+        }
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Result<Chunk, SourceError> {
+        let ended = || Err(SourceError::Disconnected { reason: "the stream has ended".into() });
+        self.chunks.recv().await.unwrap_or_else(ended)
+    }
+
+    /// Lets the server discard the WAL up to `position`, for good.
+    pub fn confirm(&self, position: Lsn) {
+        self.confirmed.send_replace(position);
+    }
+
+    /// Sends the last confirmation, and gives the server a moment to take it and free the slot.
+    pub async fn close(self) {
+        let Self { mut chunks, confirmed, reader: _reader, answerer } = self;
+        drop(confirmed);
+        let closed = async {
+            let _ = answerer.await;
+            while let Some(Ok(_)) = chunks.recv().await {}
+        };
+        let _ = tokio::time::timeout(Duration::from_secs(2), closed).await;
+    }
+}
+
+async fn read(
+    mut socket: ReadHalf<Socket>,
+    mut incoming: Frames,
+    chunks: &mpsc::UnboundedSender<Result<Chunk, SourceError>>,
+    ping: &Ping,
+    silence: Duration,
+) -> Result<(), SourceError> {
+    let room = Arc::new(Semaphore::new(READ_AHEAD_BYTES));
+    loop {
+        let mut bytes = incoming.read(&mut socket, true, None, silence).await?;
+        let keepalives = frames(&mut bytes)
+            .filter(|(tag, _)| *tag == b'd')
+            .filter_map(|(_, body)| keepalive(body));
+        if let Some((position, _)) = keepalives.filter(|&(_, wants_answer)| wants_answer).last() {
+            ping.position.store(position.0, Relaxed);
+            ping.asked.notify_one();
+        }
+        let length = bytes.len();
+        let Ok(permit) = room.clone().acquire_many_owned(length.min(READ_AHEAD_BYTES) as u32).await
+        else {
+            return Ok(());
+        };
+        if chunks.send(Ok(Chunk { bytes, _room: permit })).is_err() {
+            return Ok(());
+        }
+        if length < WORTHWHILE_READ {
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+}
+
+fn status_update(received: Lsn, flushed: Lsn, wants_answer: bool) -> Vec<u8> {
+    let mut message = b"d\0\0\0\x26r".to_vec();
+    let since_2000 = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64
+        - 946_684_800_000_000;
+    [received.0, flushed.0, flushed.0, since_2000 as u64]
+        .into_iter()
+        .for_each(|word| message.put_u64(word));
+    message.put_u8(wants_answer.into());
+    message
+}
+
+/// A failed write ends this task quietly: the reader meets the same fault and reports it.
+async fn answer(
+    mut socket: WriteHalf<Socket>,
+    mut confirmed: watch::Receiver<Lsn>,
+    ping: Arc<Ping>,
+    interval: Duration,
+) {
+    let mut timer = tokio::time::interval(interval);
+    timer.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    loop {
+        let mut closing = false;
+        let message = tokio::select! {
+                   // Asking for an answer is how we tell an idle server from a dead connection.
+                   _ = timer.tick() => {
+        let position = *confirmed.borrow();
+        status_update(position, position, true)
+        }
+                   changed = confirmed.changed() => {
+                       closing = changed.is_err();
+                       let position = *confirmed.borrow();
+                       status_update(position, position, false)
+                   }
+                   // A server that shuts down waits until we have caught up. With no flush position it
+                   // goes by what we have received, and the slot stays where it is.
+                   () = ping.asked.notified() => status_update(Lsn(ping.position.load(Relaxed)), Lsn(0), false),
+               };
+        let terminate: &[u8] = if closing { b"X\0\0\0\x04" } else { b"" };
+        let sent = socket.write_all(&[&message[..], terminate].concat()).await;
+        if sent.and(socket.flush().await).is_err() || closing {
+            return;
+        }
+    }
+}

@@ -1,0 +1,60 @@
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use uuid::Uuid;
+use waldelta_model::Target;
+use waldelta_storage::Folder;
+
+/// The pipeline that writes, and its settings that all its tables share.
+#[derive(Clone, Debug)]
+pub struct Owner {
+    /// Marks tables as this pipeline's, and keys the index's hash.
+    pub pipeline: Uuid,
+    /// Of the `txn` action that holds a table's position.
+    pub app_id: String,
+    pub cache_dir: PathBuf,
+    pub retention: Duration,
+    /// Decoded bytes in one row group, which is the most that reading a file holds at a time.
+    pub row_group_bytes: usize,
+}
+
+/// Where one Delta table lies. Everything in a process that writes to the table must share one of
+/// these, since it tells vacuum which files are still to be committed.
+#[derive(Clone)]
+pub struct Destination {
+    pub(crate) owner: Arc<Owner>,
+    pub(crate) folder: Folder,
+    pub(crate) cache: Arc<Path>,
+    staged: Arc<Mutex<HashSet<String>>>,
+}
+
+impl Destination {
+    pub fn new(owner: Arc<Owner>, lake: &Folder, target: &Target) -> Self {
+        let cache = owner.cache_dir.join(owner.pipeline.to_string()).join(target.as_str()).into();
+        Self { owner, folder: lake.child(target.as_str()), cache, staged: Arc::default() }
+    }
+
+    pub(crate) fn staged(&self) -> MutexGuard<'_, HashSet<String>> {
+        self.staged.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Call before the file is created.
+    pub(crate) fn reserve(&self, name: String) -> Reservation {
+        self.staged().insert(name.clone());
+        Reservation { name, destination: self.clone() }
+    }
+}
+
+/// Keeps vacuum away from a file until it is committed or given up.
+pub(crate) struct Reservation {
+    pub(crate) name: String,
+    destination: Destination,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.destination.staged().remove(&self.name);
+    }
+}

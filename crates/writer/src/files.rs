@@ -1,0 +1,265 @@
+//! A table's data files, with the deletions and additions that the next commit will make.
+
+use std::collections::HashSet;
+use std::sync::Mutex;
+
+use roaring::RoaringBitmap;
+
+use crate::deletion_vector::{self, VectorFile};
+use crate::destination::Reservation;
+use crate::index::{Offer, Run, run_path, sorted_order};
+use crate::key::{Key, KeyDeriver};
+use crate::log::{Action, Add};
+use crate::{Destination, StagedFile, WriterError, scan, statistics};
+
+/// Threads that rebuild lost runs. Each holds the keys of one file.
+const INDEXING_THREADS: usize = 2;
+
+/// Valid until files are next added or committed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct RowAddress {
+    pub(crate) file: u32,
+    pub(crate) row: u32,
+}
+
+pub(crate) struct DataFile {
+    /// As last committed.
+    pub(crate) add: Add,
+    pub(crate) rows: u32,
+    /// Committed and pending deletions. Empty until [`Files::load_vectors`].
+    pub(crate) deleted: RoaringBitmap,
+    run: Option<Run>,
+    /// Held until the file is committed.
+    staged: Option<Reservation>,
+}
+
+impl DataFile {
+    fn committed_deletions(&self) -> u64 {
+        self.add.deletion_vector.as_ref().map_or(0, |vector| vector.cardinality)
+    }
+
+    pub(crate) fn live_rows(&self) -> u64 {
+        u64::from(self.rows).saturating_sub(self.deleted.len().max(self.committed_deletions()))
+    }
+}
+
+pub(crate) struct Files {
+    destination: Destination,
+    /// Oldest first, as far as we know.
+    pub(crate) live: Vec<DataFile>,
+    removed: Vec<DataFile>,
+    vectors_loaded: bool,
+    /// Whether every run has been checked whole since it was opened.
+    runs_checked: bool,
+}
+
+impl Files {
+    pub(crate) fn new(
+        destination: &Destination,
+        stored: Vec<(Add, Option<usize>)>,
+    ) -> Result<Self, WriterError> {
+        let mut live = Vec::new();
+        for (add, rows) in stored.into_iter().rev() {
+            let rows = rows.map_or_else(|| scan::count_rows(destination, &add), Ok)?;
+            let rows = u32::try_from(rows).map_err(|_| WriterError::Unsupported {
+                feature: "a file of over four billion rows".into(),
+            })?;
+            live.push(DataFile {
+                add,
+                rows,
+                deleted: RoaringBitmap::new(),
+                run: None,
+                staged: None,
+            });
+        }
+        let (destination, removed) = (destination.clone(), Vec::new());
+        let files = Self { destination, live, removed, vectors_loaded: false, runs_checked: false };
+        files.sweep_cache();
+        Ok(files)
+    }
+
+    /// Deletes the runs that a crash or another writer left without a data file.
+    fn sweep_cache(&self) {
+        let Ok(cached) = std::fs::read_dir(&self.destination.cache) else { return };
+        let cached: Vec<_> = cached.flatten().map(|entry| entry.path()).collect();
+        let staged = self.destination.staged().clone();
+        let names = self.live.iter().map(|file| &file.add.path).chain(&staged);
+        let needed: HashSet<_> = names.map(|name| run_path(&self.destination, name)).collect();
+        for path in cached.iter().filter(|path| !needed.contains(*path)) {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+
+    pub(crate) fn rows(&self) -> u64 {
+        self.live.iter().map(DataFile::live_rows).sum()
+    }
+
+    pub(crate) fn add(&mut self, file: StagedFile, deleted: RoaringBitmap) {
+        let StagedFile { add, rows, run, reservation, .. } = file;
+        self.live.push(DataFile { add, rows, deleted, run: Some(run), staged: Some(reservation) });
+    }
+
+    pub(crate) fn remove_where(&mut self, mut unwanted: impl FnMut(&DataFile) -> bool) {
+        self.removed.extend(self.live.extract_if(.., |file| unwanted(file)));
+    }
+
+    pub(crate) fn load_vectors(&mut self) -> Result<(), WriterError> {
+        if !self.vectors_loaded {
+            let descriptors: Vec<_> =
+                self.live.iter().map(|f| f.add.deletion_vector.as_ref()).collect();
+            let vectors = deletion_vector::read(&self.destination, &descriptors)?;
+            self.live.iter_mut().zip(vectors).for_each(|(file, vector)| file.deleted |= vector);
+            self.vectors_loaded = true;
+        }
+        Ok(())
+    }
+
+    /// Opens each file's run, and builds those that are missing from the files themselves.
+    fn load_runs(&mut self, keys: &KeyDeriver) -> Result<(), WriterError> {
+        for file in
+            self.live.iter_mut().filter(|file| file.run.as_ref().is_none_or(Run::was_truncated))
+        {
+            file.run = Run::open(&self.destination, &file.add.path, keys, file.rows as usize);
+        }
+        self.build_runs(keys)
+    }
+
+    fn build_runs(&mut self, keys: &KeyDeriver) -> Result<(), WriterError> {
+        let destination = &self.destination;
+        let missing: Vec<_> = self.live.iter_mut().filter(|file| file.run.is_none()).collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let (table, files) = (destination.folder.location(), missing.len());
+        tracing::info!(table, files, "indexing files that the cache lacks");
+        let (queue, runtime) = (Mutex::new(missing), tokio::runtime::Handle::current());
+        let work = || {
+            let _runtime = runtime.enter();
+            while let Some(file) = queue.lock().ok().and_then(|mut queue| queue.pop()) {
+                let mut row_keys = Vec::new();
+                scan::read_file(destination, &file.add, &keys.columns, None, |rows| {
+                    keys.of_keys(&rows).map(|batch| row_keys.extend(batch))
+                })?;
+                if row_keys.len() != file.rows as usize {
+                    let path = &file.add.path;
+                    return Err(WriterError::damaged(format!(
+                        "{path} has other rows than the log says"
+                    )));
+                }
+                file.run = Some(Run::create(destination, &file.add.path, keys, &row_keys)?);
+            }
+            Ok(())
+        };
+        std::thread::scope(|scope| {
+            let threads: Vec<_> = (0..INDEXING_THREADS).map(|_| scope.spawn(work)).collect();
+            let results: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
+            results.into_iter().try_for_each(|result| result.unwrap_or(Err(WriterError::Abandoned)))
+        })
+    }
+
+    fn rebuild_damaged_runs(&mut self, keys: &KeyDeriver) -> Result<(), WriterError> {
+        for file in &mut self.live {
+            file.run.take_if(|run| !run.is_intact());
+        }
+        self.runs_checked = true;
+        self.build_runs(keys)
+    }
+
+    /// Deletes one live row for each key, and says where it was.
+    pub(crate) fn delete(
+        &mut self,
+        keys: &KeyDeriver,
+        wanted: &[Key],
+    ) -> Result<Vec<RowAddress>, WriterError> {
+        let mut found = vec![None; wanted.len()];
+        if self.probe(keys, wanted, &mut found)? > 0 {
+            self.rebuild_damaged_runs(keys)?;
+            let count = self.probe(keys, wanted, &mut found)?;
+            if count > 0 {
+                return Err(WriterError::RowsNotFound { count });
+            }
+        }
+        Ok(found.into_iter().flatten().collect())
+    }
+
+    /// Deletes a live row for each key that has one.
+    pub(crate) fn delete_if_present(
+        &mut self,
+        keys: &KeyDeriver,
+        wanted: &[Key],
+    ) -> Result<(), WriterError> {
+        if !wanted.is_empty() && !self.runs_checked {
+            self.load_runs(keys)?;
+            self.rebuild_damaged_runs(keys)?;
+        }
+        self.probe(keys, wanted, &mut vec![None; wanted.len()]).map(drop)
+    }
+
+    /// Returns how many keys are still without a row.
+    fn probe(
+        &mut self,
+        keys: &KeyDeriver,
+        wanted: &[Key],
+        found: &mut [Option<RowAddress>],
+    ) -> Result<usize, WriterError> {
+        let mut open = found.iter().filter(|address| address.is_none()).count();
+        if open == 0 {
+            return Ok(0);
+        }
+        self.load_vectors()?;
+        self.load_runs(keys)?;
+        let order = sorted_order(wanted);
+        let sorted: Vec<Key> = order.iter().map(|&position| wanted[position as usize]).collect();
+        for (number, file) in self.live.iter_mut().enumerate().rev() {
+            let Some(run) = file.run.as_ref().filter(|_| open > 0) else { break };
+            run.probe(&sorted, |position, row| {
+                let address = &mut found[order[position] as usize];
+                if address.is_some() {
+                    Offer::NotNeeded
+                } else if file.deleted.insert(row) {
+                    *address = Some(RowAddress { file: number as u32, row });
+                    open -= 1;
+                    Offer::Taken
+                } else {
+                    Offer::Declined
+                }
+            });
+        }
+        Ok(open)
+    }
+
+    /// Takes all that is pending as committed, and returns the actions that make it so. Their
+    /// deletion vectors are durable, and the reservations must outlive the commit.
+    pub(crate) fn settle(
+        &mut self,
+        data_change: bool,
+    ) -> Result<(Vec<Action>, Vec<Reservation>), WriterError> {
+        self.remove_where(|file| file.live_rows() == 0);
+        let (mut actions, mut reservations) = (Vec::new(), Vec::new());
+        for file in self.removed.drain(..) {
+            if file.staged.is_none() {
+                actions.push(Action::Remove(file.add.to_remove(data_change, true)));
+            }
+            let _ = std::fs::remove_file(run_path(&self.destination, &file.add.path));
+        }
+        let mut vectors = VectorFile::new();
+        for file in &mut self.live {
+            let has_new_deletions = file.deleted.len() > file.committed_deletions();
+            match file.staged.take() {
+                Some(reservation) => reservations.push(reservation),
+                None if has_new_deletions => {
+                    actions.push(Action::Remove(file.add.to_remove(data_change, false)));
+                }
+                None => continue,
+            }
+            if has_new_deletions {
+                file.add.deletion_vector = Some(vectors.push(&file.deleted)?);
+                file.add.stats = statistics::loosened(file.add.stats.as_deref(), file.rows);
+            }
+            file.add.data_change = data_change;
+            actions.push(Action::Add(file.add.clone()));
+        }
+        reservations.push(vectors.write(&self.destination)?);
+        Ok((actions, reservations))
+    }
+}

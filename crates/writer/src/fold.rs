@@ -1,0 +1,111 @@
+//! Reduces a run of changes to the new rows that survive it and the stored rows that it ends.
+//!
+//! A table is treated as a multiset: an insert adds a row, and a delete takes away one row with
+//! the key, the newest first. That is exact for unique keys, and for whole-row keys too, since
+//! equal rows are interchangeable.
+
+use foldhash::HashMap;
+
+use crate::key::Key;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Operation {
+    /// Takes the next new row.
+    Insert,
+    /// Takes the next new row, and ends the row with the same key.
+    Update,
+    /// Takes the next new row, and ends the row with the next old key.
+    Replace,
+    /// Ends the row with the next old key.
+    Delete,
+}
+
+/// The version of a row that a new one replaced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Previous {
+    None,
+    New(u32),
+    /// A position in [`Folded::ended`].
+    Stored(u32),
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Folded {
+    /// For each new row.
+    pub(crate) survives: Vec<bool>,
+    /// For each new row.
+    pub(crate) previous: Vec<Previous>,
+    /// Keys of stored rows that must be found and deleted.
+    pub(crate) ended: Vec<Key>,
+    /// Inserted keys that the changes had not met before.
+    pub(crate) fresh: Vec<Key>,
+}
+
+/// With `upsert`, an insert ends any row that has its key.
+pub(crate) fn fold(operations: &[Operation], new: &[Key], old: &[Key], upsert: bool) -> Folded {
+    let mut folded = Folded {
+        survives: vec![true; new.len()],
+        previous: vec![Previous::None; new.len()],
+        ..Folded::default()
+    };
+    if !upsert && operations.iter().all(|&operation| operation == Operation::Insert) {
+        return folded;
+    }
+    // The surviving new rows with one key form a stack: its top, and each row's next one down.
+    let mut top = HashMap::<Key, u32>::with_capacity_and_hasher(new.len(), Default::default());
+    let mut below: Vec<Option<u32>> = Vec::with_capacity(new.len());
+    let mut old = old.iter().copied();
+    for &operation in operations {
+        let row = below.len();
+        let ends = match operation {
+            Operation::Insert if !upsert => None,
+            Operation::Insert | Operation::Update => Some(new[row]),
+            Operation::Replace | Operation::Delete => old.next(),
+        };
+        let previous = match ends.map(|key| (key, top.remove(&key))) {
+            None => Previous::None,
+            Some((key, Some(ended))) => {
+                top.extend(below[ended as usize].map(|next| (key, next)));
+                folded.survives[ended as usize] = false;
+                Previous::New(ended)
+            }
+            Some((key, None)) if operation == Operation::Insert => {
+                folded.fresh.push(key);
+                Previous::None
+            }
+            Some((key, None)) => {
+                folded.ended.push(key);
+                Previous::Stored(folded.ended.len() as u32 - 1)
+            }
+        };
+        if operation != Operation::Delete {
+            folded.previous[row] = previous;
+            below.push(top.insert(new[row], row as u32));
+        }
+    }
+    folded
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Operation::*, *};
+
+    fn keys(values: &[u64]) -> Vec<Key> {
+        values.iter().map(|&high| Key { high, low: 0 }).collect()
+    }
+
+    #[test]
+    fn a_chain_of_key_changes_ends_one_stored_row_and_leaves_one() {
+        let folded = fold(&[Update, Replace, Replace], &keys(&[1, 2, 3]), &keys(&[1, 2]), false);
+        assert_eq!(folded.survives, [false, false, true]);
+        assert_eq!(folded.previous, [Previous::Stored(0), Previous::New(0), Previous::New(1)]);
+        assert_eq!(folded.ended, keys(&[1]));
+    }
+
+    #[test]
+    fn equal_rows_are_counted() {
+        let operations = [Insert, Insert, Delete, Delete, Delete, Insert];
+        let folded = fold(&operations, &keys(&[7, 7, 7]), &keys(&[7, 7, 7]), false);
+        assert_eq!((folded.survives, folded.ended), (vec![false, false, true], keys(&[7])));
+    }
+}

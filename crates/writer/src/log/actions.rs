@@ -1,0 +1,170 @@
+//! The parts of the Delta protocol's "Actions" that waldelta writes or looks at.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use waldelta_model::Lsn;
+
+use crate::deletion_vector::Descriptor;
+
+/// A file at least this large and old is worth a tombstone that lasts.
+const TOMBSTONE_BYTES: u64 = 8 << 20;
+const TOMBSTONE_AGE: Duration = Duration::from_secs(3600);
+
+pub(crate) fn millis(time: SystemTime) -> i64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Action {
+    CommitInfo(CommitInfo),
+    Protocol(Protocol),
+    MetaData(Metadata),
+    #[serde(rename_all = "camelCase")]
+    Txn {
+        app_id: String,
+        version: u64,
+    },
+    Add(Add),
+    Remove(Remove),
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Add {
+    /// A relative URI, exactly as the log has it.
+    pub(crate) path: String,
+    partition_values: BTreeMap<String, String>,
+    pub(crate) size: u64,
+    modification_time: i64,
+    pub(crate) data_change: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) stats: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) deletion_vector: Option<Descriptor>,
+}
+
+impl Add {
+    pub(crate) fn new(path: String, size: u64, modified: i64, stats: Option<String>) -> Self {
+        Self {
+            path,
+            partition_values: BTreeMap::new(),
+            size,
+            modification_time: modified,
+            data_change: true,
+            stats,
+            deletion_vector: None,
+        }
+    }
+
+    /// A remove without a timestamp expires at once, and so stays out of Delta checkpoints. With
+    /// one for each small file and superseded deletion vector, a week of commits would make every
+    /// checkpoint huge. Our vacuum does not need them.
+    pub(crate) fn to_remove(&self, data_change: bool, file_leaves: bool) -> Remove {
+        let now = SystemTime::now();
+        let lasting = file_leaves
+            && (self.size >= TOMBSTONE_BYTES
+                || self.modification_time < millis(now - TOMBSTONE_AGE));
+        Remove {
+            path: self.path.clone(),
+            deletion_timestamp: lasting.then(|| millis(now)),
+            data_change,
+            extended_file_metadata: true,
+            partition_values: BTreeMap::new(),
+            size: self.size,
+            deletion_vector: self.deletion_vector.clone(),
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Remove {
+    path: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    deletion_timestamp: Option<i64>,
+    data_change: bool,
+    extended_file_metadata: bool,
+    partition_values: BTreeMap<String, String>,
+    size: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    deletion_vector: Option<Descriptor>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct Protocol {
+    pub(crate) min_reader_version: u32,
+    pub(crate) min_writer_version: u32,
+    pub(crate) reader_features: Vec<String>,
+    pub(crate) writer_features: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Metadata {
+    pub(crate) id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) description: Option<String>,
+    pub(crate) format: Value,
+    pub(crate) schema_string: String,
+    pub(crate) partition_columns: Vec<String>,
+    pub(crate) configuration: BTreeMap<String, String>,
+    pub(crate) created_time: Option<i64>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct CommitInfo {
+    pub(crate) timestamp: i64,
+    pub(crate) operation: String,
+    pub(crate) operation_parameters: BTreeMap<String, Value>,
+    pub(crate) engine_info: String,
+    /// Makes the bytes of each attempt unique.
+    pub(crate) txn_id: String,
+    pub(crate) waldelta: Option<Provenance>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum CommitKind {
+    Copy,
+    Batch,
+    Compact,
+}
+
+/// What a commit of ours holds.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Provenance {
+    pub(crate) kind: CommitKind,
+    pub(crate) app_id: String,
+    pub(crate) from: Lsn,
+    pub(crate) to: Lsn,
+    pub(crate) rows: u64,
+    /// For a copy: what was copied, in the caller's words.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) source: Option<String>,
+}
+
+/// One line of a commit that any engine may have written.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct LoggedAction {
+    pub(crate) commit_info: Option<Value>,
+    pub(crate) add: Option<LoggedFile>,
+    pub(crate) remove: Option<LoggedFile>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct LoggedFile {
+    pub(crate) path: String,
+    pub(crate) data_change: bool,
+    pub(crate) deletion_vector: Option<Descriptor>,
+}

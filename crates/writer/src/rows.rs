@@ -1,0 +1,130 @@
+//! Rows in Arrow form. In memory they always end in a `_rescued` column, needed or not.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use deltalake::arrow::array::{Array, AsArray, RecordBatch, StringArray};
+use deltalake::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use waldelta_model::{Cell, Column, ColumnType, RESCUED};
+
+use crate::WriterError;
+use crate::values::{ColumnBuilder, Fit, arrow_type};
+
+/// Exact texts by column name.
+pub(crate) type Rescued = BTreeMap<String, String>;
+
+pub(crate) fn arrow_schema(columns: &[Column]) -> SchemaRef {
+    let fields = columns.iter().map(|c| Field::new(&c.name, arrow_type(&c.column_type), true));
+    let rescued = Field::new(RESCUED, DataType::Utf8, true);
+    Arc::new(Schema::new(fields.chain([rescued]).collect::<Vec<_>>()))
+}
+
+pub(crate) fn rescued_to_json(rescued: &Rescued) -> Option<String> {
+    serde_json::to_string(rescued).ok().filter(|_| !rescued.is_empty())
+}
+
+#[derive(Clone)]
+pub struct Rows(pub(crate) RecordBatch);
+
+impl Rows {
+    pub(crate) fn len(&self) -> usize {
+        self.0.num_rows()
+    }
+
+    fn rescued_column(&self) -> Option<&StringArray> {
+        self.0.columns().last()?.as_string_opt()
+    }
+
+    pub(crate) fn has_rescued(&self) -> bool {
+        self.rescued_column().is_some_and(|column| column.null_count() < column.len())
+    }
+
+    pub(crate) fn rescued(&self, row: usize) -> Rescued {
+        self.rescued_column()
+            .filter(|column| column.is_valid(row))
+            .and_then(|column| serde_json::from_str(column.value(row)).ok())
+            .unwrap_or_default()
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        let size = |column: &Arc<dyn Array>| column.to_data().get_slice_memory_size().unwrap_or(0);
+        self.0.columns().iter().map(size).sum()
+    }
+}
+
+pub struct RowBuilder {
+    schema: SchemaRef,
+    columns: Vec<ColumnBuilder>,
+    rescued: ColumnBuilder,
+    /// The first column whose rescued text was not UTF-8.
+    invalid: Option<usize>,
+    rows: usize,
+    bytes: usize,
+}
+
+impl RowBuilder {
+    pub fn new(columns: &[Column]) -> Self {
+        Self {
+            schema: arrow_schema(columns),
+            columns: columns.iter().map(|column| ColumnBuilder::new(&column.column_type)).collect(),
+            rescued: ColumnBuilder::new(&ColumnType::String),
+            invalid: None,
+            rows: 0,
+            bytes: 0,
+        }
+    }
+
+    /// Appends the row whose cell in each column `cell` gives. An unchanged cell is left NULL.
+    pub fn push<'a>(&mut self, mut cell: impl FnMut(usize) -> Cell<'a>) {
+        let mut rescued = Rescued::new();
+        for (position, column) in self.columns.iter_mut().enumerate() {
+            let Cell::Text(text) = cell(position) else {
+                column.push_null();
+                continue;
+            };
+            self.bytes += text.len();
+            if column.push(text) == Fit::Lossy {
+                match String::from_utf8(text.to_vec()) {
+                    Ok(text) => {
+                        drop(rescued.insert(self.schema.field(position).name().clone(), text))
+                    }
+                    Err(_) => self.invalid = Some(position),
+                }
+            }
+        }
+        if rescued.is_empty() {
+            self.rescued.push_null();
+        } else if let Some(json) = rescued_to_json(&rescued) {
+            self.bytes += json.len();
+            self.rescued.push(json.as_bytes());
+        }
+        self.rows += 1;
+        self.bytes += 8 * self.columns.len();
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.rows
+    }
+
+    /// An estimate of the memory in use.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Takes the rows out, and leaves the builder empty.
+    pub fn finish(&mut self) -> Result<Rows, WriterError> {
+        let invalid = |position: usize, reason: &str| WriterError::InvalidValue {
+            column: self.schema.field(position).name().clone(),
+            reason: reason.to_owned(),
+        };
+        if let Some(position) = self.invalid.take() {
+            return Err(invalid(position, "it is not UTF-8"));
+        }
+        (self.rows, self.bytes) = (0, 0);
+        let builders = self.columns.iter_mut().chain([&mut self.rescued]).enumerate();
+        let columns = builders.map(|(position, builder)| {
+            builder.finish().map_err(|_| invalid(position, "it is not UTF-8, or is over 2 GiB"))
+        });
+        Ok(Rows(RecordBatch::try_new(self.schema.clone(), columns.collect::<Result<_, _>>()?)?))
+    }
+}

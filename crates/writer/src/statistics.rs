@@ -1,0 +1,111 @@
+//! Per-file statistics, as the Delta protocol's "Per-file Statistics" defines them. Each bound is
+//! true or absent.
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Datelike};
+use deltalake::arrow::datatypes::{DataType, Decimal128Type, DecimalType, Schema};
+use deltalake::parquet::file::metadata::ParquetMetaData;
+use deltalake::parquet::file::statistics::Statistics;
+use serde_json::value::{RawValue, to_raw_value};
+
+/// Delta's default for `delta.dataSkippingNumIndexedCols`.
+const INDEXED_COLUMNS: usize = 32;
+
+/// Raw, so that no decimal ever passes through a float.
+type Object = BTreeMap<String, Box<RawValue>>;
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Bound {
+    Number(i128),
+    Text(String),
+}
+
+/// Parquet's own bounds of long strings are cut short and, for the maximum, rounded up.
+fn bounds(statistics: &Statistics, data_type: &DataType) -> Option<[Bound; 2]> {
+    let big_endian = |bytes: &[u8]| {
+        let sign = -i128::from(*bytes.first()? >= 0x80);
+        Some(Bound::Number(bytes.iter().fold(sign, |value, &byte| value << 8 | i128::from(byte))))
+    };
+    let text = |bytes: &[u8]| {
+        let text = str::from_utf8(bytes).ok().filter(|text| text.len() <= 64)?;
+        Some(Bound::Text(text.to_owned()))
+    };
+    Some(match statistics {
+        Statistics::Int32(s) => [*s.min_opt()?, *s.max_opt()?].map(|v| Bound::Number(v.into())),
+        Statistics::Int64(s) => [*s.min_opt()?, *s.max_opt()?].map(|v| Bound::Number(v.into())),
+        Statistics::FixedLenByteArray(s) => {
+            [big_endian(s.min_bytes_opt()?)?, big_endian(s.max_bytes_opt()?)?]
+        }
+        Statistics::ByteArray(s) if *data_type == DataType::Utf8 => {
+            [text(s.min_bytes_opt()?)?, text(s.max_bytes_opt()?)?]
+        }
+        _ => return None,
+    })
+}
+
+fn to_json(bound: Bound, data_type: &DataType, round_up: bool) -> Option<Box<RawValue>> {
+    let number = match bound {
+        Bound::Text(text) => return to_raw_value(&text).ok(),
+        Bound::Number(number) => number,
+    };
+    // Readers add a millisecond to a maximum, so the very last one is left out as well.
+    let time = |millis: i128, format: &str| {
+        let time = DateTime::from_timestamp_millis(millis.try_into().ok()?)?;
+        let in_range = (time + chrono::TimeDelta::milliseconds(1)).year() <= 9999;
+        in_range.then(|| format!("\"{}\"", time.format(format)))
+    };
+    let millis = (number + if round_up { 999 } else { 0 }).div_euclid(1000);
+    let json = match data_type {
+        DataType::Date32 => time(number * 86_400_000, "%Y-%m-%d")?,
+        DataType::Timestamp(_, Some(_)) => time(millis, "%Y-%m-%dT%H:%M:%S%.3fZ")?,
+        DataType::Timestamp(_, None) => time(millis, "%Y-%m-%dT%H:%M:%S%.3f")?,
+        DataType::Decimal128(precision, scale) => {
+            Decimal128Type::format_decimal(number, *precision, *scale)
+        }
+        _ => number.to_string(),
+    };
+    RawValue::from_string(json).ok()
+}
+
+pub(crate) fn of_file(schema: &Schema, metadata: &ParquetMetaData) -> Option<String> {
+    let (mut minima, mut maxima, mut null_counts) = (Object::new(), Object::new(), Object::new());
+    for (position, field) in schema.fields().iter().enumerate().take(INDEXED_COLUMNS) {
+        let (name, data_type) = (field.name(), field.data_type());
+        let groups = metadata.row_groups().iter().map(|group| {
+            let statistics = group.column(position).statistics()?;
+            Some((statistics, statistics.null_count_opt()?, group.num_rows() as u64))
+        });
+        let Some(groups) = groups.collect::<Option<Vec<_>>>().filter(|_| !data_type.is_nested())
+        else {
+            continue;
+        };
+        let nulls: u64 = groups.iter().map(|(_, nulls, _)| nulls).sum();
+        null_counts.insert(name.clone(), to_raw_value(&nulls).ok()?);
+        let with_values = groups.iter().filter(|(_, nulls, rows)| nulls < rows);
+        let all: Option<Vec<_>> = with_values.map(|group| bounds(group.0, data_type)).collect();
+        let widest = |[a, b]: [Bound; 2], [c, d]: [Bound; 2]| [a.min(c), b.max(d)];
+        if let Some([low, high]) = all.and_then(|all| all.into_iter().reduce(widest))
+            && let Some(low) = to_json(low, data_type, false)
+            && let Some(high) = to_json(high, data_type, true)
+        {
+            minima.insert(name.clone(), low);
+            maxima.insert(name.clone(), high);
+        }
+    }
+    let statistics = BTreeMap::from([
+        ("numRecords", to_raw_value(&metadata.file_metadata().num_rows()).ok()?),
+        ("minValues", to_raw_value(&minima).ok()?),
+        ("maxValues", to_raw_value(&maxima).ok()?),
+        ("nullCount", to_raw_value(&null_counts).ok()?),
+    ]);
+    serde_json::to_string(&statistics).ok()
+}
+
+/// The statistics for the same file under a deletion vector: they may describe deleted rows.
+pub(crate) fn loosened(statistics: Option<&str>, rows: u32) -> Option<String> {
+    let mut all: Object = statistics.and_then(|s| serde_json::from_str(s).ok()).unwrap_or_default();
+    all.insert("numRecords".into(), to_raw_value(&rows).ok()?);
+    all.insert("tightBounds".into(), to_raw_value(&false).ok()?);
+    serde_json::to_string(&all).ok()
+}

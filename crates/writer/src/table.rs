@@ -1,0 +1,326 @@
+//! The writer of one Delta table.
+//!
+//! Changes are *staged*: their rows go into data files that no commit names, and the rows that they
+//! end are marked in memory. A commit then makes all that is staged visible at once, together with
+//! the position. One mechanism thus serves a batch, a huge transaction and a copy.
+//!
+//! After any error the writer's memory may be ahead of the log, so it refuses further work. The
+//! caller opens a new one, which learns from the log what landed.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use roaring::RoaringBitmap;
+use waldelta_model::{Lsn, LsnRange, RowKey, TableSchema};
+
+use crate::compaction::{Compacted, Compaction, Effort};
+use crate::files::Files;
+use crate::fold::fold;
+use crate::key::KeyDeriver;
+use crate::log::{self, Action, Commit, CommitInfo, CommitKind, Definition, Provenance, Snapshot};
+use crate::unchanged::Survivors;
+use crate::{Changes, Destination, FileWriter, StagedFile, WriterError, block_on};
+
+const COMMITS_PER_CHECKPOINT: u64 = 25;
+/// After this long without a commit, the log may have been cleaned or deleted under us.
+const TRUST_LOG_FOR: Duration = Duration::from_secs(2);
+
+/// A table's newest commit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Head {
+    pub version: u64,
+    /// The table holds exactly the transactions that end at or before this.
+    pub position: Lsn,
+    pub rows: u64,
+}
+
+pub struct TableWriter {
+    destination: Destination,
+    schema: Arc<TableSchema>,
+    files: Files,
+    /// None until the table exists.
+    committed: Option<(Head, Definition)>,
+    last_seen: Instant,
+    checkpointed: u64,
+    has_rescued: bool,
+    columns_changed: bool,
+    upsert: bool,
+    /// Set while a copy is staged.
+    copy_source: Option<String>,
+    has_staged: bool,
+    waiting_compaction: Option<Compacted>,
+    abandoned: bool,
+}
+
+impl TableWriter {
+    fn new(
+        destination: &Destination,
+        schema: Arc<TableSchema>,
+        snapshot: Option<Snapshot>,
+    ) -> Result<Self, WriterError> {
+        let (stored, committed) = match snapshot {
+            Some(Snapshot { version, definition, position, files }) => {
+                (files, Some((version, position.unwrap_or_default(), definition)))
+            }
+            None => (Vec::new(), None),
+        };
+        block_on(log::folder(destination).make_durable())?;
+        let files = Files::new(destination, stored)?;
+        let rows = files.rows();
+        let committed = committed
+            .map(|(version, position, definition)| (Head { version, position, rows }, definition));
+        Ok(Self {
+            destination: destination.clone(),
+            schema,
+            files,
+            last_seen: Instant::now(),
+            checkpointed: log::last_checkpoint(destination)?,
+            has_rescued: committed.as_ref().is_some_and(|(_, table)| table.has_rescued()),
+            committed,
+            columns_changed: false,
+            upsert: false,
+            copy_source: None,
+            has_staged: false,
+            waiting_compaction: None,
+            abandoned: false,
+        })
+    }
+
+    /// Opens a table that was right at `known_version`, to go on from its position. Later commits
+    /// may be our own or another engine's compaction.
+    pub fn resume(
+        destination: &Destination,
+        schema: Arc<TableSchema>,
+        known_version: u64,
+    ) -> Result<Self, WriterError> {
+        let altered = |reason: &str| WriterError::Altered { reason: reason.to_owned() };
+        let snapshot =
+            Snapshot::load_own(destination)?.ok_or_else(|| altered("its log is gone"))?;
+        if snapshot.version < known_version || snapshot.position.is_none() {
+            return Err(altered("commits are missing from its log"));
+        }
+        // Newest first, since log clean-up may have taken the oldest.
+        for version in (known_version + 1..=snapshot.version).rev() {
+            match block_on(Commit::read(destination, version))? {
+                Some(Commit { provenance: None, changes_rows: true, operation, .. }) => {
+                    return Err(WriterError::ForeignWrite { version, operation });
+                }
+                Some(_) => {}
+                None => break,
+            }
+        }
+        let short = snapshot.definition.columns_short_of(&schema);
+        let short = short.ok_or_else(|| altered("its columns are not the source's"))?;
+        Ok(Self { columns_changed: short > 0, ..Self::new(destination, schema, Some(snapshot))? })
+    }
+
+    /// Opens or creates a table, and stages `copy` in place of all its rows. `source` goes into the
+    /// commit, for [`crate::landed_copy`].
+    pub fn replace(
+        destination: &Destination,
+        schema: Arc<TableSchema>,
+        copy: Vec<StagedFile>,
+        source: String,
+    ) -> Result<Self, WriterError> {
+        let mut writer = Self::new(destination, schema, Snapshot::load_own(destination)?)?;
+        writer.files.remove_where(|_| true);
+        (writer.has_rescued, writer.columns_changed, writer.has_staged) = (false, true, true);
+        writer.copy_source = Some(source);
+        writer.add(copy);
+        Ok(writer)
+    }
+
+    /// None until the first commit.
+    pub fn head(&self) -> Option<Head> {
+        self.committed.as_ref().map(|(head, _)| *head)
+    }
+
+    /// Whether nothing is staged and nothing has failed. No compaction is then waiting either.
+    pub fn is_clean(&self) -> bool {
+        !self.has_staged && !self.abandoned
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.abandoned
+    }
+
+    /// From now on an insert replaces any row with its key: the lake has rows that the source lost.
+    pub fn insert_replaces(&mut self) {
+        self.upsert = self.schema.key != RowKey::WholeRow;
+    }
+
+    fn add(&mut self, files: Vec<StagedFile>) {
+        for file in files {
+            self.columns_changed |= file.has_rescued && !self.has_rescued;
+            self.has_rescued |= file.has_rescued;
+            self.files.add(file, RoaringBitmap::new());
+        }
+    }
+
+    fn attempt<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T, WriterError>,
+    ) -> Result<T, WriterError> {
+        if std::mem::replace(&mut self.abandoned, true) {
+            return Err(WriterError::Abandoned);
+        }
+        let result = work(self)?;
+        self.abandoned = false;
+        Ok(result)
+    }
+
+    /// The schema of `changes` is the table's, or that with columns added at the end.
+    pub fn stage(&mut self, mut changes: Changes) -> Result<(), WriterError> {
+        self.attempt(|writer| {
+            writer.has_staged = true;
+            if changes.incomplete {
+                return Err(WriterError::ValueNotSent);
+            }
+            if changes.schema.columns.len() > writer.schema.columns.len() {
+                (writer.schema, writer.columns_changed) = (changes.schema.clone(), true);
+            }
+            if changes.truncate {
+                writer.files.remove_where(|_| true);
+            }
+            let (schema, destination) = (&*changes.schema, &writer.destination);
+            let keys = KeyDeriver::new(schema, destination.owner.pipeline);
+            let rows = changes.new_rows.finish()?;
+            let old_keys = keys.of_keys(&changes.old_keys.finish()?)?;
+            let folded = fold(&changes.operations, &keys.of_rows(&rows)?, &old_keys, writer.upsert);
+
+            // Stored rows are read with all the columns that they may have.
+            let keys = KeyDeriver::new(&writer.schema, destination.owner.pipeline);
+            let addresses = &writer.files.delete(&keys, &folded.ended)?;
+            writer.files.delete_if_present(&keys, &folded.fresh)?;
+
+            let unchanged = &changes.unchanged;
+            let survivors =
+                Survivors { schema, rows: &rows, folded: &folded, unchanged, addresses };
+            let mut output = FileWriter::new(destination, schema);
+            survivors.complete(destination, &writer.files, |rows| output.write(rows))?;
+            writer.add(output.finish()?);
+            Ok(())
+        })
+    }
+
+    /// Commits what is staged, as the table at `range.to`.
+    ///
+    /// It commits even if the changes cancelled out: an earlier attempt at part of them may still
+    /// be on its way to the store, and must find its version taken.
+    pub fn commit(&mut self, range: LsnRange) -> Result<Head, WriterError> {
+        let head = self.attempt(|writer| {
+            let position = writer.head().map_or(Lsn::default(), |head| head.position);
+            if range.to < position {
+                let reason = format!("it is at {position}, past the source's {}", range.to);
+                return Err(WriterError::Altered { reason });
+            }
+            match writer.copy_source {
+                Some(_) => writer.write_commit(CommitKind::Copy, position, range.to),
+                None => writer.write_commit(CommitKind::Batch, range.from.max(position), range.to),
+            }
+        })?;
+        match self.waiting_compaction.take() {
+            Some(compacted) => Ok(self.finish_compaction(compacted)?.unwrap_or(head)),
+            None => Ok(head),
+        }
+    }
+
+    fn write_commit(&mut self, kind: CommitKind, from: Lsn, to: Lsn) -> Result<Head, WriterError> {
+        let (files, _reservations) = self.files.settle(kind != CommitKind::Compact)?;
+        let version = self.head().map_or(0, |head| head.version + 1);
+        let head = Head { version, position: to, rows: self.files.rows() };
+        let app_id = self.destination.owner.app_id.clone();
+        let source = self.copy_source.take();
+        let provenance =
+            Provenance { kind, app_id: app_id.clone(), from, to, rows: head.rows, source };
+        let mut actions = vec![Action::CommitInfo(commit_info(provenance))];
+
+        let before = self.committed.as_ref().map(|(_, definition)| definition);
+        let mut definition = before.cloned().unwrap_or_else(|| Definition::new(&self.destination));
+        if std::mem::take(&mut self.columns_changed) {
+            definition = definition.with_columns(&self.schema, self.has_rescued);
+            definition.validate()?;
+        }
+        if before.is_none_or(|before| before.protocol != definition.protocol) {
+            actions.push(Action::Protocol(definition.protocol.clone()));
+        }
+        if before.is_none_or(|before| before.metadata != definition.metadata) {
+            actions.push(Action::MetaData(definition.metadata.clone()));
+        }
+        actions.push(Action::Txn { app_id, version: to.0 });
+        actions.extend(files);
+
+        // Clean-up frees old version numbers, so put-if-absent proves nothing once our own last
+        // commit is gone.
+        if version > 0 && self.last_seen.elapsed() > TRUST_LOG_FOR {
+            let previous = log::commit_name(version - 1);
+            if !block_on(log::folder(&self.destination).exists(&previous))? {
+                return Err(WriterError::Conflict { version });
+            }
+        }
+        log::commit(&self.destination, version, &actions)?;
+        (self.committed, self.last_seen) = (Some((head, definition)), Instant::now());
+        self.has_staged = false;
+        Ok(head)
+    }
+
+    /// The version for which a Delta checkpoint should now be written, if any. Each is given once.
+    pub fn take_checkpoint_due(&mut self) -> Option<u64> {
+        let version = self.head()?.version;
+        (version >= self.checkpointed + COMMITS_PER_CHECKPOINT).then(|| {
+            self.checkpointed = version;
+            version
+        })
+    }
+
+    /// Whether a Delta checkpoint or a routine compaction is due.
+    pub fn needs_upkeep(&self) -> bool {
+        let version = self.head().map_or(0, |head| head.version);
+        version >= self.checkpointed + COMMITS_PER_CHECKPOINT
+            || !Compaction::choose(&self.files, Effort::Routine).is_empty()
+    }
+
+    /// The files worth rewriting now, if any. Run the result without holding the writer, and bring
+    /// it back to [`TableWriter::finish_compaction`] before planning again.
+    pub fn plan_compaction(&mut self, effort: Effort) -> Result<Option<Compaction>, WriterError> {
+        let chosen = Compaction::choose(&self.files, effort);
+        if !self.is_clean() || self.columns_changed || chosen.is_empty() {
+            return Ok(None);
+        }
+        self.files.load_vectors()?;
+        Ok(Some(Compaction::new(&self.destination, self.schema.clone(), &self.files, &chosen)))
+    }
+
+    /// Commits a compaction: now, or else right after the changes that are staged.
+    pub fn finish_compaction(&mut self, compacted: Compacted) -> Result<Option<Head>, WriterError> {
+        let Some(Head { position, .. }) = self.head().filter(|_| !self.has_staged) else {
+            self.waiting_compaction = Some(compacted);
+            return Ok(None);
+        };
+        self.attempt(|writer| {
+            let Some((inputs, outputs)) = compacted.swap_into(&mut writer.files) else {
+                return Ok(None);
+            };
+            let head = writer.write_commit(CommitKind::Compact, position, position)?;
+            let table = writer.destination.folder.location();
+            tracing::info!(table, inputs, outputs, version = head.version, "compacted");
+            Ok(Some(head))
+        })
+    }
+}
+
+fn commit_info(provenance: Provenance) -> CommitInfo {
+    let operation = match provenance.kind {
+        CommitKind::Copy => "WRITE",
+        CommitKind::Batch => "STREAMING UPDATE",
+        CommitKind::Compact => "OPTIMIZE",
+    };
+    CommitInfo {
+        timestamp: log::millis(SystemTime::now()),
+        operation: operation.into(),
+        operation_parameters: Default::default(),
+        engine_info: concat!("waldelta/", env!("CARGO_PKG_VERSION")).into(),
+        txn_id: uuid::Uuid::new_v4().to_string(),
+        waldelta: Some(provenance),
+    }
+}

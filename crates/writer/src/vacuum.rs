@@ -1,0 +1,123 @@
+//! Deletes the files and log entries that no version inside the retention needs.
+//!
+//! The *horizon* is the version that was current one retention ago. A file goes if it was written
+//! no later than the horizon's commit, and is named by neither the horizon, nor a later commit, nor
+//! a reservation. Files are listed first, then reservations noted, then the log read: a listed file
+//! that is no longer reserved has by then been committed or given up.
+//!
+//! The library's vacuum goes by tombstones, and takes deletion vector files for strays.
+
+use std::collections::HashSet;
+use std::time::{Duration, SystemTime};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use waldelta_storage::Entry;
+
+use crate::deletion_vector::is_vector_file_name;
+use crate::log::{self, Commit, Snapshot};
+use crate::{Destination, WriterError, block_on};
+
+/// A file is committed within this time of an earlier commit that it predates. Only compaction
+/// writes files across other commits, and a copy holds all commits back. So later commits need not
+/// be read: whatever they name is younger than the horizon, or is named by the newest version.
+const LONGEST_STAGING: Duration = Duration::from_secs(3600);
+
+pub struct Vacuum {
+    destination: Destination,
+    /// Oldest first, so that a crash leaves no gap in the log.
+    log_files: Vec<String>,
+    data_files: Vec<String>,
+    /// Whether versions are left that will expire later.
+    pub more_to_come: bool,
+}
+
+fn version_of(entry: &Entry) -> Option<u64> {
+    entry.name.split_once('.').filter(|(digits, _)| digits.len() == 20)?.0.parse().ok()
+}
+
+fn named_by(destination: &Destination, version: Option<u64>) -> Result<Vec<String>, WriterError> {
+    let snapshot = Snapshot::load(destination, version)?;
+    let snapshot = snapshot.ok_or_else(|| WriterError::damaged("there is no Delta log"))?;
+    snapshot.definition.check_writable(destination)?;
+    let files = snapshot.files.iter();
+    Ok(files
+        .flat_map(|(add, _)| log::stored_names(&add.path, add.deletion_vector.as_ref()))
+        .collect())
+}
+
+impl Vacuum {
+    /// Finds what may go, and writes the Delta checkpoint that lets the log start at the horizon.
+    /// With `purge` the horizon is the newest version. It never passes `keep_version`.
+    pub fn plan(
+        destination: &Destination,
+        purge: bool,
+        keep_version: u64,
+    ) -> Result<Self, WriterError> {
+        let now = SystemTime::now();
+        let files = block_on(destination.folder.list())?;
+        let mut needed: HashSet<String> = destination.staged().clone();
+        let writing = !needed.is_empty();
+        let log = block_on(log::folder(destination).list())?;
+        let commits: Vec<(u64, SystemTime)> = (log.iter())
+            .filter_map(|entry| Some((version_of(entry)?, entry)))
+            .filter(|(version, entry)| entry.name == log::commit_name(*version))
+            .map(|(version, entry)| (version, entry.modified))
+            .collect();
+
+        let cutoff = now.checked_sub(destination.owner.retention).unwrap_or(SystemTime::UNIX_EPOCH);
+        let is_past = |&&(version, time): &&(u64, SystemTime)| {
+            version <= keep_version && (purge || time <= cutoff)
+        };
+        let (past, later) = commits.split_at(commits.iter().take_while(is_past).count());
+        let mut vacuum = Self {
+            destination: destination.clone(),
+            log_files: Vec::new(),
+            data_files: Vec::new(),
+            more_to_come: !later.is_empty(),
+        };
+        let Some(&(horizon, horizon_time)) = past.last() else { return Ok(vacuum) };
+
+        needed.extend(named_by(destination, Some(horizon))?);
+        let close = later.iter().take_while(|(_, time)| *time <= horizon_time + LONGEST_STAGING);
+        let reads = stream::iter(close).map(|&(version, _)| Commit::read(destination, version));
+        let added = reads.buffered(16).map_ok(|commit| commit.map(|commit| commit.added));
+        needed.extend(block_on(added.try_collect::<Vec<_>>())?.into_iter().flatten().flatten());
+        needed.extend(named_by(destination, None)?);
+
+        let stale = |entry: &Entry| entry.modified + LONGEST_STAGING < now;
+        let unneeded = |entry: &Entry| match entry.name.as_str() {
+            _ if entry.is_unfinished() => !writing || stale(entry),
+            name => {
+                (name.ends_with(".parquet") || is_vector_file_name(name)) && !needed.contains(name)
+            }
+        };
+        let expired = files.into_iter().filter(|entry| entry.modified <= horizon_time);
+        vacuum.data_files = expired.filter(unneeded).map(|entry| entry.name).collect();
+
+        let obsolete = |entry: &&Entry| match version_of(entry) {
+            Some(version) => version < horizon,
+            None => entry.is_unfinished() && stale(entry),
+        };
+        vacuum.log_files = log.iter().filter(obsolete).map(|entry| entry.name.clone()).collect();
+        let checkpoint = format!("{horizon:020}.checkpoint.parquet");
+        if !vacuum.log_files.is_empty() {
+            // `_last_checkpoint` must not point at what is about to go.
+            let written = log.iter().any(|entry| entry.name == checkpoint);
+            if !written {
+                log::write_checkpoint(destination, horizon)?;
+            }
+            if log::last_checkpoint(destination)? < horizon {
+                vacuum.log_files.insert(0, "_last_checkpoint".into());
+            }
+        }
+        Ok(vacuum)
+    }
+
+    /// Returns the number of files deleted. The log goes first, so that no version that can still
+    /// be opened lacks a file.
+    pub fn execute(self) -> Result<usize, WriterError> {
+        block_on(log::folder(&self.destination).delete(&self.log_files))?;
+        block_on(self.destination.folder.delete(&self.data_files))?;
+        Ok(self.log_files.len() + self.data_files.len())
+    }
+}
