@@ -1,5 +1,7 @@
+import contextlib
 import itertools
 
+import psycopg
 import pytest
 
 from harness.postgres import Cluster
@@ -41,7 +43,9 @@ def db(cluster):
 
     def slots_are_gone():
         admin.sql("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE active")
-        admin.sql("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE NOT active")
+        # A temporary slot can vanish or be taken between the look and the drop.
+        with contextlib.suppress(psycopg.errors.UndefinedObject, psycopg.errors.ObjectInUse):
+            admin.sql("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE NOT active")
         return not admin.value("SELECT count(*) FROM pg_replication_slots")
 
     eventually("the slots are dropped", slots_are_gone)

@@ -181,7 +181,7 @@ def test_unknown_key_is_refused_with_the_nearest_one(wd, setting, unknown, neare
     [
         ("batch", "interval", "soon", r"\d ?m?s\b"),
         ("batch", "memory", "plenty", r"\d ?[MG]i?B"),
-        ("batch", "memory", "1KiB", "1 ?MiB"),
+        ("batch", "memory", "1KiB", "1.0 MiB"),
         ("copy", "workers", 0, r"\b1\b|one|zero|positive"),
         ("source", "on_gap", "ignore", "resync"),
     ],

@@ -68,7 +68,7 @@ def by_copy_and_by_stream(wd, postgres, texts):
         wd.once()
     found = [
         (row["v"], json.loads(row.get("_rescued") or "{}").get("v"))
-        for row in wd.location("t").read().sort_by("id").to_pylist()
+        for row in wd.location("t").query("SELECT * FROM t ORDER BY id").to_pylist()
     ]
     assert found[: len(texts)] == found[len(texts) :]
     return dict(zip(texts, found[: len(texts)], strict=True))
@@ -216,7 +216,7 @@ def test_the_types_option_sets_the_type_and_rescues_the_rest(wd, postgres, chose
 def test_a_retyped_key_finds_the_rows_that_did_not_fit(db, wd):
     db.sql("""CREATE TABLE t (k numeric PRIMARY KEY, id int);
               INSERT INTO t VALUES (1, 1), (1.25, 2), (1.5, 3), ('NaN', 4), (1e30, 5)""")
-    wd.config["tables"] = [{"name": "public.t", "types": {"k": "long"}}]
+    wd.config["tables"] = [{"name": "public.t", "types": {"k": "decimal(18,0)"}}]
     wd.once()
     shutil.rmtree(wd.cache)
     db.sql("DELETE FROM t WHERE id IN (2, 4); UPDATE t SET id = 30 WHERE id = 3")

@@ -83,7 +83,7 @@ def folders(wd: Waldelta) -> set[str]:
 
 def column(wd: Waldelta, target: str, name: str = "id") -> list[Any]:
     """What a column of the lake holds, in the order of `id`."""
-    return list(wd.location(target).read().sort_by("id")[name].to_pylist())
+    return list(wd.location(target).query("SELECT * FROM t ORDER BY id")[name].to_pylist())
 
 
 def row_counts(wd: Waldelta, target: str) -> list[int]:

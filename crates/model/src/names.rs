@@ -107,7 +107,7 @@ pub fn column_names<'a>(source_names: impl IntoIterator<Item = &'a str>) -> Vec<
         let mut name = source.to_owned();
         while name.contains(refused) || !taken.insert(name.to_lowercase()) {
             let hash = crc32fast::hash(source.as_bytes());
-            name = format!("{}_{hash:08x}", name.replace(refused, "_"));
+            name = format!("{}_{hash:08x}", name.replace(|c: char| !c.is_alphanumeric(), "_"));
         }
         name
     };

@@ -82,8 +82,9 @@ fn table_options(section: &Section, defaults: &TableOptions) -> Result<TableOpti
     let mut types = defaults.types.clone();
     for (column, wanted) in section.map("types")? {
         types.insert(
-            column,
-            TypeOverride::try_from(wanted).map_err(|problem| section.invalid("types", problem))?,
+            column.clone(),
+            TypeOverride::try_from(wanted)
+                .map_err(|problem| section.invalid(&format!("types.{column}"), problem))?,
         );
     }
     let on_change = one_of(&[("rebuild", OnSchemaChange::Rebuild), ("stop", OnSchemaChange::Stop)]);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use waldelta_model::{ColumnDef, Oid, Partition, RowKey, Storage, TableDef, quote_identifier};
 
-use super::rows::{Attribute, Listing, PublicationRow, RelationRow, UniqueIndex};
+use super::rows::{Attribute, Listing, PublicationRow, RelationRow};
 use super::types::Types;
 use super::{Table, Unfit};
 use crate::Publications;
@@ -212,30 +212,35 @@ impl<'a> Tree<'a> {
         if identities.is_empty() {
             identities.insert(self.identity(self.root)?);
         }
-        let keyed = |index: &UniqueIndex| {
-            let names = self.root.names_in(index);
-            let positions: Vec<_> =
-                (0..replicated.len()).filter(|&c| names.contains(&*replicated[c].name)).collect();
-            (positions.len() == names.len())
-                .then_some((RowKey::Unique(positions), index.primary_key))
+        let keyed = |names: &BTreeSet<&str>| {
+            let is_named = |&column: &usize| names.contains(&*replicated[column].name);
+            let positions: Vec<_> = (0..replicated.len()).filter(is_named).collect();
+            let primary = self.root.primary_key().filter(|key| self.root.names_in(key) == *names);
+            let constraint = primary.and_then(|index| index.primary_key);
+            (positions.len() == names.len()).then_some((RowKey::Unique(positions), constraint))
         };
         let partial: Vec<_> = identities.into_iter().flatten().collect();
-        let Some(names) = partial.first() else {
-            return Ok(self.root.primary_key().and_then(keyed).unwrap_or((RowKey::WholeRow, None)));
-        };
-        let mut indexes = self.root.primary_key().into_iter().chain(&self.root.unique_indexes);
-        let Some(index) =
-            indexes.find(|index| partial.len() == 1 && self.root.names_in(index) == *names)
-        else {
-            return unsupported(
+        match &partial[..] {
+            [] => {
+                let primary = self.root.primary_key().map(|index| self.root.names_in(index));
+                Ok(primary.as_ref().and_then(keyed).unwrap_or((RowKey::WholeRow, None)))
+            }
+            [names] if self.is_unique(names) => keyed(names).map_or_else(
+                || unsupported("a column of its key is not published. Use another key, or REPLICA IDENTITY FULL"),
+                Ok,
+            ),
+            _ => unsupported(
                 "its partitions' replica identities are not one key of the whole table. Give the table a primary \
                  key and each partition REPLICA IDENTITY DEFAULT, or give each partition REPLICA IDENTITY FULL",
-            );
-        };
-        keyed(index).map_or_else(
-            || unsupported("a column of its key is not published. Use another key, or REPLICA IDENTITY FULL"),
-            Ok,
-        )
+            ),
+        }
+    }
+
+    /// Whether these columns are unique over the whole table, and not just within each leaf.
+    fn is_unique(&self, names: &BTreeSet<&str>) -> bool {
+        let has_index = |r: &RelationRow| r.unique_indexes.iter().any(|i| r.names_in(i) == *names);
+        self.all.iter().all(|relation| relation.is_divided_by(names))
+            && self.leaves().all(has_index)
     }
 
     /// A new partition is published at once through its root. That is safe only if it inherits a key.

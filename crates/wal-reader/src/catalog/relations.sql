@@ -10,13 +10,14 @@ WITH RECURSIVE tree (root, oid, relkind, attached, parent) AS (
 SELECT t.root::int8, c.oid::int8, t.parent::int8, t.attached, n.nspname AS schema, c.relname AS table,
     c.relkind AS kind, c.relpersistence = 'p' AS is_logged, c.relispartition AS is_partition,
     c.relfilenode::int8, c.relreplident AS identity, c.relnatts AS last_attnum,
+    (SELECT partattrs::int2[] FROM pg_partitioned_table WHERE partrelid = c.oid) AS partition_key,
     pg_has_role(c.relowner, 'USAGE') AS is_owned,
     coalesce(has_schema_privilege(n.oid, 'USAGE'), true) AS may_use_schema,
     coalesce(has_table_privilege(c.oid, 'SELECT'), true) AS may_select,
     c.relrowsecurity AND row_security_active(c.oid) AS hides_rows,
     EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass AND d.objid = c.oid
             AND d.deptype = 'e') AS is_of_extension,
-    -- CREATE TABLE … PARTITION OF writes inherited and system columns in one command. ATTACH
+    -- CREATE TABLE ... PARTITION OF writes inherited and system columns in one command. ATTACH
     -- rewrites the inherited ones.
     c.relispartition AND EXISTS (
         SELECT FROM pg_attribute own JOIN pg_attribute system ON system.attrelid = own.attrelid AND system.attnum = -1

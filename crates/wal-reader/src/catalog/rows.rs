@@ -59,6 +59,8 @@ pub(super) struct RelationRow {
     pub(super) relfilenode: Oid,
     pub(super) identity: char,
     pub(super) last_attnum: i16,
+    /// Attribute numbers, with zero for an expression.
+    partition_key: Option<Vec<i16>>,
     pub(super) is_owned: bool,
     pub(super) may_use_schema: bool,
     pub(super) may_select: bool,
@@ -79,6 +81,13 @@ impl RelationRow {
 
     pub(super) fn primary_key(&self) -> Option<&UniqueIndex> {
         self.unique_indexes.iter().find(|index| index.primary_key.is_some())
+    }
+
+    /// Whether rows that agree in these columns are never in different partitions of this relation.
+    pub(super) fn is_divided_by(&self, names: &BTreeSet<&str>) -> bool {
+        let is_named =
+            |attnum: &i16| self.columns().any(|c| c.attnum == *attnum && names.contains(&*c.name));
+        self.partition_key.iter().flatten().all(is_named)
     }
 
     pub(super) fn names_in(&self, index: &UniqueIndex) -> BTreeSet<&str> {
