@@ -9,7 +9,6 @@ from harness.faults import (
     set_wal_sender_timeout,
     slot_position,
     versions,
-    wait_for_feedback,
     wal_end,
 )
 from harness.proxies import (
@@ -218,7 +217,7 @@ def test_expired_credentials_hold_the_slot_until_their_file_is_renewed(
     change(db)
     committed = wal_end(db)
     service.wait_for_log("ExpiredToken")
-    wait_for_feedback(db)
+    eventually("it has tried again", lambda: service.log().count("retrying;") > 2)
     assert slot_position(db) < committed
     renew()
 

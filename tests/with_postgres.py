@@ -11,7 +11,9 @@ def main() -> int:
     cluster = Cluster()
     try:
         url = cluster.init().start().database().url()
-        return subprocess.run(sys.argv[1:], env=os.environ | {"TEST_POSTGRES_URL": url}, check=False).returncode
+        return subprocess.run(
+            sys.argv[1:], env=os.environ | {"TEST_POSTGRES_URL": url}, check=False
+        ).returncode
     finally:
         cluster.destroy()
 

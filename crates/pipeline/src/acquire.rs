@@ -330,7 +330,7 @@ impl Attempt<'_> {
             cut: None,
             undecodable: None,
             selection: Default::default(),
-            retention_ms: self.pipeline.settings.retention.as_millis() as u64,
+            retention_ms: self.pipeline.settings.retention().as_millis() as u64,
             targets,
         }
     }

@@ -63,7 +63,7 @@ impl Pipeline {
             pipeline,
             app_id: format!("{}-{epoch}", self.settings.name),
             cache_dir: self.settings.cache_dir.clone(),
-            retention: self.settings.retention,
+            retention: self.settings.retention(),
             row_group_bytes: self.settings.row_group_bytes(),
         })
     }

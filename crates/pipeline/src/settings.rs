@@ -23,7 +23,8 @@ pub struct Settings {
     pub on_gap: OnGap,
     pub max_retained_wal: Option<u64>,
     pub lake: LakeSettings,
-    pub retention: Duration,
+    /// None if it is not configured.
+    pub retention: Option<Duration>,
     pub state: Option<Address>,
     pub interval: Duration,
     pub memory: usize,
@@ -33,6 +34,10 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub(crate) fn retention(&self) -> Duration {
+        self.retention.unwrap_or(Duration::from_secs(7 * 86_400))
+    }
+
     pub(crate) fn publications(&self) -> Publications {
         let name = self.publication.clone().unwrap_or_else(|| self.name.clone());
         Publications { name, is_own: self.publication.is_none() }

@@ -36,6 +36,7 @@ pub struct Folder {
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub name: String,
+    pub size: u64,
     /// By the store's clock.
     pub modified: SystemTime,
 }
@@ -201,6 +202,7 @@ impl Folder {
         let name = |path: &Path| path.filename().unwrap_or_default().to_owned();
         let entry = |object: &object_store::ObjectMeta| Entry {
             name: name(&object.location),
+            size: object.size,
             modified: object.last_modified.into(),
         };
         let mut files: Vec<Entry> = listed.objects.iter().map(entry).collect();

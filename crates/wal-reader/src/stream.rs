@@ -66,6 +66,8 @@ struct Ping {
 }
 
 pub struct Stream {
+    /// How long a silence means that the connection is dead.
+    pub silence: Duration,
     chunks: mpsc::UnboundedReceiver<Result<Chunk, SourceError>>,
     confirmed: watch::Sender<Lsn>,
     reader: AbortOnDropHandle<()>,
@@ -88,6 +90,7 @@ impl Stream {
             }
         });
         Self {
+            silence,
             chunks,
             confirmed,
             reader: AbortOnDropHandle::new(reader),
@@ -108,7 +111,7 @@ impl Stream {
 
     /// Sends the last confirmation, and gives the server a moment to take it and free the slot.
     pub async fn close(self) {
-        let Self { mut chunks, confirmed, reader: _reader, answerer } = self;
+        let Self { mut chunks, confirmed, reader: _reader, answerer, .. } = self;
         drop(confirmed);
         let closed = async {
             let _ = answerer.await;

@@ -17,6 +17,8 @@ use crate::{Destination, FileWriter, StagedFile, WriterError, scan};
 /// Files in a tier before it is merged, and the ratio of one tier's sizes to the next's.
 const FAN_IN: usize = 8;
 const FIRST_TIER_BYTES: u64 = 256 << 10;
+/// A tiny file with fewer rows is not rewritten for its deleted ones alone.
+const FEW_ROWS: u64 = 2048;
 /// The most live bytes that one routine compaction rewrites.
 const ROUTINE_BYTES: u64 = 512 << 20;
 
@@ -60,7 +62,7 @@ fn choose(files: &[Size], effort: Effort) -> Vec<usize> {
         let mostly_deleted = file.live_rows * 2 < file.rows;
         match effort {
             Effort::Routine => {
-                mostly_deleted && file.bytes >= FIRST_TIER_BYTES
+                mostly_deleted && (file.bytes >= FIRST_TIER_BYTES || file.rows >= FEW_ROWS)
                     || file.tier().is_some() && tiers[&file.tier()] >= FAN_IN
             }
             Effort::Purge if file.live_rows < file.rows => true,

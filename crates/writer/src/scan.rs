@@ -168,6 +168,8 @@ pub(crate) fn read_live_rows(
 /// One version of a table, for reading.
 pub struct TableVersion {
     pub version: u64,
+    /// Set if a file has another size than the log says. It is still read, as it is.
+    pub damage: Option<String>,
     destination: Destination,
     definition: Definition,
     files: Vec<Add>,
@@ -184,11 +186,23 @@ impl TableVersion {
         }
         let snapshot = Snapshot::load(destination, version)?;
         let snapshot = snapshot.ok_or_else(|| WriterError::damaged("there is no Delta log"))?;
+        let listed = block_on(destination.folder.list())?;
+        let mut files: Vec<Add> = snapshot.files.into_iter().map(|(add, _)| add).collect();
+        let mut damage = None;
+        for add in &mut files {
+            let name = log::stored_name(&add.path);
+            if let Ok(found) = listed.binary_search_by(|entry| entry.name.cmp(&name))
+                && std::mem::replace(&mut add.size, listed[found].size) != add.size
+            {
+                damage = Some(format!("{name} has been overwritten"));
+            }
+        }
         Ok(Self {
             version: snapshot.version,
+            damage,
             destination: destination.clone(),
             definition: snapshot.definition,
-            files: snapshot.files.into_iter().map(|(add, _)| add).collect(),
+            files,
         })
     }
 

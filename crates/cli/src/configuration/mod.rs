@@ -152,7 +152,7 @@ pub(crate) fn load(location: &Location) -> Result<Settings, ConfigError> {
             options: lake.map("options")?,
             instance_credentials: lake.parsed("instance_credentials", yes_or_no)?.unwrap_or(false),
         },
-        retention: lake.parsed("retention", duration)?.unwrap_or(Duration::from_secs(7 * 86_400)),
+        retention: lake.parsed("retention", duration)?,
         state: top
             .section("state")?
             .parsed("url", |text| Address::parse(text, None).map_err(|error| error.to_string()))?,

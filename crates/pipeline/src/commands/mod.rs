@@ -84,14 +84,15 @@ impl Pipeline {
         Ok(sql.emit_message(MARKER_PREFIX, &marker.content(&self.settings.name)).await?)
     }
 
-    /// This pipeline with the tables and retention that its writer last had, so that a command given
+    /// This pipeline with the tables that its writer last had, and by default its retention, so that a command given
     /// only `--source` and `--lake` changes neither.
     async fn as_last_run(&self) -> Result<Pipeline, Error> {
         let Checkpoint { selection, retention_ms, source, .. } = self.stored().await?;
         if selection.rules.is_empty() {
             return Err(Error::NeverRun(self.settings.name.clone()));
         }
-        let (retention, publication) = (Duration::from_millis(retention_ms), source.publication);
+        let retention = self.settings.retention.or(Some(Duration::from_millis(retention_ms)));
+        let publication = source.publication;
         Pipeline::open(Settings { selection, retention, publication, ..(*self.settings).clone() })
     }
 

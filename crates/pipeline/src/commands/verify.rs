@@ -47,7 +47,7 @@ pub struct TableComparison {
     pub repaired: bool,
     /// Whether the two have other columns, so that no rows were compared.
     pub columns_differ: bool,
-    /// What kept the lake's side from being read, if anything.
+    /// Set if a file of the table is missing, unreadable or overwritten.
     pub damage: Option<String>,
     /// The first hundred.
     pub differences: Vec<Difference>,
@@ -124,7 +124,7 @@ impl Sides<'_> {
                 break;
             }
         }
-        report.equal = report.differences.is_empty();
+        report.equal = report.differences.is_empty() && report.damage.is_none();
         Ok(())
     }
 }
@@ -271,7 +271,7 @@ impl Pipeline {
             equal: false,
             repaired: false,
             columns_differ: lake.as_ref().is_ok_and(|lake| !lake.has_columns_of(&schema)),
-            damage: None,
+            damage: lake.as_ref().ok().and_then(|lake| lake.damage.clone()),
             differences: Vec::new(),
         };
         let compared = match lake {

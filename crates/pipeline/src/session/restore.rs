@@ -26,16 +26,17 @@ impl<'a> Session<'a> {
         acquired: Acquired,
         carried: &'a mut Carried,
     ) -> Self {
-        let Acquired { server, sql, stream, slot_position, revision, mut checkpoint, timeline } =
+        let Acquired { server, mut sql, stream, slot_position, revision, mut checkpoint, timeline } =
             acquired;
         let (settings, position) = (&pipeline.settings, checkpoint.lsn.unwrap_or(slot_position));
+        sql.limit_patience(stream.silence);
         // A spool has a hole if another process has moved the checkpoint meanwhile.
         let history = Some((checkpoint.epoch, timeline));
         if carried.history != history || checkpoint.writer != pipeline.instance {
             *carried = Carried { failures: carried.failures, history, ..Carried::default() };
         }
         (checkpoint.source.timeline, checkpoint.cut) = (timeline, None);
-        checkpoint.retention_ms = settings.retention.as_millis() as u64;
+        checkpoint.retention_ms = settings.retention().as_millis() as u64;
         Self {
             pipeline,
             role,

@@ -185,7 +185,7 @@ impl Session<'_> {
             self.upkeep.running.remove(&index).is_some_and(|job| job.is_cancelled());
         // The head may be a batch's that the checkpoint has yet to hear of.
         self.await_flush().await?;
-        let (entry, retention) = (&mut self.entries[index], self.pipeline.settings.retention);
+        let (entry, retention) = (&mut self.entries[index], self.pipeline.settings.retention());
         let before = entry.record();
         if let Ok(Some((deleted, more_to_come))) = result {
             if deleted > 0 {

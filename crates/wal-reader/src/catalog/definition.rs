@@ -56,7 +56,7 @@ impl<'a> Tree<'a> {
         let (key, key_constraint) = self.key(&replicated)?;
         let to_publish = self.to_publish();
         let is_published = self.check_publication(&to_publish, via_root)?;
-        self.check_privileges(&to_publish)?;
+        self.check_privileges(&to_publish, replicated.iter().all(|column| column.may_select))?;
 
         let partitions = || self.all.iter().filter(|relation| relation.oid != self.root.oid);
         let partition = |relation: &RelationRow| Partition {
@@ -103,6 +103,7 @@ impl<'a> Tree<'a> {
             definition,
             is_published,
             via_root,
+            may_select_ctid: self.root.may_select,
             to_publish: to_publish
                 .iter()
                 .map(|relation| (relation.oid, relation.name.clone()))
@@ -309,11 +310,11 @@ impl<'a> Tree<'a> {
         Ok(true)
     }
 
-    fn check_privileges(&self, to_publish: &[&RelationRow]) -> Result<(), Unfit> {
+    fn check_privileges(&self, to_publish: &[&RelationRow], may_select: bool) -> Result<(), Unfit> {
         let (role, table) = (quote_identifier(self.context.role), self.root.name.to_sql());
         let unowned =
             to_publish.iter().find(|relation| !relation.is_owned && relation.listing.is_none());
-        if self.root.is_of_extension && (unowned.is_some() || !self.root.may_select) {
+        if self.root.is_of_extension && (unowned.is_some() || !may_select) {
             return unsupported("it belongs to an extension, and the role may not publish it");
         }
         if !self.root.may_use_schema {
@@ -321,7 +322,7 @@ impl<'a> Tree<'a> {
             let fix = format!("GRANT USAGE ON SCHEMA {schema} TO {role};");
             return Err(Unfit::Forbidden(format!("the role may not use its schema. Run: {fix}")));
         }
-        if !self.root.may_select {
+        if !may_select {
             return Err(Unfit::Forbidden(format!(
                 "the role may not read it. Run: GRANT SELECT ON {table} TO {role};"
             )));

@@ -53,6 +53,8 @@ pub struct Table {
     pub via_root: bool,
     /// What our own publication must list for it.
     pub to_publish: Vec<(Oid, TableName)>,
+    /// False if the role has privileges only on columns. The table cannot then be read in ranges.
+    pub(crate) may_select_ctid: bool,
     /// The `pg_publication_rel` row that has its row filter.
     pub(crate) row_filter: Option<Oid>,
     /// For each relation under which its changes arrive, the replicated columns in that one's order.

@@ -26,7 +26,8 @@ SELECT t.root::int8, c.oid::int8, t.parent::int8, t.attached, n.nspname AS schem
     (SELECT coalesce(json_agg(json_build_object(
             'attnum', attnum, 'name', attname, 'type_oid', atttypid::int8, 'typmod', atttypmod,
             'xmin', xmin::text::int8, 'is_dropped', attisdropped, 'has_missing', atthasmissing,
-            'generated', attgenerated) ORDER BY attnum), '[]')
+            'generated', attgenerated,
+            'may_select', coalesce(has_column_privilege(c.oid, attnum, 'SELECT'), true)) ORDER BY attnum), '[]')
         FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0) AS attributes,
     (SELECT coalesce(json_agg(json_build_object(
             'attnums', (indkey::int2[])[0:indnkeyatts - 1], 'is_identity', indisreplident,

@@ -26,6 +26,7 @@ pub(super) struct Attribute {
     pub(super) has_missing: bool,
     /// Empty, "s" for stored or "v" for virtual.
     pub(super) generated: String,
+    pub(super) may_select: bool,
 }
 
 /// Only those that hold at every moment, for every row.

@@ -25,16 +25,9 @@ type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
 pub struct Sql {
     client: Client,
     pub(crate) server: Server,
+    patience: Duration,
     prepared: Mutex<HashMap<String, Statement>>,
     _driver: AbortOnDropHandle<()>,
-}
-
-async fn in_time<T>(
-    work: impl Future<Output = Result<T, tokio_postgres::Error>>,
-) -> Result<T, SourceError> {
-    Ok(tokio::time::timeout(ANSWER_WITHIN, work)
-        .await
-        .map_err(|_| SourceError::Silent(ANSWER_WITHIN))??)
 }
 
 impl Server {
@@ -66,14 +59,34 @@ impl Server {
         let (client, driver) = config.connect_raw(channel, Secured).await?;
         let driver = tokio::spawn(async { drop(driver.await) });
         let (server, prepared) = (self.clone(), Mutex::default());
-        Ok(Sql { client, server, prepared, _driver: AbortOnDropHandle::new(driver) })
+        Ok(Sql {
+            client,
+            server,
+            patience: ANSWER_WITHIN,
+            prepared,
+            _driver: AbortOnDropHandle::new(driver),
+        })
     }
 }
 
 impl Sql {
+    /// Takes a shorter silence than usual for a dead connection.
+    pub fn limit_patience(&mut self, limit: Duration) {
+        self.patience = self.patience.min(limit);
+    }
+
+    async fn in_time<T>(
+        &self,
+        work: impl Future<Output = Result<T, tokio_postgres::Error>>,
+    ) -> Result<T, SourceError> {
+        Ok(tokio::time::timeout(self.patience, work)
+            .await
+            .map_err(|_| SourceError::Silent(self.patience))??)
+    }
+
     /// Runs statements that have no parameters, as one transaction.
     pub async fn run(&self, statements: &str) -> Result<(), SourceError> {
-        in_time(self.client.batch_execute(statements)).await
+        self.in_time(self.client.batch_execute(statements)).await
     }
 
     pub async fn query(
@@ -86,12 +99,12 @@ impl Sql {
         let statement = match known {
             Some(statement) => statement,
             None => {
-                let statement = in_time(self.client.prepare(query)).await?;
+                let statement = self.in_time(self.client.prepare(query)).await?;
                 prepared().insert(query.to_owned(), statement.clone());
                 statement
             }
         };
-        in_time(self.client.query(&statement, parameters)).await
+        self.in_time(self.client.query(&statement, parameters)).await
     }
 
     /// The first column of each row.

@@ -110,7 +110,8 @@ impl Snapshot {
     {
         let Locked { mut wire, pages, bytes } = self.lock(&table.definition, pids).await?;
         let select = select(&mut wire, table).await?;
-        let wanted = (bytes / BYTES_PER_WORKER).min(pages).min(self.workers as u64);
+        let most = if table.may_select_ctid { self.workers as u64 } else { 1 };
+        let wanted = (bytes / BYTES_PER_WORKER).min(pages).min(most);
         let more: Vec<_> =
             (1..wanted).map_while(|_| self.free_workers.try_acquire().ok()).collect();
         let others = try_join_all(more.iter().map(|_| self.lock(&table.definition, pids))).await?;
@@ -121,10 +122,13 @@ impl Snapshot {
         let shares = wires.zip(0..).map(|(wire, worker)| {
             let mut reader = RowReader {
                 wire,
-                statements: statements(
-                    &select,
-                    pages * worker / workers..pages * (worker + 1) / workers,
-                ),
+                statements: match table.may_select_ctid {
+                    true => statements(
+                        &select,
+                        pages * worker / workers..pages * (worker + 1) / workers,
+                    ),
+                    false => vec![format!("COPY ({select}) TO STDOUT")],
+                },
                 running: false,
                 width: table.definition.columns.len(),
                 throttle: self.throttle.clone(),
@@ -162,7 +166,7 @@ impl Snapshot {
     }
 
     /// TRUNCATE and rewriting ALTERs are not MVCC-safe: afterwards the snapshot finds the table
-    /// empty. So once it is locked, its files must still be the snapshot's.
+    /// empty. So once an empty query has locked it, its files must still be the snapshot's.
     async fn lock(&self, table: &TableDef, pids: &Mutex<Vec<i32>>) -> Result<Locked, SourceError> {
         let mut wire = self.connect().await?;
         locked(pids).push(wire.pid);
@@ -173,7 +177,7 @@ impl Snapshot {
             }
         };
         let check = format!(
-            "LOCK TABLE {} IN ACCESS SHARE MODE;
+            "SELECT FROM {} LIMIT 0;
              SELECT {}::regclass::oid = {} AND bool_and(coalesce(pg_relation_filenode(rel::oid), 0) = file::oid),
                  coalesce(max(pg_relation_size(rel::oid)), 0) / current_setting('block_size')::int,
                  coalesce(sum(pg_table_size(rel::oid)), 0)
