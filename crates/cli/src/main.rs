@@ -15,9 +15,6 @@ use tracing_subscriber::EnvFilter;
 use waldelta_model::Severity;
 use waldelta_pipeline::{Error, Pipeline};
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 const FAILED: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 const NEEDS_OPERATOR: u8 = 3;

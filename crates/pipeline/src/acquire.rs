@@ -30,7 +30,6 @@ pub(crate) struct Acquired {
     pub(crate) slot_position: Lsn,
     pub(crate) revision: Revision,
     pub(crate) checkpoint: Checkpoint,
-    pub(crate) timeline: u32,
 }
 
 struct Attempt<'a> {
@@ -57,13 +56,18 @@ impl Pipeline {
         sql.check_settings().await?;
         let mut replication = Replication::connect(&server).await?;
         let (identity, timeline) = (sql.identity().await?, replication.timeline().await?);
-        let source = Source { identity, timeline, publication: self.settings.publication.clone() };
+        let source = Source {
+            identity,
+            timeline,
+            forked_at: None,
+            publication: self.settings.publication.clone(),
+        };
         let attempt = Attempt { pipeline: self, sql: &sql, source };
 
         match attempt.run(replication, known_gap).await {
             Ok((stream, slot_position, revision, checkpoint)) => {
                 let acquired =
-                    Acquired { server, sql, stream, slot_position, revision, checkpoint, timeline };
+                    Acquired { server, sql, stream, slot_position, revision, checkpoint };
                 Ok(Acquisition::Acquired(acquired.into()))
             }
             Err(Error::Source(SourceError::SlotInUse)) => {
@@ -89,8 +93,11 @@ impl Attempt<'_> {
     ) -> Result<(Stream, Lsn, Revision, Checkpoint), Error> {
         let (settings, state) = (&self.pipeline.settings, &self.pipeline.state);
         // In this order: a checkpoint is saved before its slot is created, and before it moves.
-        let slot = self.sql.slot(&settings.name).await?;
+        let mut slot = self.sql.slot(&settings.name).await?;
         let stored = state.load().await?;
+        if slot.is_none() && stored.is_some() {
+            slot = self.sql.slot(&settings.name).await?;
+        }
         let id = stored.as_ref().map_or_else(Uuid::new_v4, |(_, checkpoint)| checkpoint.pipeline);
         self.check_ownership(slot.as_ref(), stored.as_ref().map(|(_, checkpoint)| checkpoint), id)
             .await?;
@@ -122,6 +129,12 @@ impl Attempt<'_> {
                 None => Some(replication.create_slot(&settings.name, self.sql).await?),
             };
             revision = state.save(revision, &checkpoint).await?.0;
+        }
+
+        if checkpoint.source.timeline != self.source.timeline {
+            let forked_at =
+                replication.fork_point(checkpoint.source.timeline, self.source.timeline).await?;
+            checkpoint.source = Source { forked_at, ..self.source.clone() };
         }
 
         // The server moves a start position forward without a word, so compare only now.
@@ -185,7 +198,10 @@ impl Attempt<'_> {
             return Err(Error::InvalidSelection(conflict));
         }
         let oids: Vec<Oid> = resolved.wanted.values().filter_map(|wanted| wanted.oid).collect();
-        let (tables, owner) = (catalog.describe(&oids).await?, self.pipeline.owner(id, 0));
+        let (tables, owner) = (
+            catalog.describe(&oids).await?,
+            self.pipeline.owner(&self.new_epoch(id, 0, BTreeMap::new())),
+        );
         let (mut refused, mut folders) = (Vec::new(), Vec::new());
         for (target, wanted) in &resolved.wanted {
             let name = wanted.name.to_string();
@@ -274,8 +290,7 @@ impl Attempt<'_> {
 
     /// A crash can leave tables ahead of the checkpoint.
     async fn newest_position(&self, checkpoint: &Checkpoint) -> Result<Lsn, Error> {
-        let (owner, mut newest) =
-            (self.pipeline.owner(checkpoint.pipeline, checkpoint.epoch), Lsn::default());
+        let (owner, mut newest) = (self.pipeline.owner(checkpoint), Lsn::default());
         let active =
             |status: &Status| matches!(status, Status::Streaming(_) | Status::Copying { .. });
         for (target, _) in checkpoint.targets.iter().filter(|(_, record)| active(&record.status)) {

@@ -9,7 +9,7 @@
 //! Only a `Streaming` target whose copy is committed is *covered* by the checkpoint. The changes of
 //! any other may be dropped, because its way back is through a copy at a later snapshot.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use foldhash::HashMap;
@@ -55,7 +55,7 @@ pub(crate) struct Entry {
     pub(crate) version: Option<u64>,
     pub(crate) rows: Option<u64>,
     pub(crate) vacuum_due: Option<u64>,
-    pub(crate) kept_partitions: BTreeSet<Oid>,
+    pub(crate) kept_partitions: BTreeMap<Oid, Lsn>,
     pub(crate) state: State,
     pub(crate) attempts: Attempts,
 }
@@ -198,7 +198,7 @@ impl Entry {
             _ => return Vec::new(),
         };
         own.into_iter()
-            .chain(self.kept_partitions.iter().copied())
+            .chain(self.kept_partitions.keys().copied())
             .collect::<BTreeSet<_>>()
             .into_iter()
             .collect()

@@ -99,9 +99,11 @@ impl Layout {
         let identity = (0..width).filter(|&column| relation.columns[places[column]].in_identity);
         let identifies = match &definition.key {
             // The root's message has the root's identity, but the leaves' decide what is sent.
-            _ if table.via_root || relation.identity_is_full => true,
+            _ if table.via_root => true,
+            // Under FULL, only a constraint that has lasted shows that the key was unique.
+            RowKey::Unique(_) if relation.identity_is_full => definition.key_constraint.is_some(),
             RowKey::Unique(key) => identity.eq(key.iter().copied()),
-            RowKey::WholeRow => false,
+            RowKey::WholeRow => relation.identity_is_full,
         };
         let labels = |(column, &place): (&ColumnDef, &usize)| {
             Some((

@@ -48,6 +48,12 @@ fn column_change(old: &ColumnDef, new: Option<&ColumnDef>, rewritten: bool) -> O
         {
             "has an enum label that was renamed"
         }
+        // One may have been used, renamed, and its name given to the next.
+        Some(new)
+            if new.labels.iter().flatten().count() > old.labels.iter().flatten().count() + 1 =>
+        {
+            "has several new enum labels"
+        }
         Some(_) => return None,
     };
     Some(format!("column {:?} {what}", old.name))
@@ -59,6 +65,8 @@ fn added_column_change(old: &TableDef, added: &ColumnDef, rewritten: bool) -> Op
         _ if added.has_missing => "was added with a default",
         // A rewrite stores defaults in the rows, and clears the sign of them.
         _ if rewritten => "was added, and the table rewritten",
+        // Its type may have been altered since rows were written to it.
+        _ if !added.inner_types.is_empty() => "was added, with a type that can be altered",
         _ => return None,
     };
     Some(format!("column {:?} {what}", added.name))

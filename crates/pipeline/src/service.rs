@@ -9,9 +9,9 @@ use std::sync::Arc;
 use tokio::sync::{OnceCell, watch};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
-use waldelta_state::{StateError, StateStore};
+use waldelta_state::{Checkpoint, StateError, StateStore};
 use waldelta_storage::{Folder, StorageError};
-use waldelta_writer::Owner;
+use waldelta_writer::{Lineage, Owner};
 
 use crate::acquire::Acquisition;
 use crate::error::backoff;
@@ -58,10 +58,12 @@ impl Pipeline {
         })
     }
 
-    pub(crate) fn owner(&self, pipeline: Uuid, epoch: u32) -> Arc<Owner> {
+    pub(crate) fn owner(&self, checkpoint: &Checkpoint) -> Arc<Owner> {
         Arc::new(Owner {
-            pipeline,
-            app_id: format!("{}-{epoch}", self.settings.name),
+            pipeline: checkpoint.pipeline,
+            name: self.settings.name.clone(),
+            lineage: Lineage { epoch: checkpoint.epoch, timeline: checkpoint.source.timeline },
+            forked_at: checkpoint.source.forked_at,
             cache_dir: self.settings.cache_dir.clone(),
             retention: self.settings.retention(),
             row_group_bytes: self.settings.row_group_bytes(),

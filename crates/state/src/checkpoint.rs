@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -33,6 +33,8 @@ pub struct Checkpoint {
 pub struct Source {
     pub identity: SystemIdentity,
     pub timeline: u32,
+    /// Where that timeline left the one that the checkpoint had before.
+    pub forked_at: Option<Lsn>,
     /// None for the pipeline's own.
     pub publication: Option<String>,
 }
@@ -54,9 +56,10 @@ pub struct TargetRecord {
     /// When, in milliseconds since 1970, vacuum may next find something to delete.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vacuum_due: Option<u64>,
-    /// Partitions that left the source table, and whose rows the lake kept.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub kept_partitions: BTreeSet<Oid>,
+    /// Partitions that left the source table, and whose rows the lake kept, each with an LSN by
+    /// which it had left.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub kept_partitions: BTreeMap<Oid, Lsn>,
     pub status: Status,
 }
 
@@ -86,6 +89,9 @@ pub struct Covered {
     pub types: BTreeMap<String, TypeOverride>,
     /// Of the recorded version. It can be past the checkpoint's LSN.
     pub position: Lsn,
+    /// Of the recorded version. After a failover each table gets a commit on the new timeline, so
+    /// that a writer that is still on the old one finds its next version taken.
+    pub timeline: u32,
     /// Why writing to it fails at present. It then holds the checkpoint's LSN back.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stalled: Option<String>,

@@ -94,15 +94,13 @@ impl Publications {
             .await?;
             tracing::info!(publication = name, "created a publication");
         }
-        let altered = "SELECT EXISTS (SELECT FROM pg_publication WHERE pubname = $1::text
-                       AND (pubviaroot OR NOT (pubinsert AND pubupdate AND pubdelete AND pubtruncate)))";
+        let altered = "SELECT EXISTS (SELECT FROM pg_publication p WHERE pubname = $1::text
+                       AND (to_jsonb(p) ->> 'pubgencols' <> 's' OR pubviaroot OR NOT (pubinsert AND pubupdate AND pubdelete AND pubtruncate)))";
         if self.is_own && sql.value(altered, &[&self.name]).await? {
-            tracing::warn!(
-                publication = self.name,
-                "somebody altered the publication: restoring it"
+            tracing::warn!(publication = self.name, "restoring the publication's settings");
+            let settings = format!(
+                "publish = '{ALL_OPERATIONS}', publish_via_partition_root = false{generated}"
             );
-            let settings =
-                format!("publish = '{ALL_OPERATIONS}', publish_via_partition_root = false");
             sql.run(&format!(
                 "ALTER PUBLICATION {} SET ({settings})",
                 quote_identifier(&self.name)

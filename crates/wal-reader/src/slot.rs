@@ -73,6 +73,11 @@ impl Sql {
         parse(&self.value::<String>("SELECT pg_current_wal_flush_lsn()::text", &[]).await?)
     }
 
+    /// Every commit so far, even an asynchronous one, ends at or before this.
+    pub async fn inserted_lsn(&self) -> Result<Lsn, SourceError> {
+        parse(&self.value::<String>("SELECT pg_current_wal_insert_lsn()::text", &[]).await?)
+    }
+
     /// Commits a message into the stream. Whatever was committed before ends at or before the result.
     pub async fn emit_message(&self, prefix: &str, content: &str) -> Result<Lsn, SourceError> {
         let query = "SELECT pg_logical_emit_message(true, $1::text, $2::text)::text";

@@ -3,21 +3,46 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use waldelta_model::Target;
+use waldelta_model::{Lsn, Target};
 use waldelta_storage::Folder;
+
+use crate::log::Provenance;
 
 /// The pipeline that writes, and its settings that all its tables share.
 #[derive(Clone, Debug)]
 pub struct Owner {
     /// Marks tables as this pipeline's, and keys the index's hash.
     pub pipeline: Uuid,
-    /// Of the `txn` action that holds a table's position.
-    pub app_id: String,
+    pub name: String,
+    pub lineage: Lineage,
+    /// Where the present timeline left the one before it.
+    pub forked_at: Option<Lsn>,
     pub cache_dir: PathBuf,
     pub retention: Duration,
     /// Decoded bytes in one row group, which is the most that reading a file holds at a time.
     pub row_group_bytes: usize,
+}
+
+/// The history of the source that a writer follows. A later one compares greater.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Lineage {
+    pub epoch: u32,
+    pub timeline: u32,
+}
+
+impl Owner {
+    /// Of the `txn` action that holds a table's position.
+    pub(crate) fn app_id(&self) -> String {
+        format!("{}-{}", self.name, self.lineage.epoch)
+    }
+
+    /// Whether a commit holds only transactions that are in our history.
+    pub(crate) fn shares_history_with(&self, commit: &Provenance) -> bool {
+        let (own, other) = (self.lineage, commit.lineage);
+        own == other || own.epoch == other.epoch && other < own && Some(commit.to) <= self.forked_at
+    }
 }
 
 /// Where one Delta table lies. Everything in a process that writes to the table must share one of

@@ -38,6 +38,27 @@ impl Layout {
         Self { entries, key_words: if keys.is_integer { 1 } else { 2 }, salt }
     }
 
+    fn write(&self, row_keys: &[Key], out: &mut impl Write) -> io::Result<()> {
+        let order = if row_keys.is_sorted() {
+            (0..row_keys.len() as u32).collect()
+        } else {
+            sorted_order(row_keys)
+        };
+        out.write_all(&MAGIC)?;
+        out.write_all(&self.salt.to_le_bytes())?;
+        for key in order.iter().map(|&row| row_keys[row as usize]) {
+            out.write_all(&key.high.to_le_bytes())?;
+            if self.key_words == 2 {
+                out.write_all(&key.low.to_le_bytes())?;
+            }
+        }
+        for (position, &row) in order.iter().enumerate() {
+            let check = self.check(position, row_keys[row as usize], row);
+            out.write_all(&(u64::from(check) << 32 | u64::from(row)).to_le_bytes())?;
+        }
+        Ok(())
+    }
+
     fn check(&self, position: usize, key: Key, row: u32) -> u32 {
         let words = [key.high, key.low, (position as u64) << 32 | u64::from(row)];
         xxh3_64_with_seed(words.map(u64::to_le_bytes).as_flattened(), self.salt) as u32
@@ -64,27 +85,12 @@ impl Run {
         row_keys: &[Key],
     ) -> Result<Run, WriterError> {
         let layout = Layout::new(data_file, row_keys.len(), keys);
-        let mut order: Vec<u32> = (0..row_keys.len() as u32).collect();
-        if !row_keys.is_sorted() {
-            order = sorted_order(row_keys);
-        }
         let path = run_path(destination, data_file);
         let write = || -> io::Result<Mmap> {
             fs::create_dir_all(&destination.cache)?;
             let file = tempfile::NamedTempFile::new_in(&destination.cache)?;
             let mut out = BufWriter::with_capacity(1 << 18, file.as_file());
-            out.write_all(&MAGIC)?;
-            out.write_all(&layout.salt.to_le_bytes())?;
-            for key in order.iter().map(|&row| row_keys[row as usize]) {
-                out.write_all(&key.high.to_le_bytes())?;
-                if layout.key_words == 2 {
-                    out.write_all(&key.low.to_le_bytes())?;
-                }
-            }
-            for (position, &row) in order.iter().enumerate() {
-                let check = layout.check(position, row_keys[row as usize], row);
-                out.write_all(&(u64::from(check) << 32 | u64::from(row)).to_le_bytes())?;
-            }
+            layout.write(row_keys, &mut out)?;
             out.flush()?;
             let mapped = map(file.as_file())?;
             drop(out);
@@ -194,4 +200,48 @@ fn gallop(start: usize, end: usize, before: impl Fn(usize) -> bool) -> usize {
         if before(middle) { low = middle } else { high = middle }
     }
     high
+}
+
+#[cfg(any(test, fuzzing))]
+pub(crate) mod damage {
+    use super::*;
+
+    /// Builds a run from the first half of `input` and flips bits in it by the second. Whatever the
+    /// damage, a probe must end, must name no wrong row, and may miss one only if the run is not intact.
+    #[allow(clippy::unwrap_used, unreachable_pub)]
+    pub fn check_damaged_run(input: &[u8]) {
+        let (keys, flips) = input.split_at(input.len() / 2);
+        let key_words = 1 + keys.len() % 2;
+        let key = |&byte: &u8| Key {
+            high: u64::from(byte / 4),
+            low: u64::from(byte % 4) * (key_words as u64 - 1),
+        };
+        let keys: Vec<Key> = keys.iter().map(key).collect();
+        let (layout, mut bytes) = (Layout { entries: keys.len(), key_words, salt: 1 }, Vec::new());
+        layout.write(&keys, &mut bytes).unwrap();
+        for &[low, high, mask] in flips.as_chunks().0 {
+            let position = usize::from(u16::from_le_bytes([low, high])) % bytes.len();
+            bytes[position] ^= mask;
+        }
+        let mut map = memmap2::MmapMut::map_anon(bytes.len()).unwrap();
+        map.copy_from_slice(&bytes);
+        let run = Run { map: map.make_read_only().unwrap(), path: PathBuf::new(), layout };
+
+        let (mut wanted, mut found) = (keys.clone(), std::collections::BTreeSet::new());
+        wanted.sort();
+        run.probe(&wanted, |position, row| {
+            assert_eq!(keys.get(row as usize), Some(&wanted[position]));
+            assert!(found.insert(row));
+            Offer::Taken
+        });
+        assert!(found.len() == keys.len() || !run.is_intact());
+    }
+
+    #[test]
+    fn damage_can_hide_a_row_but_never_names_a_wrong_one() {
+        for seed in 0..2000u64 {
+            let byte = |n: u64| xxh3_64_with_seed(&n.to_le_bytes(), seed) as u8;
+            check_damaged_run(&Vec::from_iter((0..seed % 90).map(byte)));
+        }
+    }
 }

@@ -33,8 +33,10 @@ pub use changes::Changes;
 pub use compaction::{Compacted, Compaction, Effort};
 pub use compare::{Difference, DifferenceKind, Sample, Tally};
 pub use data_file::{FileWriter, StagedFile};
-pub use destination::{Destination, Owner};
+pub use destination::{Destination, Lineage, Owner};
 pub use error::WriterError;
+#[cfg(fuzzing)]
+pub use index::damage::check_damaged_run;
 pub use log::{LandedCopy, check_ownership, landed_copy, stored_position, write_checkpoint};
 pub use rows::{RowBuilder, Rows};
 pub use scan::TableVersion;

@@ -8,7 +8,7 @@
 //! caller opens a new one, which learns from the log what landed.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::SystemTime;
 
 use roaring::RoaringBitmap;
 use waldelta_model::{Lsn, LsnRange, RowKey, TableSchema};
@@ -22,8 +22,6 @@ use crate::unchanged::Survivors;
 use crate::{Changes, Destination, FileWriter, StagedFile, WriterError, block_on};
 
 const COMMITS_PER_CHECKPOINT: u64 = 25;
-/// After this long without a commit, the log may have been cleaned or deleted under us.
-const TRUST_LOG_FOR: Duration = Duration::from_secs(2);
 
 /// A table's newest commit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +38,6 @@ pub struct TableWriter {
     files: Files,
     /// None until the table exists.
     committed: Option<(Head, Definition)>,
-    last_seen: Instant,
     checkpointed: u64,
     has_rescued: bool,
     columns_changed: bool,
@@ -73,7 +70,6 @@ impl TableWriter {
             destination: destination.clone(),
             schema,
             files,
-            last_seen: Instant::now(),
             checkpointed: log::last_checkpoint(destination)?,
             has_rescued: committed.as_ref().is_some_and(|(_, table)| table.has_rescued()),
             committed,
@@ -105,6 +101,13 @@ impl TableWriter {
                 Some(Commit { provenance: None, changes_rows: true, operation, .. }) => {
                     return Err(WriterError::ForeignWrite { version, operation });
                 }
+                Some(Commit { provenance: Some(own), .. })
+                    if !destination.owner.shares_history_with(&own) =>
+                {
+                    return Err(altered(
+                        "a writer that followed another history of the source has committed to it",
+                    ));
+                }
                 Some(_) => {}
                 None => break,
             }
@@ -122,7 +125,27 @@ impl TableWriter {
         copy: Vec<StagedFile>,
         source: String,
     ) -> Result<Self, WriterError> {
-        let mut writer = Self::new(destination, schema, Snapshot::load_own(destination)?)?;
+        let mut snapshot = Snapshot::load_own(destination)?;
+        // A writer that slept through a gap or a failover must not put an old copy over a new one.
+        for version in (0..snapshot.as_ref().map_or(0, |snapshot| snapshot.version + 1)).rev() {
+            match block_on(Commit::read(destination, version))? {
+                Some(Commit { provenance: None, .. }) => {}
+                Some(Commit { provenance: Some(own), .. })
+                    if own.lineage > destination.owner.lineage =>
+                {
+                    return Err(WriterError::Conflict { version });
+                }
+                Some(Commit { provenance: Some(own), .. })
+                    if !destination.owner.shares_history_with(&own) =>
+                {
+                    // A position in another history says nothing about ours.
+                    snapshot.iter_mut().for_each(|snapshot| snapshot.position = None);
+                    break;
+                }
+                _ => break,
+            }
+        }
+        let mut writer = Self::new(destination, schema, snapshot)?;
         writer.files.remove_where(|_| true);
         (writer.has_rescued, writer.columns_changed, writer.has_staged) = (false, true, true);
         writer.copy_source = Some(source);
@@ -229,10 +252,9 @@ impl TableWriter {
         let (files, _reservations) = self.files.settle(kind != CommitKind::Compact)?;
         let version = self.head().map_or(0, |head| head.version + 1);
         let head = Head { version, position: to, rows: self.files.rows() };
-        let app_id = self.destination.owner.app_id.clone();
+        let (app_id, lineage) = (self.destination.owner.app_id(), self.destination.owner.lineage);
         let source = self.copy_source.take();
-        let provenance =
-            Provenance { kind, app_id: app_id.clone(), from, to, rows: head.rows, source };
+        let provenance = Provenance { kind, lineage, from, to, rows: head.rows, source };
         let mut actions = vec![Action::CommitInfo(commit_info(provenance))];
 
         let before = self.committed.as_ref().map(|(_, definition)| definition);
@@ -250,16 +272,16 @@ impl TableWriter {
         actions.push(Action::Txn { app_id, version: to.0 });
         actions.extend(files);
 
-        // Clean-up frees old version numbers, so put-if-absent proves nothing once our own last
-        // commit is gone.
-        if version > 0 && self.last_seen.elapsed() > TRUST_LOG_FOR {
+        // Put-if-absent proves nothing once our own last commit is gone: clean-up frees old version
+        // numbers, and somebody may have deleted the table.
+        if version > 0 {
             let previous = log::commit_name(version - 1);
             if !block_on(log::folder(&self.destination).exists(&previous))? {
                 return Err(WriterError::Conflict { version });
             }
         }
         log::commit(&self.destination, version, &actions)?;
-        (self.committed, self.last_seen) = (Some((head, definition)), Instant::now());
+        self.committed = Some((head, definition));
         self.has_staged = false;
         Ok(head)
     }

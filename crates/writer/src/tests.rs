@@ -97,7 +97,9 @@ impl Rig {
         let lake = Folder::open(&LakeSettings { url, ..Default::default() }).unwrap();
         let owner = Owner {
             pipeline: uuid::Uuid::from_u128(7),
-            app_id: "test-1".into(),
+            name: "test".into(),
+            lineage: Lineage::default(),
+            forked_at: None,
             cache_dir: directory.path().join("cache"),
             retention: Duration::ZERO,
             row_group_bytes: 1,

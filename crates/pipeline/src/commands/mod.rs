@@ -163,8 +163,8 @@ impl Pipeline {
             if is_fresh && checkpoint.source.identity == *identity && checkpoint.cut >= Some(goal) {
                 return Ok(Some(checkpoint));
             }
-            // A cut needs asking for, once the stream is past an LSN that lay in the future.
-            if goal > marker && checkpoint.lsn >= Some(goal) {
+            // A cut needs asking for again, once the WAL has reached an LSN that lay in the future.
+            if goal > marker && sql.flushed_lsn().await? >= goal {
                 self.mark(&sql, Marker::Cut).await?;
             }
             Ok(None)

@@ -258,8 +258,7 @@ impl Pipeline {
         let schema =
             Arc::new(table_schema(&table.definition, &options.types).map_err(|_| cannot())?);
 
-        let destination =
-            Destination::new(self.owner(checkpoint.pipeline, checkpoint.epoch), &self.lake, target);
+        let destination = Destination::new(self.owner(checkpoint), &self.lake, target);
         let lake = blocking(move || TableVersion::open(&destination, pinned)).await;
         let mut report = TableComparison {
             name: name.to_string(),

@@ -103,6 +103,7 @@ impl Session<'_> {
 
     async fn on_commit(&mut self, end: Lsn) -> Result<(), Error> {
         let (transaction, had_work) = self.transaction.take().ok_or(OUT_OF_PLACE)?;
+        self.batch.last_described = None;
         if let Some(audit) = &mut self.audit {
             audit.seen = Some(transaction).filter(|_| had_work).or(audit.seen);
             return Box::pin(self.reach(end)).await;
@@ -133,7 +134,7 @@ impl Session<'_> {
             self.unseen_xids.push(transaction.xid);
         }
         if !self.routes.contains_key(&oid) && self.audit.is_none() {
-            self.look_for_partition(oid).await?;
+            self.look_for_partitions().await?;
         }
         for &index in self.routes.get(&oid).into_iter().flatten() {
             match &mut self.entries[index].state {
@@ -152,13 +153,20 @@ impl Session<'_> {
         bytes: &[u8],
         tuples: &mut Tuples<'m>,
     ) -> Result<(), Error> {
-        self.batch.last_described = None;
+        let described = self.batch.last_described.take();
         let Some(commit_start) = self.begin_work()? else { return Ok(()) };
+        // Where a root's name is used for its leaves, a leaf is described before its first change.
+        if let Some(leaf) = described.filter(|&oid| oid != change.relation) {
+            Box::pin(self.check_leaf(change.relation, leaf, commit_start)).await?;
+        }
         // Applying to one entry can change the routes, but never the order of those that remain.
         let mut next = 0;
         while let Some(index) = self.next_route(change.relation, next) {
             next = index + 1;
-            match &mut self.entries[index].state {
+            let entry = &mut self.entries[index];
+            let left_by = entry.kept_partitions.get(&change.relation);
+            match &mut entry.state {
+                _ if left_by.is_some_and(|lsn| !lsn.includes_commit_at(commit_start)) => {}
                 State::Streaming(mirror) if !mirror.wants(commit_start) => {}
                 State::Streaming(mirror) => match try_apply(mirror, change, tuples)? {
                     Some(bytes) => self.batch.add(bytes),
@@ -285,7 +293,7 @@ impl Session<'_> {
             }
             let entry = &mut self.entries[index];
             let (live, is_kept) =
-                (entry.live.clone(), entry.kept_partitions.contains(&relation.oid));
+                (entry.live.clone(), entry.kept_partitions.contains_key(&relation.oid));
             let Some(mirror) = entry.mirror_mut().filter(|mirror| mirror.wants(commit_start))
             else {
                 return Ok(());

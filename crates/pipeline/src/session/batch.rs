@@ -238,8 +238,9 @@ impl Session<'_> {
             Err(error) if is_current => return self.table_fault(index, &error),
             _ => return,
         };
-        entry.note_commit(head, self.checkpoint.retention_ms);
         if is_current && !entry.is_covered() {
+            // The log starts again if the folder was lost.
+            entry.version = None;
             tracing::info!(
                 table = entry.name.to_string(),
                 rows = head.rows,
@@ -248,12 +249,18 @@ impl Session<'_> {
             );
             entry.attempts = Attempts::default();
         }
+        entry.note_commit(head, self.checkpoint.retention_ms);
         let types = entry.options.types.clone();
         if let Some(mirror) = entry.mirror_mut().filter(|_| is_current) {
             let has_all_columns = definition.columns.len() == mirror.definition.columns.len();
             let definition = if has_all_columns { mirror.definition.clone() } else { definition };
-            mirror.covered =
-                Some(Covered { definition, types, position: head.position, stalled: None });
+            mirror.covered = Some(Covered {
+                definition,
+                types,
+                position: head.position,
+                timeline: self.checkpoint.source.timeline,
+                stalled: None,
+            });
             mirror.needs_upkeep = needs_upkeep;
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
-use waldelta_model::{NewTables, Oid, OnPartitionDrop, Storage, TableName, Target};
+use waldelta_model::{Lsn, NewTables, Oid, OnPartitionDrop, Storage, TableName, Target};
 use waldelta_state::Retry;
 use waldelta_wal_reader::{Catalog, Table, Unfit};
 
@@ -99,30 +99,35 @@ impl Session<'_> {
     }
 
     /// An unknown relation may be a partition that is newer than our last look.
-    pub(super) async fn look_for_partition(&mut self, oid: Oid) -> Result<(), Error> {
-        let is_partitioned = |entry: &Entry| {
-            entry.is_active()
-                && entry
-                    .live
-                    .as_ref()
-                    .is_some_and(|t| matches!(t.definition.storage, Storage::Partitioned(_)))
-        };
-        let partitioned = Vec::from_iter(
-            (0..self.entries.len()).filter(|&index| is_partitioned(&self.entries[index])),
-        );
-        self.refresh(&partitioned).await?;
-        // Under a root's name, a leaf is described right after the root. If the catalog lacks that
-        // leaf, it has come and gone, and its rows are about to arrive as the root's.
-        let root = self.batch.last_described.filter(|_| !self.routes.contains_key(&oid));
-        let commit_start =
-            self.transaction.map(|(transaction, _)| transaction.commit_start).unwrap_or_default();
-        for index in partitioned {
+    pub(super) async fn look_for_partitions(&mut self) -> Result<(), Error> {
+        let is_partitioned = |&index: &usize| {
             let entry = &self.entries[index];
-            let is_its_leaf =
-                entry.live.as_ref().is_some_and(|t| t.via_root && Some(t.definition.oid) == root);
+            let storage = entry.live.as_ref().map(|table| &table.definition.storage);
+            entry.is_active() && matches!(storage, Some(Storage::Partitioned(_)))
+        };
+        self.refresh(&Vec::from_iter((0..self.entries.len()).filter(is_partitioned))).await
+    }
+
+    /// The changes of `leaf` are arriving as those of `root`. If the catalog does not have the one
+    /// under the other, it was there only for a while, and neither table is right any more.
+    pub(super) async fn check_leaf(
+        &mut self,
+        root: Oid,
+        leaf: Oid,
+        commit_start: Lsn,
+    ) -> Result<(), Error> {
+        let fed_by =
+            |session: &Self, oid: Oid| session.routes.get(&oid).cloned().unwrap_or_default();
+        if fed_by(self, root) != fed_by(self, leaf) {
+            self.look_for_partitions().await?;
+        }
+        let (roots, leaves) = (fed_by(self, root), fed_by(self, leaf));
+        for &index in roots.iter().chain(&leaves) {
+            let (entry, is_root) = (&self.entries[index], roots.contains(&index));
+            let keeps = is_root && entry.options.on_partition_drop == OnPartitionDrop::Keep;
             let is_new = entry.mirror().is_none_or(|mirror| mirror.wants(commit_start));
-            if is_its_leaf && is_new && entry.options.on_partition_drop == OnPartitionDrop::Delete {
-                self.schema_changed(index, "a partition was added and removed".into());
+            if is_root != leaves.contains(&index) && is_new && !keeps {
+                self.schema_changed(index, "a partition was attached and detached".into());
             }
         }
         Ok(())
@@ -251,29 +256,32 @@ impl Session<'_> {
         if !removed.is_empty() && !keeps {
             return Ok(Some("a partition was dropped or detached"));
         }
-        let attached: Vec<Oid> =
-            added.iter().copied().filter(|oid| !table.born_attached.contains(oid)).collect();
+        // A leaf that was born into a partition is no proof, if that partition was attached later.
+        let all_born = added.iter().all(|oid| table.born_attached.contains(oid));
         let is_suspect = added
             .iter()
-            .any(|oid| self.unrouted.contains(oid) || entry.kept_partitions.contains(oid));
-        let is_whole =
-            !is_suspect && (attached.is_empty() || self.catalog().are_pristine(&attached).await?);
+            .any(|oid| self.unrouted.contains(oid) || entry.kept_partitions.contains_key(oid));
+        let is_whole = !is_suspect && (all_born || self.catalog().are_pristine(added).await?);
         Ok((!is_whole).then_some("a partition that may hold rows was attached"))
     }
 
     async fn keep_partitions(&mut self, index: usize, removed: BTreeSet<Oid>) -> Result<(), Error> {
-        let entry = &mut self.entries[index];
-        if let Some(writer) =
-            entry.mirror().and_then(|mirror| mirror.writer.clone()).filter(|_| !removed.is_empty())
-        {
+        if removed.is_empty() {
+            return Ok(());
+        }
+        let (entry, now) = (&mut self.entries[index], self.sql.inserted_lsn().await?);
+        if let Some(writer) = entry.mirror().and_then(|mirror| mirror.writer.clone()) {
             let upsert = move || {
                 writer.lock().insert_replaces();
                 Ok(())
             };
             blocking(upsert).await?;
         }
-        entry.kept_partitions.extend(removed);
-        Ok(())
+        for oid in removed {
+            entry.kept_partitions.entry(oid).or_insert(now);
+        }
+        // Before a detached one is published as a table of its own.
+        self.save().await
     }
 
     /// Makes our publication list the tables that we replicate, and no others. Dropping comes

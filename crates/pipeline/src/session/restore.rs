@@ -26,16 +26,16 @@ impl<'a> Session<'a> {
         acquired: Acquired,
         carried: &'a mut Carried,
     ) -> Self {
-        let Acquired { server, mut sql, stream, slot_position, revision, mut checkpoint, timeline } =
+        let Acquired { server, mut sql, stream, slot_position, revision, mut checkpoint } =
             acquired;
         let (settings, position) = (&pipeline.settings, checkpoint.lsn.unwrap_or(slot_position));
         sql.limit_patience(stream.silence);
         // A spool has a hole if another process has moved the checkpoint meanwhile.
-        let history = Some((checkpoint.epoch, timeline));
+        let history = Some((checkpoint.epoch, checkpoint.source.timeline));
         if carried.history != history || checkpoint.writer != pipeline.instance {
             *carried = Carried { failures: carried.failures, history, ..Carried::default() };
         }
-        (checkpoint.source.timeline, checkpoint.cut) = (timeline, None);
+        checkpoint.cut = None;
         checkpoint.retention_ms = settings.retention().as_millis() as u64;
         Self {
             pipeline,
@@ -46,7 +46,7 @@ impl<'a> Session<'a> {
             stream,
             publications: settings.publications(),
             selector: Selector::new(&settings.selection),
-            owner: pipeline.owner(checkpoint.pipeline, checkpoint.epoch),
+            owner: pipeline.owner(&checkpoint),
             revision,
             checkpoint_bytes: 0,
             unsaved: true,
@@ -158,7 +158,12 @@ impl<'a> Session<'a> {
             _ if record.name != entry.name => {
                 entry.rebuild("its target now has another source table".into())
             }
-            Status::Streaming(covered) => resume(entry, covered),
+            Status::Streaming(covered) => {
+                let needs_fence = covered.timeline != self.checkpoint.source.timeline;
+                resume(entry, covered);
+                entry.mirror_mut().into_iter().for_each(|mirror| mirror.dirty = needs_fence);
+                self.batch.is_urgent |= needs_fence;
+            }
             Status::Copying { reason } => {
                 let (destination, version) = (entry.destination.clone(), entry.version);
                 // A fault here costs only the copy, and the copy will report it.
@@ -176,6 +181,7 @@ impl<'a> Session<'a> {
                                 definition: Arc::new(definition),
                                 types,
                                 position: head.position,
+                                timeline: self.checkpoint.source.timeline,
                                 stalled: None,
                             },
                         );

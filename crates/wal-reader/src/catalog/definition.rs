@@ -53,6 +53,17 @@ impl<'a> Tree<'a> {
         if replicated.is_empty() {
             return unsupported("it has no columns");
         }
+        for leaf in self.leaves().filter(|leaf| leaf.oid != self.root.oid) {
+            let is_replicated = |column: &&Attribute| {
+                replicated.iter().any(|c| c.name == column.name && c.generated != column.generated)
+            };
+            if let Some(column) = leaf.columns().find(is_replicated) {
+                return unsupported(format!(
+                    "its column {:?} is generated in the partition {} but not in the table, or the reverse. Make them agree",
+                    column.name, leaf.name
+                ));
+            }
+        }
         let (key, key_constraint) = self.key(&replicated)?;
         let to_publish = self.to_publish();
         let is_published = self.check_publication(&to_publish, via_root)?;
@@ -220,13 +231,12 @@ impl<'a> Tree<'a> {
             let constraint = primary.and_then(|index| index.primary_key);
             (positions.len() == names.len()).then_some((RowKey::Unique(positions), constraint))
         };
+        let has_full = identities.contains(&None);
+        let primary = self.root.primary_key().map(|index| self.root.names_in(index));
         let partial: Vec<_> = identities.into_iter().flatten().collect();
         match &partial[..] {
-            [] => {
-                let primary = self.root.primary_key().map(|index| self.root.names_in(index));
-                Ok(primary.as_ref().and_then(keyed).unwrap_or((RowKey::WholeRow, None)))
-            }
-            [names] if self.is_unique(names) => keyed(names).map_or_else(
+            [] => Ok(primary.as_ref().and_then(keyed).unwrap_or((RowKey::WholeRow, None))),
+            [names] if primary.as_ref() == Some(names) || !has_full && self.is_unique(names) => keyed(names).map_or_else(
                 || unsupported("a column of its key is not published. Use another key, or REPLICA IDENTITY FULL"),
                 Ok,
             ),

@@ -104,6 +104,24 @@ impl Catalog<'_> {
 
     /// Tables that no longer exist are left out.
     pub async fn describe(&self, oids: &[Oid]) -> Result<Described, SourceError> {
+        match (self.describe_together(oids).await, oids) {
+            (Err(error), &[oid]) if error.is_bad_encoding() => {
+                let reason = format!(
+                    "a name or enum label in it cannot be converted to UTF-8. Rename that. {error}"
+                );
+                Ok([(oid, Err(Unfit::Blocked(reason)))].into())
+            }
+            (Err(error), [_, _, ..]) if error.is_bad_encoding() => {
+                let (first, second) = oids.split_at(oids.len() / 2);
+                let mut described = Box::pin(self.describe(first)).await?;
+                described.extend(Box::pin(self.describe(second)).await?);
+                Ok(described)
+            }
+            (described, _) => described,
+        }
+    }
+
+    async fn describe_together(&self, oids: &[Oid]) -> Result<Described, SourceError> {
         let version = self.sql.server.version;
         let query = "SELECT oid::int8, xmin::text::int8, puballtables AS all_tables, pubviaroot AS via_root,
                 pubinsert AND pubupdate AND pubdelete AND pubtruncate AS all_operations,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use waldelta_model::Lsn;
 
+use crate::Lineage;
 use crate::deletion_vector::Descriptor;
 
 /// A file at least this large and old is worth a tombstone that lasts.
@@ -143,7 +144,8 @@ pub(crate) enum CommitKind {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Provenance {
     pub(crate) kind: CommitKind,
-    pub(crate) app_id: String,
+    #[serde(flatten)]
+    pub(crate) lineage: Lineage,
     pub(crate) from: Lsn,
     pub(crate) to: Lsn,
     pub(crate) rows: u64,

@@ -83,7 +83,7 @@ impl Snapshot {
         let table = load(destination, at).await?;
         let state = table.snapshot()?;
         let log_store = table.log_store();
-        let position = state.transaction_version(&log_store, &destination.owner.app_id).await?;
+        let position = state.transaction_version(&log_store, destination.owner.app_id()).await?;
         let mut files = Vec::new();
         for file in state.log_data().iter() {
             // Only the action's serialised form has the path as the log spells it.
@@ -227,11 +227,11 @@ pub fn landed_copy(
 ) -> Result<Option<LandedCopy>, WriterError> {
     let version = known_version.map_or(0, |known| known + 1);
     let commit = block_on(Commit::read(destination, version))?.and_then(|commit| commit.provenance);
-    let Some(Provenance { app_id, to, rows, source: Some(source), .. }) = commit else {
+    let Some(Provenance { lineage, to, rows, source: Some(source), .. }) = commit else {
         return Ok(None);
     };
     let log = folder(destination);
-    if app_id != destination.owner.app_id || block_on(log.exists(&commit_name(version + 1)))? {
+    if lineage != destination.owner.lineage || block_on(log.exists(&commit_name(version + 1)))? {
         return Ok(None);
     }
     block_on(log.make_durable())?;
