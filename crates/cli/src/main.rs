@@ -15,12 +15,17 @@ use tracing_subscriber::EnvFilter;
 use waldelta_model::Severity;
 use waldelta_pipeline::{Error, Pipeline};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const FAILED: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 const NEEDS_OPERATOR: u8 = 3;
 const DIFFERENCES_FOUND: u8 = 4;
 
 fn main() -> ExitCode {
+    // Buffers move between threads quickly. Held for the default second, freed ones double the peak.
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 0);
     let arguments = Arguments::parse();
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "waldelta=info".into());
     let logs = tracing_subscriber::fmt()
@@ -42,8 +47,9 @@ fn main() -> ExitCode {
         tokio::spawn(watch_signals(stop.clone()));
         execute(arguments.command, &Pipeline::open(settings)?, &stop).await
     });
-    // What still runs is only staging files that nothing will commit.
-    runtime.shutdown_timeout(std::time::Duration::from_millis(500));
+    // What still runs is only staging files that nothing will commit. It ends with the process:
+    // shutting the runtime down under it would make its timers panic.
+    std::mem::forget(runtime);
     result.unwrap_or_else(|error| {
         let status = match error.severity() {
             Severity::Transient => FAILED,

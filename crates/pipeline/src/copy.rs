@@ -48,7 +48,7 @@ pub(crate) type Outcome = (Uuid, Result<Box<Copied>, Arc<Error>>);
 
 pub(crate) struct CopyJob {
     pub(crate) outcomes: mpsc::UnboundedReceiver<Outcome>,
-    _task: AbortOnDropHandle<()>,
+    task: AbortOnDropHandle<()>,
 }
 
 impl CopyJob {
@@ -79,7 +79,13 @@ impl CopyJob {
                 }
             }
         });
-        Self { outcomes, _task: AbortOnDropHandle::new(task) }
+        Self { outcomes, task: AbortOnDropHandle::new(task) }
+    }
+
+    /// Returns once its connections have cancelled what they were waiting for.
+    pub(crate) async fn stop(self) {
+        self.task.abort();
+        let _ = self.task.await;
     }
 }
 

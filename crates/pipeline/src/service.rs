@@ -86,6 +86,19 @@ impl Pipeline {
 
     pub(crate) async fn serve(&self, role: Role, stop: &CancellationToken) -> Result<(), Error> {
         let mut carried = Carried::default();
+        let result = self.run_sessions(role, &mut carried, stop).await;
+        if let Some(copy) = carried.copy {
+            copy.stop().await;
+        }
+        result
+    }
+
+    async fn run_sessions(
+        &self,
+        role: Role,
+        carried: &mut Carried,
+        stop: &CancellationToken,
+    ) -> Result<(), Error> {
         let (mut known_gap, mut has_connected, mut is_standby) = (None, false, false);
         loop {
             let standing_by = || {
@@ -101,7 +114,7 @@ impl Pipeline {
                 Some(Ok(Acquisition::TryAgain)) => continue,
                 Some(Ok(Acquisition::Acquired(acquired))) => {
                     (has_connected, is_standby) = (true, false);
-                    match Session::run(self, role, *acquired, &mut carried, stop).await {
+                    match Session::run(self, role, *acquired, carried, stop).await {
                         Ok(Ending::Stopped) => return Ok(()),
                         Ok(Ending::Replay) => continue,
                         Err(Error::Gap(gap)) => {

@@ -56,7 +56,7 @@ pub(crate) enum Ending {
 pub(crate) struct Carried {
     /// In a row, without the checkpoint moving.
     pub(crate) failures: u32,
-    copy: Option<CopyJob>,
+    pub(crate) copy: Option<CopyJob>,
     /// The targets that were waiting for a copy or in one.
     unfinished: BTreeMap<Target, Entry>,
     /// The epoch and timeline for which those hold.
