@@ -6,10 +6,11 @@ CREATE TABLE waldelta.checkpoints (
     body text NOT NULL
 );
 
--- What operators have asked of a pipeline's writer.
-CREATE TABLE waldelta.requests (
+-- A pipeline's requests, cuts and consumers.
+CREATE TABLE waldelta.records (
     name text NOT NULL,
-    id text NOT NULL,
+    kind text NOT NULL,
+    id text COLLATE "C" NOT NULL,
     body text NOT NULL,
-    PRIMARY KEY (name, id)
+    PRIMARY KEY (name, kind, id)
 );

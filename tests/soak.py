@@ -13,26 +13,41 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import psycopg
 
+from harness import oracle
 from harness.faults import limit_files, spawn_for_full_disk
 from harness.postgres import Cluster, Database
 from harness.service import Process, Waldelta
 from harness.stores import Minio
 from harness.system import eventually
+from harness.targets import Replica, assert_targets_equal, configure
 
 ACCOUNTS, BALANCE = 5000, 1000
-TABLES = ("accounts", "ledger")
+# Each target's name starts with that of its table.
+TARGETS: dict[str, dict[str, Any]] = {
+    "accounts": {},
+    "accounts_partitioned": {"partition_by": ["branch"], "change_feed": True},
+    "accounts_rewritten": {"deletion_vectors": False, "cluster_by": ["balance"], "change_feed": True},
+    "ledger": {},
+    "ledger_clustered": {"cluster_by": ["amount"], "change_feed": True},
+    "ledger_rewritten": {"deletion_vectors": False, "partition_by": ["branch"]},
+}
 SCHEMA = f"""
-    CREATE TABLE accounts (id int PRIMARY KEY, balance bigint NOT NULL);
-    INSERT INTO accounts SELECT g, {BALANCE} FROM generate_series(1, {ACCOUNTS}) g;
+    CREATE TABLE accounts (id int PRIMARY KEY, balance bigint NOT NULL, branch int);
+    INSERT INTO accounts SELECT g, {BALANCE}, nullif(g % 3, 0) FROM generate_series(1, {ACCOUNTS}) g;
     CREATE TABLE ledger (branch int, amount int);
     ALTER TABLE ledger REPLICA IDENTITY FULL"""
 
 
+def table_of(target: str) -> str:
+    return target.partition("_")[0]
+
+
 class Bank(threading.Thread):
-    """Moves money between accounts. The ledger has no key and many equal rows."""
+    """Moves money, and accounts between branches. The ledger has no key and many equal rows."""
 
     def __init__(self, db: Database, seed: int) -> None:
         super().__init__(daemon=True)
@@ -45,8 +60,9 @@ class Bank(threading.Thread):
         payer, payee = self.random.sample(range(1, ACCOUNTS + 1), 2)
         amount = self.random.randint(1, 20)
         statements = f"""UPDATE accounts SET balance = balance - {amount} WHERE id = {payer};
-                         INSERT INTO ledger VALUES ({payer % 10}, {amount});
-                         UPDATE accounts SET balance = balance + {amount} WHERE id = {payee};"""
+                         INSERT INTO ledger VALUES ({payer % 4}, {amount});
+                         UPDATE accounts SET balance = balance + {amount}, branch = nullif({payer % 3}, 0)
+                         WHERE id = {payee};"""
         if self.random.random() < 0.2:
             statements += "DELETE FROM ledger WHERE ctid = (SELECT ctid FROM ledger LIMIT 1)"
         return statements
@@ -76,7 +92,10 @@ class Soak:
         self.kills: Counter[str] = Counter()
         self.kinds: Counter[str] = Counter()
         self.sampled = 0
-        self.version = -1
+        self.versions = dict.fromkeys([name for name in TARGETS if name.startswith("accounts")], -1)
+        self.replicas = {
+            name: Replica(wd.location(name)) for name, options in TARGETS.items() if "change_feed" in options
+        }
 
     def pause(self, longest: float) -> None:
         time.sleep(self.random.uniform(0, longest))
@@ -90,7 +109,7 @@ class Soak:
 
     def next_write(self, process: Process, subfolder: str = "") -> None:
         """Waits until a table's folder changes. MinIO too keeps a folder for each prefix."""
-        folder = self.lake / "public" / self.random.choice(TABLES) / subfolder
+        folder = self.lake / "public" / self.random.choice(list(TARGETS)) / subfolder
         seen = folder.stat().st_mtime_ns
         self.watch(process, lambda: folder.stat().st_mtime_ns != seen)
 
@@ -118,6 +137,13 @@ class Soak:
     def during_a_copy(self) -> None:
         """Only accounts is copied again: a new copy of the ledger would hide what went wrong before."""
         self.wd.run("resync", "public.accounts")
+        process = self.wd.spawn("run")
+        self.watch(process, lambda: "copying" in process.log())
+        self.pause(0.15)
+
+    def during_a_copy_of_a_range(self) -> None:
+        low = self.random.randrange(ACCOUNTS)
+        self.wd.run("resync", "public.accounts", "--range", f"id={low}..{low + ACCOUNTS // 5}")
         process = self.wd.spawn("run")
         self.watch(process, lambda: "copying" in process.log())
         self.pause(0.15)
@@ -155,13 +181,16 @@ class Soak:
             *[self.while_starting] * 4, *[self.while_streaming] * 12, *[self.after_a_data_file] * 7,
             *[self.after_a_log_entry] * 7, *[self.during_a_copy] * 3, *[self.during_maintenance] * 3,
             self.after_a_postgres_crash, self.around_a_store_outage, *[self.after_catching_up] * 2,
+            *[self.during_a_copy_of_a_range] * 2,
         ]  # fmt: skip
         while self.kills.total() < kills:
             for moment in self.random.sample(deck, len(deck))[: kills - self.kills.total()]:
                 moment()
                 self.kill(moment.__name__.replace("_", " "))
                 self.sample()
-            print(f"{self.kills.total()} kills; accounts is at version {self.version}", flush=True)
+            print(
+                f"{self.kills.total()} kills; accounts is at version {self.versions['accounts']}", flush=True
+            )
 
     def kill(self, moment: str) -> None:
         process = self.wd.processes[-1]
@@ -172,23 +201,34 @@ class Soak:
         self.kills[moment] += not finished
 
     def sample(self) -> None:
-        """Checks the newest version of accounts, and one more of those since the last look."""
-        accounts = self.wd.location("accounts")
+        """The feeds are replayed as they grow, since retention soon removes them."""
+        for target in self.versions:
+            self.check_the_total(target)
+        for replica in self.replicas.values():
+            replica.catch_up()
+
+    def check_the_total(self, target: str) -> None:
+        """Checks the newest version, and one more of those since the last look."""
+        accounts = self.wd.location(target)
         table = accounts.open()
-        new = range(self.version + 1, table.version() + 1)
+        new = range(self.versions[target] + 1, table.version() + 1)
         if not new:
             return
         self.kinds.update(c.get("waldelta", {}).get("kind", "other") for c in table.history(len(new)))
         for version in {new[-1], self.random.choice(new)}:
             query = "SELECT count(*) AS n, count(DISTINCT id) AS ids, sum(balance) AS total FROM t"
             found = accounts.query(query, version).to_pylist()
-            assert found == [{"n": ACCOUNTS, "ids": ACCOUNTS, "total": ACCOUNTS * BALANCE}], (version, found)
+            wanted = [{"n": ACCOUNTS, "ids": ACCOUNTS, "total": ACCOUNTS * BALANCE}]
+            assert found == wanted, (target, version, found)
             self.sampled += 1
-        self.version = new[-1]
+        self.versions[target] = new[-1]
 
     def check_the_end(self) -> None:
-        self.wd.assert_equal(*TABLES)
+        assert_targets_equal(self.wd)
         self.sample()
+        for target, replica in self.replicas.items():
+            source = oracle.source_rows(self.wd.db, ("public", table_of(target)))
+            oracle.assert_same(f"the feed of {target}", replica.catch_up(), source)
         for process in self.wd.processes:
             copies = [line for line in process.log().splitlines() if "copying" in line and "ledger" in line]
             assert not copies, f"a fault caused a rebuild of the ledger: {process.log_file}"
@@ -220,6 +260,8 @@ def main() -> None:
         cleanup.callback(wd.close)
         wd.config["batch"]["interval"] = "20ms"
         wd.config["lake"]["retention"] = "60s"
+        for target, options in TARGETS.items():
+            configure(wd, table_of(target), target, **options)
         soak, bank = Soak(wd, minio, args.seed), Bank(db, args.seed)
         bank.start()
         cleanup.callback(bank.close)
@@ -234,7 +276,7 @@ def main() -> None:
     print(f"passed {soak.kills.total()} kills in {seconds:.0f} s, under {bank.transfers} transfers")
     print(f"kills: {listing(soak.kills)}")
     print(f"commits to accounts: {listing(soak.kinds)}")
-    print(f"all {soak.sampled} sampled versions held the total; accounts and ledger equal the source")
+    print(f"all {soak.sampled} sampled versions held the total; each target and feed equals the source")
     shutil.rmtree(home)
 
 

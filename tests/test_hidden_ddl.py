@@ -1,5 +1,6 @@
 """Sequences of DDL that leave little trace in the catalog."""
 
+import psycopg
 import pytest
 
 from harness.scenarios import PG18, column
@@ -83,16 +84,16 @@ def test_a_type_that_is_altered_after_its_first_use_is_noticed(db, wd, migration
 
 
 def test_a_column_that_only_a_leaf_generates_is_not_streamed_as_null(db, wd):
-    if db.cluster.version >= 16:
-        pytest.skip("the server refuses such a leaf")
     db.sql("""CREATE TABLE p (id int PRIMARY KEY, twice int) PARTITION BY RANGE (id);
-              CREATE TABLE p_a (id int NOT NULL, twice int GENERATED ALWAYS AS (id * 2) STORED);
-              ALTER TABLE p ATTACH PARTITION p_a DEFAULT; INSERT INTO p_a VALUES (1)""")
-    wd.once()
-    db.sql("INSERT INTO p_a VALUES (2)")
-    wd.once()
-    if wd.table("p")["state"] != "skipped":
-        wd.assert_equal("p")
+              CREATE TABLE p_a (id int NOT NULL, twice int GENERATED ALWAYS AS (id * 2) STORED)""")
+    attach = "ALTER TABLE p ATTACH PARTITION p_a DEFAULT"
+    if db.cluster.version >= 16:
+        with pytest.raises(psycopg.errors.DatatypeMismatch):
+            db.sql(attach)
+    else:
+        db.sql(attach)
+        wd.once()
+        assert (wd.table("p")["state"], "generated" in wd.table("p")["reason"]) == ("skipped", True)
 
 
 def test_duplicates_while_an_identity_index_was_away_are_told_apart(db, wd):
@@ -125,3 +126,20 @@ def test_one_label_that_is_not_utf8_fails_only_its_table(new_cluster, new_waldel
     db.sql(r"CREATE TYPE drink AS ENUM (E'caf\xe9'); CREATE TABLE bad (id int PRIMARY KEY, d drink)")
     log = wd.run("run", "--once", code=None).stderr
     assert (wd.lake / "public/good").exists(), log
+
+
+@pytest.mark.parametrize("running", [True, False], ids=["running", "down"])
+def test_a_table_that_was_written_to_before_it_was_attached_streams_afterwards(db, wd, running):
+    """Postgres 14 goes on taking such a table for unpublished."""
+    db.sql(ROOT)
+    wd.config["tables"] = [{"name": "p"}]
+    wd.once()
+    if running:
+        wd.start()
+    db.sql("CREATE TABLE late (id int PRIMARY KEY, v text); INSERT INTO late VALUES (101, 'before')")
+    db.sql("ALTER TABLE p ATTACH PARTITION late DEFAULT")
+    if not running:
+        wd.start()
+    wd.assert_equal("p")
+    db.sql("INSERT INTO p VALUES (102, 'after')")
+    wd.assert_equal("p")

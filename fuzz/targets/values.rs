@@ -23,13 +23,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         TimestampNtz,
         Binary,
         String,
+        NonEmptyString,
     ];
     let mut column_type = scalars[usize::from(*kind) % scalars.len()].clone();
     for _ in 0..depth % 3 {
         column_type = Array { element: column_type.into(), delimiter: b',' };
     }
-    let mut rows =
-        RowBuilder::new(&[Column { name: "c".into(), source_name: "c".into(), column_type }]);
+    let mut rows = RowBuilder::new(&[Column::new("c", column_type)]);
     for cell in [Cell::Text(text), Cell::Null, Cell::Text(text)] {
         rows.push(|_| cell);
     }

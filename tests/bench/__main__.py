@@ -7,7 +7,7 @@ import sys
 import time
 from contextlib import ExitStack
 
-from bench import report, running, whole_runs
+from bench import downstream, report, running, whole_runs
 from bench.testbed import Testbed
 from harness.service import binary
 from harness.system import ROOT
@@ -21,6 +21,7 @@ SCENARIOS = {
     "catch-up": whole_runs.catch_up,
     "latency": running.latency,
     "many-commits": running.many_commits,
+    "incremental": downstream.incremental,
     "big-transaction": whole_runs.big_transaction,
 }
 

@@ -14,12 +14,13 @@ from harness.system import eventually
 class Replica:
     """Making one runs the first copy."""
 
-    def __init__(self, orders: Orders, home: Path) -> None:
+    def __init__(self, orders: Orders, home: Path, **table_options: object) -> None:
         self.orders = orders
         self.name = home.name
         self.wd = Waldelta(orders.db, home)
         self.wd.config["name"] = self.name
         self.wd.config["batch"] = {}
+        self.wd.config["defaults"] = table_options
         self.location = self.wd.location("orders")
         self.log = CommitLog(self.location.uri)
         self.first_copy = self.timed("run", "--once")

@@ -150,9 +150,9 @@ def wear(label: str, worn: Replica, fresh: Replica, runs: int) -> Iterator[Figur
 
 
 def many_commits(bed: Testbed) -> Iterator[Figure]:
-    """Commits of ten mixed changes to the small table. They are made once; only the scans are repeated."""
+    """Commits of ten mixed changes to a fresh copy. They are made once; only the scans are repeated."""
     count = bed.changes // 50
-    replica = bed.small_replica
+    replica = bed.copy_anew()
     peaks: list[int] = []
     with serving(replica, "1ms", peaks) as watcher:
         started = time.perf_counter()

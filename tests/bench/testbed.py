@@ -40,8 +40,8 @@ class Testbed:
         self._cleanup.callback(db.close)
         return Orders(db, rows)
 
-    def new_replica(self, orders: Orders) -> Replica:
-        replica = Replica(orders, self.home / f"bench{next(self._numbers)}")
+    def new_replica(self, orders: Orders, **table_options: object) -> Replica:
+        replica = Replica(orders, self.home / f"bench{next(self._numbers)}", **table_options)
         self._cleanup.callback(replica.wd.close)
         return replica
 

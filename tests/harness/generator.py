@@ -10,11 +10,14 @@ import random
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
+from harness import oracle
 from harness.postgres import quote
 from harness.samples import ARRAYS, NUMBERS, SHAPES, STRINGS, TIMES
 from harness.scenarios import assert_all_equal
 from harness.service import Waldelta
+from harness.targets import Replica
 
 PRELUDE = """
     CREATE TYPE mood AS ENUM ('m0', 'm1');
@@ -40,6 +43,17 @@ OUT_OF_LINE = {
 }
 KEY_TYPES = ["int8", "numeric", "numeric(5,2)", "text", "date", "timestamptz", "uuid", "bytea", "float8"]
 PARTS = range(4)
+
+# Seeds take these in turn, as the options of all their tables. Any five in a row cover every option.
+LAYOUTS: list[dict[str, Any]] = [
+    {},
+    {"change_feed": True, "cluster_by": ["id"]},
+    {"partition_by": ["part"]},
+    {"deletion_vectors": False, "partition_by": ["part"], "cluster_by": ["tag", "id"], "change_feed": True},
+    {},
+    {"change_feed": True, "partition_by": ["part"], "cluster_by": ["id"]},
+    {"deletion_vectors": False},
+]
 
 
 class Restart(enum.Enum):
@@ -308,6 +322,8 @@ def play(wd: Waldelta, seed: int, rounds: int = 4) -> None:
         "interval": generator.random.choice(["20ms", "100ms", "1s"]),
         "memory": generator.random.choice(["1MiB", "64MiB"]),
     }
+    layout = wd.config["defaults"] = LAYOUTS[seed % len(LAYOUTS)]
+    replicas: dict[str, Replica] = {}
 
     def record(line: str) -> None:
         with (wd.home / "steps.sql").open("a") as script:
@@ -328,6 +344,7 @@ def play(wd: Waldelta, seed: int, rounds: int = 4) -> None:
             if step is not Restart.STAY_DOWN:
                 wd.start()
 
+    record(f"-- table options: {layout}")
     for statement in generator.setup():
         take(statement)
     wd.start()
@@ -338,5 +355,12 @@ def play(wd: Waldelta, seed: int, rounds: int = 4) -> None:
         if not wd.processes[-1].running:
             assert wd.processes[-1].popen.returncode == -9, f"it exited:\n{wd.processes[-1].log()}"
             wd.start()
-        assert_all_equal(wd, [table.name for table in generator.tables])
+        if layout and number % 2:
+            record("-- maintain")
+            wd.run("maintain")
+        names = [table.name for table in generator.tables]
+        assert_all_equal(wd, names)
+        for name in names if layout.get("change_feed") else []:
+            replayed = replicas.setdefault(name, Replica(wd.location(name))).catch_up()
+            oracle.assert_same(f"the feed of {name}", replayed, oracle.source_rows(wd.db, ("public", name)))
     wd.run("verify")

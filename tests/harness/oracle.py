@@ -135,27 +135,33 @@ def expected(parse: Parser, raw: bytes | None) -> Any:
 
 
 def source_rows(
-    db: Database, table: tuple[str, str], columns: list[str] | None = None, where: str = "true"
+    db: Database,
+    table: tuple[str, str],
+    columns: list[str] | None = None,
+    where: str = "true",
+    computed: dict[str, str] | None = None,
 ) -> tuple[list[str], Counter[Any]]:
-    """The columns (by default all that this server can publish), and each row with its count."""
+    """The columns (by default all that this server can publish), and each row with its count.
+
+    `computed` gives SQL for columns that replace the one of the same name, or else come last.
+    """
     with db.connect() as connection:
         connection.execute(PINNED)
         name = quote(*table)
         unpublished = ["v"] if db.cluster.version >= 18 else ["s", "v"]
         attributes = connection.execute(
-            """SELECT attname::text, atttypid, atttypmod FROM pg_attribute
+            """SELECT attname::text FROM pg_attribute
                WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped
                  AND attgenerated::text <> ALL (%s) ORDER BY attnum""",
             (name, unpublished),
         ).fetchall()
-        attributes = [a for a in attributes if columns is None or a[0] in columns]
-        parsers = [parser(connection, oid, typmod) for _, oid, typmod in attributes]
-        names = [a[0] for a in attributes]
+        selected = {a: quote(a) for (a,) in attributes if columns is None or a in columns} | (computed or {})
         only = first_row(connection, "SELECT relkind <> 'p' FROM pg_class WHERE oid = %s::regclass", name)[0]
-        query = f"SELECT {', '.join(map(quote, names))} FROM {'ONLY' if only else ''} {name} WHERE {where}"
+        query = f"SELECT {', '.join(selected.values())} FROM {'ONLY' if only else ''} {name} WHERE {where}"
         result = connection.execute(query.encode()).pgresult
         assert result is not None
-        return names, Counter(
+        parsers = [parser(connection, result.ftype(n), result.fmod(n)) for n in range(result.nfields)]
+        return list(selected), Counter(
             tuple(expected(parse, result.get_value(row, column)) for column, parse in enumerate(parsers))
             for row in range(result.ntuples)
         )
@@ -165,15 +171,19 @@ def lake_rows(
     location: Location, reader: str = "deltalake", version: int | None = None
 ) -> tuple[list[str], Counter[Any]]:
     """The source's names of the columns, and each row with its count, `_rescued` laid over it."""
-    fields = [f for f in location.open(version).schema().fields if f.name != "_rescued"]
-    data = location.read(reader, version)
-    columns = {f.name: [comparable(v) for v in data[f.name].to_pylist()] for f in fields}
-    if "_rescued" in data.column_names:
-        for row, rescued in enumerate(data["_rescued"].to_pylist()):
-            for name, text in json.loads(rescued or "{}").items():
-                columns[name][row] = Rescued(text)
+    names, rows = ordered_rows(location.open(version), location.read(reader, version).to_pydict())
+    return names, Counter(rows)
+
+
+def ordered_rows(table: DeltaTable, data: dict[str, list[Any]]) -> tuple[list[str], list[Any]]:
+    """Like `lake_rows`, but as a list, and from columns that were read from `table` in any way."""
+    fields = [f for f in table.schema().fields if f.name != "_rescued"]
+    columns = {f.name: [comparable(v) for v in data[f.name]] for f in fields}
+    for row, rescued in enumerate(data.get("_rescued", [])):
+        for name, text in json.loads(rescued or "{}").items():
+            columns[name][row] = Rescued(text)
     names = [f.metadata.get("waldelta.source_name", f.name) for f in fields]
-    return names, Counter(zip(*columns.values(), strict=True))
+    return names, list(zip(*columns.values(), strict=True))
 
 
 def assert_equal(
@@ -183,12 +193,18 @@ def assert_equal(
     columns: list[str] | None = None,
     where: str = "true",
 ) -> None:
-    names, rows = source_rows(db, table, columns, where)
+    wanted = source_rows(db, table, columns, where)
     for reader in READERS:
-        lake_names, found = lake_rows(location, reader)
-        assert lake_names == names, f"{table} in {reader}: columns {lake_names}, expected {names}"
-        missing, extra = rows - found, found - rows
-        assert not missing and not extra, (
-            f"{table} in {reader}: {missing.total()} missing, {extra.total()} extra\n"
-            f"missing: {list(missing)[:3]!r:.1500}\nextra: {list(extra)[:3]!r:.1500}"
-        )
+        assert_same(f"{table} in {reader}", lake_rows(location, reader), wanted)
+
+
+def assert_same(
+    what: str, lake: tuple[list[str], Counter[Any]], source: tuple[list[str], Counter[Any]]
+) -> None:
+    (lake_names, found), (names, rows) = lake, source
+    assert lake_names == names, f"{what}: columns {lake_names}, expected {names}"
+    missing, extra = rows - found, found - rows
+    assert not missing and not extra, (
+        f"{what}: {missing.total()} missing, {extra.total()} extra\n"
+        f"missing: {list(missing)[:3]!r:.1500}\nextra: {list(extra)[:3]!r:.1500}"
+    )

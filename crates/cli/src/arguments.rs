@@ -1,8 +1,12 @@
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use clap::{Args, Parser, Subcommand};
+use chrono::DateTime;
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use waldelta_model::Lsn;
+use waldelta_pipeline::{Bound, ColumnRange, Moment};
+
+use crate::catalog::Dialect;
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -87,6 +91,29 @@ pub(crate) enum Command {
         /// All tables. This also lets the next run go on after a gap
         #[arg(long)]
         all: bool,
+        /// Only the rows from FROM up to, but without, TO. Either may be empty
+        #[arg(long, value_name = "COLUMN=FROM..TO", value_parser = range, conflicts_with = "all")]
+        range: Option<ColumnRange>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print the version of each table at one consistent moment of the source
+    Cut {
+        /// An RFC 3339 time or an LSN; now by default
+        #[arg(long, value_name = "TIME|LSN", value_parser = moment, default_value = "now", hide_default_value = true)]
+        at: Moment,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a table's change records
+    Changes(ChangesArguments),
+    /// Print the SQL that registers the tables in a query engine
+    Catalog {
+        #[arg(long, ignore_case = true)]
+        dialect: Dialect,
+        /// Register them as they were at a cut: now, an RFC 3339 time or an LSN
+        #[arg(long, value_name = "TIME|LSN", value_parser = moment)]
+        at: Option<Moment>,
         #[command(flatten)]
         format: Format,
     },
@@ -101,4 +128,72 @@ pub(crate) enum Command {
         #[command(flatten)]
         format: Format,
     },
+}
+
+#[derive(Args)]
+pub(crate) struct ChangesArguments {
+    /// A table, or one of its targets
+    pub(crate) table: String,
+    /// The first version, or an RFC 3339 time; by default 0, or after the consumer's offset
+    #[arg(long, value_name = "VERSION|TIME", value_parser = bound)]
+    pub(crate) from: Option<Bound>,
+    /// The last version, or an RFC 3339 time; by default the newest
+    #[arg(long, value_name = "VERSION|TIME", value_parser = bound)]
+    pub(crate) to: Option<Bound>,
+    #[arg(long, default_value = "jsonl", ignore_case = true)]
+    pub(crate) format: ChangesFormat,
+    /// The same as --format jsonl
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+    /// Write to this file, which appears whole or not at all
+    #[arg(long, value_name = "FILE")]
+    pub(crate) output: Option<PathBuf>,
+    /// Go on from this consumer's offset, and move it once the output is written
+    #[arg(long, value_name = "NAME", value_parser = consumer)]
+    pub(crate) consumer: Option<String>,
+    /// Leave the offset where it is, for a later --ack
+    #[arg(long, requires = "consumer")]
+    pub(crate) no_ack: bool,
+    /// Only move the offset, to this version
+    #[arg(long, value_name = "VERSION", requires = "consumer", conflicts_with_all = ["no_ack", "from", "to", "output"])]
+    pub(crate) ack: Option<u64>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum ChangesFormat {
+    Jsonl,
+    Csv,
+    Parquet,
+}
+
+fn time(text: &str) -> Option<SystemTime> {
+    DateTime::parse_from_rfc3339(text).ok().map(Into::into)
+}
+
+fn moment(text: &str) -> Result<Moment, &'static str> {
+    let found = (text == "now")
+        .then_some(Moment::Now)
+        .or(text.parse().ok().map(Moment::Lsn))
+        .or(time(text).map(Moment::Time));
+    found.ok_or("give an LSN such as 0/16B3748, or a time such as 2026-01-31T12:00:00Z")
+}
+
+fn bound(text: &str) -> Result<Bound, &'static str> {
+    let found = text.parse().ok().map(Bound::Version).or(time(text).map(Bound::Time));
+    found.ok_or("give a version, or a time such as 2026-01-31T12:00:00Z")
+}
+
+fn consumer(text: &str) -> Result<String, &'static str> {
+    let is_valid = (1..=64).contains(&text.len())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+    is_valid.then(|| text.into()).ok_or("use up to 64 letters, digits, `_` and `-`")
+}
+
+fn range(text: &str) -> Result<ColumnRange, &'static str> {
+    let bound = |text: &str| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
+    let parts =
+        text.rsplit_once('=').and_then(|(column, bounds)| Some((column, bounds.split_once("..")?)));
+    let (column, (from, to)) =
+        parts.ok_or("write it like id=1000..2000 or created_at=2026-01-01..")?;
+    Ok(ColumnRange { column: column.into(), from: bound(from), to: bound(to) })
 }

@@ -1,19 +1,20 @@
 //! The `waldelta` binary.
 
 mod arguments;
+mod catalog;
 mod configuration;
 mod output;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use arguments::{Arguments, Command};
+use arguments::{Arguments, ChangesArguments, ChangesFormat, Command};
 use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 use waldelta_model::Severity;
-use waldelta_pipeline::{Error, Pipeline};
+use waldelta_pipeline::{ChangesQuery, Error, ExportFormat, Pipeline};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -76,9 +77,24 @@ async fn execute(
         Command::Wait { lsn, timeout, format } => {
             output::wait(until_stopped(stop, pipeline.wait(lsn, timeout)).await?, format)
         }
-        Command::Resync { tables, all, format } => {
+        Command::Resync { tables, all, range, format } => {
             output::resync(
-                &until_stopped(stop, pipeline.resync((!all).then_some(&tables))).await?,
+                &until_stopped(stop, pipeline.resync((!all).then_some(&tables), range.as_ref()))
+                    .await?,
+                format,
+            );
+        }
+        Command::Cut { at, format } => output::cut(&pipeline.cut(at, stop).await?, format),
+        Command::Changes(arguments) => until_stopped(stop, changes(pipeline, arguments)).await?,
+        Command::Catalog { dialect, at, format } => {
+            let cut = match at {
+                Some(at) => Some(pipeline.cut(at, stop).await?),
+                None => None,
+            };
+            output::catalog(
+                dialect,
+                &until_stopped(stop, pipeline.status()).await?,
+                cut.as_ref(),
                 format,
             );
         }
@@ -94,6 +110,21 @@ async fn execute(
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+async fn changes(pipeline: &Pipeline, arguments: ChangesArguments) -> Result<(), Error> {
+    let ChangesArguments { table, from, to, format, output, consumer, no_ack, ack, .. } = arguments;
+    if let Some((name, version)) = consumer.clone().zip(ack) {
+        return pipeline.acknowledge(&table, name, version).await;
+    }
+    let format = match format {
+        ChangesFormat::Jsonl => ExportFormat::JsonLines,
+        ChangesFormat::Csv => ExportFormat::Csv,
+        ChangesFormat::Parquet => ExportFormat::Parquet,
+    };
+    pipeline
+        .changes(ChangesQuery { table, from, to, format, output, consumer, acknowledge: !no_ack })
+        .await
 }
 
 async fn until_stopped<T>(

@@ -8,10 +8,11 @@ use serde::Serialize;
 use serde_json::json;
 use waldelta_model::{Lsn, Target};
 use waldelta_pipeline::{
-    Difference, DifferenceKind, Maintained, StatusReport, TableComparison, VerifyReport,
+    CutReport, Difference, DifferenceKind, Maintained, StatusReport, TableComparison, VerifyReport,
 };
 
 use crate::arguments::Format;
+use crate::catalog::{Dialect, Registration};
 
 /// Names and values come from users, and must not steer the terminal.
 fn plain(text: &str) -> String {
@@ -77,12 +78,63 @@ pub(crate) fn status(report: &StatusReport, format: Format) {
         }));
         lines.push(String::new());
         lines.extend(aligned(&rows));
+        for table in &report.tables {
+            let consumers = table.consumers.iter();
+            lines.extend(consumers.map(|c| {
+                format!(
+                    "Consumer {} of {} is {} versions behind.",
+                    c.name, table.target, c.lag_versions
+                )
+            }));
+        }
         lines
     });
 }
 
 pub(crate) fn wait(lsn: Lsn, format: Format) {
     print(format, &json!({"lsn": lsn}), || vec![format!("Every table holds {lsn}.")]);
+}
+
+pub(crate) fn cut(cut: &CutReport, format: Format) {
+    let time = humantime::format_rfc3339_micros(cut.time).to_string();
+    print(format, &json!({"lsn": cut.lsn, "time": time, "tables": cut.tables}), || {
+        let rows: Vec<_> = cut
+            .tables
+            .iter()
+            .map(|(target, version)| [target.to_string(), format!("version {version}")])
+            .collect();
+        [vec![format!("At {}, committed {time}:", cut.lsn)], aligned(&rows)].concat()
+    });
+}
+
+/// A table in its usual folder has the source's name. Any other is named after its folder.
+pub(crate) fn catalog(
+    dialect: Dialect,
+    status: &StatusReport,
+    cut: Option<&CutReport>,
+    format: Format,
+) {
+    let mut tables = Vec::new();
+    for table in status.tables.iter().filter(|table| table.version.is_some()) {
+        let version = cut.and_then(|cut| cut.tables.get(&table.target).copied());
+        let (schema, name) = match table.target.as_str().split_once('/') {
+            _ if table.target == Target::default_for(&table.source) => {
+                (&*table.source.schema, table.source.table.clone())
+            }
+            Some((schema, rest)) => (schema, rest.replace('/', "_")),
+            None => (&*table.source.schema, table.target.to_string()),
+        };
+        if cut.is_none() || version.is_some() {
+            tables.push(Registration { schema, table: name, location: &table.location, version });
+        }
+    }
+    let statements = dialect.statements(&tables);
+    let text = if format.json {
+        json!({"statements": statements}).to_string()
+    } else {
+        statements.join("\n")
+    };
+    let _ = writeln!(std::io::stdout(), "{text}");
 }
 
 pub(crate) fn resync(targets: &[Target], format: Format) {

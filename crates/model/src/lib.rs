@@ -13,7 +13,10 @@ pub use definition::{ColumnDef, EnumLabel, Oid, Partition, Storage, TableDef};
 pub use lsn::{InvalidLsn, Lsn, LsnRange};
 pub use names::{TableName, Target, column_names, quote_identifier, quote_literal};
 pub use options::{
-    NewTables, OnPartitionDrop, OnSchemaChange, Selection, TableOptions, TableRule, TypeOverride,
+    Mask, NewTables, OnPartitionDrop, OnSchemaChange, PartitionBy, Selection, Shaping,
+    TableOptions, TableRule, TypeOverride,
 };
-pub use schema::{Column, ColumnType, RESCUED, RowKey, TableSchema};
+pub use schema::{
+    Column, ColumnType, Partitioning, RESCUED, RowKey, TableLayout, TableSchema, TimeUnit,
+};
 pub use severity::{Severity, error_chain};

@@ -1,10 +1,10 @@
 //! Which tables are replicated, and how. The checkpoint stores these as the writer last had them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Target;
+use crate::{Target, TimeUnit};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Selection {
@@ -24,8 +24,9 @@ pub struct TableRule {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TableOptions {
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub types: BTreeMap<String, TypeOverride>,
+    pub shaping: Shaping,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cluster_by: Vec<String>,
     pub on_schema_change: OnSchemaChange,
     pub on_partition_drop: OnPartitionDrop,
 }
@@ -52,6 +53,74 @@ pub enum OnPartitionDrop {
     #[default]
     Delete,
     Keep,
+}
+
+/// The options that decide what is stored. A change to any of them rebuilds the target.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Shaping {
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub types: BTreeMap<String, TypeOverride>,
+    /// Empty for all.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub columns: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub exclude_columns: BTreeSet<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub mask: BTreeMap<String, Mask>,
+    /// Tells one key of the `hash` mask from another, and does not reveal it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mask_key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub filter: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub partition_by: Vec<PartitionBy>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub copy_on_write: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub change_feed: bool,
+}
+
+impl Shaping {
+    pub fn leaves_out(&self, column: &str) -> bool {
+        self.exclude_columns.contains(column)
+            || !self.columns.is_empty() && !self.columns.contains(column)
+    }
+
+    /// Whether the column's text must reach no file.
+    pub fn hides(&self, column: &str) -> bool {
+        self.leaves_out(column) || self.mask.contains_key(column)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mask {
+    Hash,
+    Null,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PartitionBy {
+    pub column: String,
+    pub unit: Option<TimeUnit>,
+}
+
+impl PartitionBy {
+    /// A column's name, or one inside `year()`, `month()`, `day()` or `hour()`.
+    pub fn parse(text: &str) -> Self {
+        use TimeUnit::*;
+        let call = text.trim().strip_suffix(')').and_then(|call| call.split_once('('));
+        let derived = call.and_then(|(function, column)| {
+            let is_named =
+                |unit: &TimeUnit| format!("{unit:?}").eq_ignore_ascii_case(function.trim());
+            Some(Self {
+                column: column.trim().into(),
+                unit: Some([Year, Month, Day, Hour].into_iter().find(is_named)?),
+            })
+        });
+        derived.unwrap_or_else(|| Self { column: text.into(), unit: None })
+    }
 }
 
 /// A Delta type that the `types` option asks for.

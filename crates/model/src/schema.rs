@@ -26,6 +26,8 @@ pub enum ColumnType {
     TimestampNtz,
     Binary,
     String,
+    /// For partition columns: Delta reads an empty partition value as NULL.
+    NonEmptyString,
     Array {
         element: Box<ColumnType>,
         delimiter: u8,
@@ -48,6 +50,44 @@ pub struct Column {
     pub name: String,
     pub source_name: String,
     pub column_type: ColumnType,
+    /// Opaque. It differs between two columns that hide the same value differently.
+    pub mask: Option<String>,
+}
+
+impl Column {
+    /// One that is not the source's, or has the source's name and values.
+    pub fn new(name: &str, column_type: ColumnType) -> Self {
+        Self { name: name.into(), source_name: name.into(), column_type, mask: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TimeUnit {
+    Year,
+    Month,
+    Day,
+    Hour,
+}
+
+/// One partition column.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Partitioning {
+    pub name: String,
+    /// The position of the column that it is, or is derived from.
+    pub column: usize,
+    pub unit: Option<TimeUnit>,
+}
+
+/// How rows are laid out in files, and what else a commit writes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TableLayout {
+    pub partition_by: Vec<Partitioning>,
+    /// Positions of the columns by which compaction sorts.
+    pub cluster_by: Vec<usize>,
+    /// Rewrite files instead of using deletion vectors.
+    pub copy_on_write: bool,
+    pub change_feed: bool,
 }
 
 /// What tells a table's rows apart.
@@ -65,9 +105,22 @@ pub enum RowKey {
 pub struct TableSchema {
     pub columns: Vec<Column>,
     pub key: RowKey,
+    pub layout: TableLayout,
 }
 
 impl TableSchema {
+    /// The partition columns that the table has besides `columns`.
+    pub fn derived_columns(&self) -> impl Iterator<Item = Column> {
+        self.layout.partition_by.iter().filter_map(|partitioning| {
+            let column_type = match partitioning.unit? {
+                TimeUnit::Year => ColumnType::Integer,
+                TimeUnit::Day => ColumnType::Date,
+                TimeUnit::Month | TimeUnit::Hour => ColumnType::String,
+            };
+            Some(Column::new(&partitioning.name, column_type))
+        })
+    }
+
     /// Positions of the columns that make up the key.
     pub fn key_columns(&self) -> Vec<usize> {
         match &self.key {

@@ -15,7 +15,6 @@ use waldelta_state::{Ask, Checkpoint, Revision, Source, Status, TargetRecord};
 use waldelta_wal_reader::{Catalog, Replication, Server, Slot, SourceError, Sql, Stream, Unfit};
 use waldelta_writer::{Destination, WriterError, check_ownership, stored_position};
 
-use crate::mapping::table_schema;
 use crate::selection::Selector;
 use crate::{Error, Gap, OnGap, Pipeline, blocking};
 
@@ -216,9 +215,10 @@ impl Attempt<'_> {
                     refused.push((name, format!("{reason} Or leave it out with `exclude`")))
                 }
                 Some(Ok(table)) => {
-                    let (types, columns) = (&wanted.options.types, &table.definition.columns);
+                    let (types, columns) =
+                        (&wanted.options.shaping.types, &table.definition.columns);
                     let invalid = |reason| Error::InvalidSelection(format!("{name}: {reason}"));
-                    table_schema(&table.definition, types).map_err(invalid)?;
+                    settings.shape(&table.definition, &wanted.options).map_err(invalid)?;
                     let unknown = types
                         .keys()
                         .find(|key| wanted.is_named && columns.iter().all(|c| c.name != **key));

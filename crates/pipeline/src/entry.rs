@@ -14,14 +14,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use foldhash::HashMap;
 use tokio::time::Instant;
-use tokio_util::sync::DropGuard;
-use waldelta_model::{Lsn, Oid, TableDef, TableName, TableOptions, TableSchema, Target};
-use waldelta_state::{Covered, Retry, Status, TargetRecord};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use waldelta_model::{Lsn, Oid, Partition, TableDef, TableName, TableOptions, Target};
+use waldelta_state::{ColumnRange, Covered, Hidden, Retry, Status, TargetRecord};
 use waldelta_wal_reader::Table;
 use waldelta_writer::{Changes, Destination, Head, TableWriter};
 
+use crate::copy::Order;
 use crate::error::backoff;
 use crate::mapping::Layout;
+use crate::shape::Shape;
 use crate::spool::Spool;
 
 /// Batches and upkeep take turns at a table's writer. Lock it only on blocking threads.
@@ -56,6 +58,9 @@ pub(crate) struct Entry {
     pub(crate) rows: Option<u64>,
     pub(crate) vacuum_due: Option<u64>,
     pub(crate) kept_partitions: BTreeMap<Oid, Lsn>,
+    pub(crate) hidden: Option<Hidden>,
+    /// Attached partitions, and an LSN by which they were. Only Postgres 14 needs it.
+    pub(crate) attached_by: Option<(Vec<Partition>, Lsn)>,
     pub(crate) state: State,
     pub(crate) attempts: Attempts,
 }
@@ -89,7 +94,7 @@ pub(crate) struct Copying {
 
 pub(crate) struct Mirror {
     pub(crate) definition: Arc<TableDef>,
-    pub(crate) schema: Arc<TableSchema>,
+    pub(crate) shape: Shape,
     /// What the checkpoint may say. None until the copy is committed.
     pub(crate) covered: Option<Covered>,
     /// It holds, or has staged, every transaction that ends at or before this.
@@ -102,13 +107,16 @@ pub(crate) struct Mirror {
     /// Whether the open batch must commit it.
     pub(crate) dirty: bool,
     pub(crate) needs_upkeep: bool,
+    /// Whether the changes that now come may have been applied before.
+    pub(crate) is_replaying: bool,
 }
 
 impl Mirror {
-    pub(crate) fn new(definition: Arc<TableDef>, schema: TableSchema, position: Lsn) -> Box<Self> {
+    pub(crate) fn new(definition: Arc<TableDef>, shape: Shape, position: Lsn) -> Box<Self> {
         Box::new(Self {
             definition,
-            schema: schema.into(),
+            shape,
+            is_replaying: false,
             covered: None,
             position,
             writer: None,
@@ -128,29 +136,33 @@ impl Mirror {
         !self.position.includes_commit_at(commit_start) && self.stalled().is_none()
     }
 
-    pub(crate) fn open_changes(&mut self) -> &mut Changes {
+    pub(crate) fn open_changes(&mut self) -> (&mut Changes, &Shape) {
         if self.changes.is_empty() {
-            self.changes.push(Changes::new(self.schema.clone()));
+            self.changes.push(Changes::new(self.shape.schema.clone()));
         }
         self.dirty = true;
         let last = self.changes.len() - 1;
-        &mut self.changes[last]
+        if self.is_replaying {
+            self.changes[last].tolerate_absent_rows();
+            self.changes[last].forgo_old_rows();
+        }
+        (&mut self.changes[last], &self.shape)
     }
 
     /// Goes on with a definition under which the stored rows are still right.
-    pub(crate) fn adopt(&mut self, definition: &TableDef, schema: TableSchema) {
+    pub(crate) fn adopt(&mut self, definition: &TableDef, shape: Shape) {
         self.definition = Arc::new(definition.clone());
         self.layouts.clear();
-        if schema != *self.schema {
-            self.schema = schema.into();
-            self.changes.push(Changes::new(self.schema.clone()));
+        if std::mem::replace(&mut self.shape, shape).schema != self.shape.schema {
+            self.changes.push(Changes::new(self.shape.schema.clone()));
             self.dirty = true;
         }
-        // A definition with a new column waits for the commit that adds the column.
-        if let Some(covered) = &mut self.covered
-            && covered.definition.columns.len() == definition.columns.len()
-        {
-            covered.definition = self.definition.clone();
+        // A definition with a new column waits for the next commit, which adds the column.
+        match &mut self.covered {
+            Some(covered) if covered.definition.columns.len() == definition.columns.len() => {
+                covered.definition = self.definition.clone()
+            }
+            _ => self.dirty = true,
         }
     }
 }
@@ -204,6 +216,20 @@ impl Entry {
             .collect()
     }
 
+    /// What a copy of it, or of a range of it, needs to know.
+    pub(crate) fn order(
+        &self,
+        id: uuid::Uuid,
+        oid: Oid,
+        range: Option<ColumnRange>,
+        cancelled: CancellationToken,
+    ) -> Order {
+        let Self { name, options, hidden, destination, .. } = self;
+        let (name, options, hidden, destination) =
+            (name.clone(), options.clone(), hidden.clone(), destination.clone());
+        Order { id, oid, name, options, hidden, range, destination, cancelled }
+    }
+
     pub(crate) fn note_commit(&mut self, head: Head, retention_ms: u64) {
         if self.version < Some(head.version) {
             (self.version, self.rows) = (Some(head.version), Some(head.rows));
@@ -231,6 +257,7 @@ impl Entry {
     /// An operator's rebuild, which overrides every reason to hold back.
     pub(crate) fn resync(&mut self) {
         self.kept_partitions.clear();
+        self.hidden = None;
         self.attempts = Attempts::default();
         self.rebuild("resync was asked for".into());
     }
@@ -272,6 +299,7 @@ impl Entry {
             rows: *rows,
             vacuum_due: *vacuum_due,
             kept_partitions,
+            hidden: self.hidden.clone(),
             status,
         }
     }

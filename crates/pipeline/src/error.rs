@@ -4,7 +4,7 @@ use waldelta_model::{Lsn, Severity};
 use waldelta_state::StateError;
 use waldelta_storage::StorageError;
 use waldelta_wal_reader::SourceError;
-use waldelta_writer::WriterError;
+use waldelta_writer::{ExportError, WriterError};
 
 /// Why the stream cannot be continued from the checkpoint.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -71,6 +71,12 @@ pub enum Error {
     TimedOut { lsn: Lsn, after: Duration, hint: &'static str },
     #[error("could not compare {table}: {reason}")]
     NotVerified { table: String, reason: String },
+    #[error(transparent)]
+    Export(#[from] ExportError),
+    #[error(
+        "there is no cut at or before that moment whose versions still exist. Cuts last for lake.retention, or until a purge"
+    )]
+    NoCut,
     #[error("interrupted")]
     Interrupted,
 }
@@ -88,11 +94,14 @@ impl Error {
             {
                 Severity::Usage
             }
-            Self::InvalidSelection(_) | Self::NeverRun(_) | Self::WrongCopySource(_) => {
-                Severity::Usage
-            }
+            Self::Export(ExportError::NoFeed(_) | ExportError::ColumnsChanged(_))
+            | Self::InvalidSelection(_)
+            | Self::NeverRun(_)
+            | Self::WrongCopySource(_) => Severity::Usage,
             Self::State(StateError::Damaged { .. } | StateError::Newer { .. })
             | Self::Gap(_)
+            | Self::NoCut
+            | Self::Export(ExportError::Removed(_))
             | Self::ForeignSlot { .. }
             | Self::TablesRefused(_)
             | Self::TablesFailed(_) => Severity::Operator,

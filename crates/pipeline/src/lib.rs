@@ -6,23 +6,28 @@ mod commands;
 mod copy;
 mod entry;
 mod error;
+mod filter;
 mod mapping;
 mod schema_change;
 mod selection;
 mod service;
 mod session;
 mod settings;
+mod shape;
 mod spool;
 
 pub use commands::{
-    Maintained, StatusReport, TableComparison, TableState, TableStatus, VerifyReport,
+    Bound, ChangesQuery, CutReport, Maintained, Moment, StatusReport, TableComparison, TableState,
+    TableStatus, VerifyReport,
 };
 pub use error::{Error, Gap};
 pub use service::Pipeline;
 pub use settings::{OnGap, Settings};
+pub use shape::MaskKey;
+pub use waldelta_state::ColumnRange;
 pub use waldelta_storage::LakeSettings;
 pub use waldelta_wal_reader::{Address, CopyLimits};
-pub use waldelta_writer::{Difference, DifferenceKind};
+pub use waldelta_writer::{Difference, DifferenceKind, ExportFormat};
 
 fn now_millis() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64

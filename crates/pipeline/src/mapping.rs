@@ -1,74 +1,11 @@
-//! From a source table's columns to a target's.
-
-use std::collections::BTreeMap;
+//! From a relation's tuples to its table's columns.
 
 use foldhash::HashSet;
-use waldelta_model::{
-    Cell, Column, ColumnDef, ColumnType, Oid, RowKey, TableDef, TableSchema, TypeOverride,
-    column_names,
-};
+use waldelta_model::{Cell, ColumnDef, RowKey};
 use waldelta_wal_reader::Table;
 use waldelta_wal_reader::pgoutput::Relation;
 
 use crate::schema_change::same_text;
-
-const NUMERIC: Oid = 1700;
-
-fn with_scalar(column_type: &ColumnType, scalar: ColumnType) -> ColumnType {
-    match column_type {
-        ColumnType::Array { element, delimiter } => ColumnType::Array {
-            element: with_scalar(element, scalar).into(),
-            delimiter: *delimiter,
-        },
-        _ => scalar,
-    }
-}
-
-fn overridden(
-    column: &ColumnDef,
-    wanted: TypeOverride,
-    is_key: bool,
-) -> Result<ColumnType, String> {
-    use ColumnType::{Integer, Long, Short, Timestamp, TimestampNtz};
-    let natural = column.column_type.scalar();
-    let is_integer = matches!(natural, Short | Integer | Long);
-    let is_number = is_integer || column.scalar_oid == NUMERIC;
-    let refused = |why: &str| {
-        Err(format!("`types` cannot make column {:?} {}: {why}", column.name, String::from(wanted)))
-    };
-    let scalar = match wanted {
-        TypeOverride::String => return Ok(ColumnType::String),
-        TypeOverride::Timestamp if matches!(natural, Timestamp | TimestampNtz) => Timestamp,
-        TypeOverride::Timestamp => return refused("it is not a timestamp"),
-        _ if !is_number => return refused("it is neither an integer nor a numeric"),
-        TypeOverride::Decimal { precision, scale } => ColumnType::Decimal { precision, scale },
-        TypeOverride::Long if is_integer || !is_key => Long,
-        TypeOverride::Double if !is_key => ColumnType::Double,
-        TypeOverride::Long | TypeOverride::Double => {
-            return refused("it is part of the key, which must stay exact");
-        }
-    };
-    Ok(with_scalar(&column.column_type, scalar))
-}
-
-/// Overrides for columns that the table lacks are passed over.
-pub(crate) fn table_schema(
-    table: &TableDef,
-    types: &BTreeMap<String, TypeOverride>,
-) -> Result<TableSchema, String> {
-    let names = column_names(table.columns.iter().map(|column| column.name.as_str()));
-    let column = |(position, (source, name)): (usize, (&ColumnDef, String))| {
-        let is_key = matches!(&table.key, RowKey::Unique(key) if key.contains(&position));
-        let column_type = match types.get(&source.name) {
-            Some(&wanted) => overridden(source, wanted, is_key)?,
-            None => source.column_type.clone(),
-        };
-        Ok(Column { name, source_name: source.name.clone(), column_type })
-    };
-    let columns =
-        table.columns.iter().zip(names).enumerate().map(column).collect::<Result<_, String>>()?;
-    Ok(TableSchema { columns, key: table.key.clone() })
-}
 
 /// How one relation's tuples fit the table as the catalog last showed it.
 pub(crate) struct Layout {

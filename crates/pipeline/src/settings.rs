@@ -1,9 +1,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use waldelta_model::Selection;
+use waldelta_model::{Selection, TableDef, TableOptions};
 use waldelta_storage::LakeSettings;
 use waldelta_wal_reader::{Address, CopyLimits, Publications};
+
+use crate::shape::{MaskKey, Shape};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum OnGap {
@@ -31,9 +33,14 @@ pub struct Settings {
     pub copy: CopyLimits,
     pub max_spool: u64,
     pub selection: Selection,
+    pub mask_key: Option<MaskKey>,
 }
 
 impl Settings {
+    pub(crate) fn shape(&self, table: &TableDef, options: &TableOptions) -> Result<Shape, String> {
+        Shape::new(table, options, self.mask_key.as_ref())
+    }
+
     pub(crate) fn retention(&self) -> Duration {
         self.retention.unwrap_or(Duration::from_secs(7 * 86_400))
     }

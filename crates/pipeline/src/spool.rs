@@ -1,19 +1,24 @@
 //! A table's pgoutput messages, kept while the table is copied.
 //!
 //! The file has no name, so it goes with the process and nothing else can touch it. Losing it costs
-//! only the copy. Each record is the commit start of its transaction, a length, and the message.
+//! only the copy. Each record is the commit start of its transaction, a number, a length, and the message.
+//! Messages have the text of masked columns, so they are encrypted under a key that is only in memory.
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
+use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use foldhash::HashSet;
 use waldelta_model::{Lsn, Oid};
 
 #[derive(Default)]
 pub(crate) struct Spool {
     /// Created on first need.
-    file: Option<BufWriter<File>>,
+    file: Option<(BufWriter<File>, LessSafeKey)>,
+    /// Counts messages, those that were taken back too, so that no nonce is used twice.
+    appended: u64,
+    sealed: Vec<u8>,
     length: u64,
     /// The newest transaction's commit start, and where its records begin.
     newest: (Lsn, u64),
@@ -38,17 +43,26 @@ impl Spool {
             Some(file) => file,
             None => {
                 std::fs::create_dir_all(directory)?;
-                BufWriter::with_capacity(1 << 16, tempfile::tempfile_in(directory)?)
+                let mut secret = [0; 16];
+                let key = aws_lc_rs::rand::fill(&mut secret)
+                    .and_then(|()| UnboundKey::new(&AES_128_GCM, &secret));
+                let file = BufWriter::with_capacity(1 << 16, tempfile::tempfile_in(directory)?);
+                (file, LessSafeKey::new(key.map_err(io::Error::other)?))
             }
         };
-        let file = self.file.insert(file);
+        let (file, key) = self.file.insert(file);
         if self.newest.0 != commit_start {
             self.newest = (commit_start, self.length);
         }
-        file.write_all(&commit_start.0.to_le_bytes())?;
-        file.write_all(&(message.len() as u32).to_le_bytes())?;
-        file.write_all(message)?;
-        self.length += 12 + message.len() as u64;
+        self.appended += 1;
+        message.clone_into(&mut self.sealed);
+        let (lsn, number) = (commit_start.0.to_le_bytes(), self.appended.to_le_bytes());
+        key.seal_in_place_append_tag(nonce(number), Aad::from(lsn), &mut self.sealed)
+            .map_err(io::Error::other)?;
+        for part in [&lsn[..], &number, &(self.sealed.len() as u32).to_le_bytes(), &self.sealed] {
+            file.write_all(part)?;
+            self.length += part.len() as u64;
+        }
         Ok(())
     }
 
@@ -56,7 +70,7 @@ impl Spool {
     pub(crate) fn rewind_to(&mut self, position: Lsn) -> io::Result<()> {
         self.complete_to = self.complete_to.max(position);
         self.described.clear();
-        if let Some(file) =
+        if let Some((file, _)) =
             self.file.as_mut().filter(|_| !self.complete_to.includes_commit_at(self.newest.0))
         {
             self.length = file.seek(SeekFrom::Start(self.newest.1))?;
@@ -65,24 +79,36 @@ impl Spool {
     }
 
     pub(crate) fn into_reader(self) -> io::Result<SpoolReader> {
-        let Some(file) = self.file else { return Ok(SpoolReader(None)) };
+        let Some((file, key)) = self.file else { return Ok(SpoolReader(None)) };
         let mut file = file.into_inner()?;
         file.rewind()?;
-        Ok(SpoolReader(Some(BufReader::with_capacity(1 << 18, file).take(self.length))))
+        Ok(SpoolReader(Some((BufReader::with_capacity(1 << 18, file).take(self.length), key))))
     }
 }
 
-pub(crate) struct SpoolReader(Option<io::Take<BufReader<File>>>);
+pub(crate) struct SpoolReader(Option<(io::Take<BufReader<File>>, LessSafeKey)>);
+
+fn nonce(number: [u8; 8]) -> Nonce {
+    Nonce::assume_unique_for_key(std::array::from_fn(|byte| number.get(byte).copied().unwrap_or(0)))
+}
 
 impl SpoolReader {
     /// Puts the next message into `message`, and returns its transaction's commit start.
     pub(crate) fn next(&mut self, message: &mut Vec<u8>) -> io::Result<Option<Lsn>> {
-        let Some(file) = self.0.as_mut().filter(|file| file.limit() > 0) else { return Ok(None) };
-        let (mut commit_start, mut length) = ([0; 8], [0; 4]);
+        let Some((file, key)) = self.0.as_mut().filter(|(file, _)| file.limit() > 0) else {
+            return Ok(None);
+        };
+        let (mut commit_start, mut number, mut length) = ([0; 8], [0; 8], [0; 4]);
         file.read_exact(&mut commit_start)?;
+        file.read_exact(&mut number)?;
         file.read_exact(&mut length)?;
         message.resize(u32::from_le_bytes(length) as usize, 0);
         file.read_exact(message)?;
+        let opened = key
+            .open_in_place(nonce(number), Aad::from(commit_start), message)
+            .map_err(io::Error::other)?
+            .len();
+        message.truncate(opened);
         Ok(Some(Lsn(u64::from_le_bytes(commit_start))))
     }
 }

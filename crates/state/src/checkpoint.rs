@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use waldelta_model::{Lsn, Oid, Selection, TableDef, TableName, Target, TypeOverride};
+use waldelta_model::{Lsn, Oid, Selection, Shaping, TableDef, TableName, Target};
 use waldelta_wal_reader::SystemIdentity;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -60,7 +60,16 @@ pub struct TargetRecord {
     /// which it had left.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub kept_partitions: BTreeMap<Oid, Lsn>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hidden: Option<Hidden>,
     pub status: Status,
+}
+
+/// The columns that were masked or left out at the last look, by attribute number.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hidden {
+    pub table: Oid,
+    pub columns: BTreeMap<i16, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -85,8 +94,7 @@ pub enum Status {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Covered {
     pub definition: Arc<TableDef>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub types: BTreeMap<String, TypeOverride>,
+    pub shaping: Shaping,
     /// Of the recorded version. It can be past the checkpoint's LSN.
     pub position: Lsn,
     /// Of the recorded version. After a failover each table gets a commit on the new timeline, so

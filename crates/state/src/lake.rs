@@ -7,7 +7,6 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use uuid::Uuid;
 use waldelta_storage::{Entry, Folder, PutOutcome};
 
 use crate::store::Backend;
@@ -20,7 +19,7 @@ const UNFINISHED_FOR: Duration = Duration::from_secs(3600);
 
 pub(crate) struct InLake {
     checkpoints: Folder,
-    requests: Folder,
+    records: Folder,
 }
 
 fn file_name(revision: Revision) -> String {
@@ -38,7 +37,7 @@ fn revisions(listed: &[Entry]) -> Vec<Revision> {
 impl InLake {
     pub(crate) fn new(lake: &Folder, pipeline_name: &str) -> Self {
         let folder = lake.child("_waldelta").child(pipeline_name);
-        Self { checkpoints: folder.child("checkpoint"), requests: folder.child("requests") }
+        Self { checkpoints: folder.child("checkpoint"), records: folder }
     }
 }
 
@@ -92,21 +91,27 @@ impl Backend for InLake {
         Ok(())
     }
 
-    async fn requests(&self) -> Result<Vec<Vec<u8>>, StateError> {
-        let mut bodies = Vec::new();
-        for entry in
-            self.requests.list().await?.iter().filter(|entry| entry.name.ends_with(".json"))
-        {
-            bodies.extend(self.requests.get(&entry.name).await?.map(Vec::from));
-        }
-        Ok(bodies)
+    async fn list(&self, kind: &str) -> Result<Vec<String>, StateError> {
+        let listed = self.records.child(kind).list().await?;
+        let mut ids: Vec<_> = listed
+            .iter()
+            .filter_map(|entry| entry.name.strip_suffix(".json"))
+            .map(String::from)
+            .collect();
+        ids.sort();
+        Ok(ids)
     }
 
-    async fn put_request(&self, id: Uuid, body: String) -> Result<(), StateError> {
-        Ok(self.requests.put(&format!("{id}.json"), body.into()).await?)
+    async fn get(&self, kind: &str, id: &str) -> Result<Option<Vec<u8>>, StateError> {
+        Ok(self.records.get(&format!("{kind}/{id}.json")).await?.map(Vec::from))
     }
 
-    async fn delete_request(&self, id: Uuid) -> Result<(), StateError> {
-        Ok(self.requests.delete(&[format!("{id}.json")]).await?)
+    async fn put(&self, kind: &str, id: &str, body: String) -> Result<(), StateError> {
+        Ok(self.records.put(&format!("{kind}/{id}.json"), body.into()).await?)
+    }
+
+    async fn delete(&self, kind: &str, ids: &[String]) -> Result<(), StateError> {
+        let names: Vec<_> = ids.iter().map(|id| format!("{kind}/{id}.json")).collect();
+        Ok(self.records.delete(&names).await?)
     }
 }

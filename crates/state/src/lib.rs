@@ -4,10 +4,14 @@ mod checkpoint;
 mod envelope;
 mod lake;
 mod postgres;
+mod records;
 mod request;
 mod store;
 
-pub use checkpoint::{Checkpoint, Covered, Retry, Source, Status, TargetRecord, Transaction};
+pub use checkpoint::{
+    Checkpoint, Covered, Hidden, Retry, Source, Status, TargetRecord, Transaction,
+};
 pub use envelope::{open, seal};
-pub use request::{Answer, Ask, Request};
+pub use records::{Consumer, Cut, CutId};
+pub use request::{Answer, Ask, ColumnRange, Request};
 pub use store::{Revision, StateError, StateStore};

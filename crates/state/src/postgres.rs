@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use tokio::sync::Mutex;
-use uuid::Uuid;
 use waldelta_wal_reader::{Address, SourceError, Sql};
 
 use crate::store::Backend;
@@ -126,28 +125,34 @@ impl Backend for InPostgres {
         if changed.await?.is_empty() { Err(StateError::Superseded) } else { Ok(()) }
     }
 
-    async fn requests(&self) -> Result<Vec<Vec<u8>>, StateError> {
-        let query = "SELECT body FROM waldelta.requests WHERE name = $1";
-        let bodies =
-            self.with(
-                |sql| async move { or_nothing(sql.values::<String>(query, &[&self.name]).await) },
-            );
-        Ok(bodies.await?.into_iter().map(String::into_bytes).collect())
+    async fn list(&self, kind: &str) -> Result<Vec<String>, StateError> {
+        let query = "SELECT id FROM waldelta.records WHERE name = $1 AND kind = $2 ORDER BY id";
+        self.with(|sql| async move { or_nothing(sql.values(query, &[&self.name, &kind]).await) })
+            .await
     }
 
-    async fn put_request(&self, id: Uuid, body: String) -> Result<(), StateError> {
-        let statement = "INSERT INTO waldelta.requests VALUES ($1, $2, $3) ON CONFLICT (name, id) DO UPDATE SET body = $3";
+    async fn get(&self, kind: &str, id: &str) -> Result<Option<Vec<u8>>, StateError> {
+        let query = "SELECT body FROM waldelta.records WHERE name = $1 AND kind = $2 AND id = $3";
+        let bodies = self.with(|sql| async move {
+            or_nothing(sql.values(query, &[&self.name, &kind, &id]).await)
+        });
+        Ok(bodies.await?.pop().map(String::into_bytes))
+    }
+
+    async fn put(&self, kind: &str, id: &str, body: String) -> Result<(), StateError> {
+        let statement = "INSERT INTO waldelta.records VALUES ($1, $2, $3, $4) ON CONFLICT (name, kind, id) DO UPDATE SET body = $4";
         self.with(|sql| async move {
-            sql.query(statement, &[&self.name, &id.to_string(), &body]).await.map(drop)
+            sql.query(statement, &[&self.name, &kind, &id, &body]).await.map(drop)
         })
         .await
     }
 
-    async fn delete_request(&self, id: Uuid) -> Result<(), StateError> {
-        let statement = "DELETE FROM waldelta.requests WHERE name = $1 AND id = $2";
-        self.with(|sql| async move {
-            sql.query(statement, &[&self.name, &id.to_string()]).await.map(drop)
-        })
+    async fn delete(&self, kind: &str, ids: &[String]) -> Result<(), StateError> {
+        let statement =
+            "DELETE FROM waldelta.records WHERE name = $1 AND kind = $2 AND id = ANY ($3)";
+        self.with(
+            |sql| async move { sql.query(statement, &[&self.name, &kind, &ids]).await.map(drop) },
+        )
         .await
     }
 }

@@ -23,6 +23,11 @@ pub enum Ask {
     },
     /// As `Resync`, and also the operator's consent to go on after a gap.
     ResyncAll,
+    /// As `Resync`, for the rows in a range.
+    ResyncRange {
+        target: Target,
+        range: ColumnRange,
+    },
     Maintain {
         targets: Vec<Target>,
         purge: bool,
@@ -40,4 +45,13 @@ pub enum Answer {
     Pinned { versions: BTreeMap<Target, u64> },
     /// For each target, the files deleted or what went wrong.
     Maintained { results: BTreeMap<Target, Result<usize, String>> },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ColumnRange {
+    pub column: String,
+    /// Inclusive.
+    pub from: Option<String>,
+    /// Exclusive.
+    pub to: Option<String>,
 }

@@ -1,11 +1,17 @@
 use async_trait::async_trait;
+use serde::de::DeserializeOwned;
 use uuid::Uuid;
+use waldelta_model::Target;
 use waldelta_storage::{Folder, StorageError};
 use waldelta_wal_reader::{Address, SourceError};
 
 use crate::lake::InLake;
 use crate::postgres::InPostgres;
-use crate::{Checkpoint, Request, envelope};
+use crate::{Checkpoint, Consumer, Cut, CutId, Request, envelope};
+
+const REQUESTS: &str = "requests";
+const CUTS: &str = "cuts";
+const CONSUMERS: &str = "consumers";
 
 /// Counts a checkpoint's changes. The first is 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,9 +43,11 @@ pub(crate) trait Backend: Send + Sync {
     async fn checkpoint(&self) -> Result<Option<(Revision, Vec<u8>, String)>, StateError>;
     /// Succeeds only if `next` directly follows the stored revision.
     async fn swap(&self, next: Revision, body: String) -> Result<(), StateError>;
-    async fn requests(&self) -> Result<Vec<Vec<u8>>, StateError>;
-    async fn put_request(&self, id: Uuid, body: String) -> Result<(), StateError>;
-    async fn delete_request(&self, id: Uuid) -> Result<(), StateError>;
+    /// The ids of one kind of record, in byte order.
+    async fn list(&self, kind: &str) -> Result<Vec<String>, StateError>;
+    async fn get(&self, kind: &str, id: &str) -> Result<Option<Vec<u8>>, StateError>;
+    async fn put(&self, kind: &str, id: &str, body: String) -> Result<(), StateError>;
+    async fn delete(&self, kind: &str, ids: &[String]) -> Result<(), StateError>;
 }
 
 pub struct StateStore(Box<dyn Backend>);
@@ -75,24 +83,81 @@ impl StateStore {
         self.0.swap(next, body).await.map(|()| (next, size))
     }
 
-    /// Oldest first. One that cannot be read is passed over, so that it stops no replication.
+    async fn record<T: DeserializeOwned>(
+        &self,
+        kind: &str,
+        id: &str,
+    ) -> Result<Option<T>, StateError> {
+        let body = self.0.get(kind, id).await?;
+        body.map(|body| envelope::open(&body, &format!("the record {kind}/{id}"))).transpose()
+    }
+
+    /// One that cannot be read is passed over, so that it stops nothing else.
+    async fn records<T: DeserializeOwned>(&self, kind: &str) -> Result<Vec<T>, StateError> {
+        let mut all = Vec::new();
+        for id in self.0.list(kind).await? {
+            match self.record(kind, &id).await {
+                Err(error @ (StateError::Damaged { .. } | StateError::Newer { .. })) => {
+                    tracing::warn!("ignoring a record: {error}")
+                }
+                found => all.extend(found?),
+            }
+        }
+        Ok(all)
+    }
+
+    /// Oldest first.
     pub async fn requests(&self) -> Result<Vec<Request>, StateError> {
-        let readable = |body: Vec<u8>| {
-            let opened = envelope::open::<Request>(&body, "a request");
-            opened.inspect_err(|error| tracing::warn!("ignoring a request: {error}")).ok()
-        };
-        let mut requests: Vec<_> =
-            self.0.requests().await?.into_iter().filter_map(readable).collect();
+        let mut requests: Vec<Request> = self.records(REQUESTS).await?;
         requests.sort_by_key(|request| request.made_at);
         Ok(requests)
     }
 
     pub async fn put_request(&self, request: &Request) -> Result<(), StateError> {
-        self.0.put_request(request.id, envelope::seal(request)).await
+        self.0.put(REQUESTS, &request.id.to_string(), envelope::seal(request)).await
     }
 
     pub async fn delete_request(&self, id: Uuid) -> Result<(), StateError> {
-        self.0.delete_request(id).await
+        self.0.delete(REQUESTS, &[id.to_string()]).await
+    }
+
+    /// Oldest first.
+    pub async fn cuts(&self) -> Result<Vec<CutId>, StateError> {
+        Ok(self.0.list(CUTS).await?.iter().filter_map(|name| CutId::from_name(name)).collect())
+    }
+
+    pub async fn cut(&self, id: CutId) -> Result<Option<Cut>, StateError> {
+        self.record(CUTS, &id.name()).await
+    }
+
+    pub async fn put_cut(&self, cut: &Cut) -> Result<(), StateError> {
+        self.0.put(CUTS, &cut.id.name(), envelope::seal(cut)).await
+    }
+
+    pub async fn delete_cuts(&self, ids: &[CutId]) -> Result<(), StateError> {
+        self.0.delete(CUTS, &ids.iter().map(CutId::name).collect::<Vec<_>>()).await
+    }
+
+    pub async fn consumers(&self) -> Result<Vec<Consumer>, StateError> {
+        self.records(CONSUMERS).await
+    }
+
+    pub async fn consumer(
+        &self,
+        target: &Target,
+        name: &str,
+    ) -> Result<Option<Consumer>, StateError> {
+        self.record(CONSUMERS, &Consumer::id(target, name)).await
+    }
+
+    pub async fn put_consumer(&self, consumer: &Consumer) -> Result<(), StateError> {
+        self.0
+            .put(
+                CONSUMERS,
+                &Consumer::id(&consumer.target, &consumer.name),
+                envelope::seal(consumer),
+            )
+            .await
     }
 }
 
@@ -106,7 +171,7 @@ mod conformance {
         let name = Uuid::new_v4().simple().to_string();
         let (one, two, other) = (open(&name).0, open(&name).0, open(&format!("{name}x")).0);
         assert!(one.checkpoint().await.unwrap().is_none());
-        assert!(one.requests().await.unwrap().is_empty());
+        assert!(one.list(REQUESTS).await.unwrap().is_empty());
         let (first, second) = tokio::join!(one.prepare(), two.prepare());
         first.and(second).unwrap();
 
@@ -132,18 +197,22 @@ mod conformance {
             assert_eq!(two.checkpoint().await.unwrap().unwrap().0, Revision(39));
         }
 
-        let id = Uuid::new_v4();
-        one.put_request(id, "asked".into()).await.unwrap();
-        two.put_request(id, "answered".into()).await.unwrap();
-        assert_eq!(one.requests().await.unwrap(), [b"answered"]);
+        for (id, body) in [("b", "asked"), ("a+B", "other"), ("b", "answered")] {
+            one.put(REQUESTS, id, body.into()).await.unwrap();
+        }
+        assert_eq!(two.list(REQUESTS).await.unwrap(), ["a+B", "b"]);
+        assert_eq!(two.get(REQUESTS, "b").await.unwrap().unwrap(), b"answered");
+        assert!(
+            two.list(CUTS).await.unwrap().is_empty() && two.get(CUTS, "b").await.unwrap().is_none()
+        );
         assert!(
             other.checkpoint().await.unwrap().is_none()
-                && other.requests().await.unwrap().is_empty()
+                && other.list(REQUESTS).await.unwrap().is_empty()
         );
         for _ in 0..2 {
-            two.delete_request(id).await.unwrap();
+            two.delete(REQUESTS, &["b".into()]).await.unwrap();
         }
-        assert!(one.requests().await.unwrap().is_empty());
+        assert_eq!(one.list(REQUESTS).await.unwrap(), ["a+B"]);
     }
 
     #[tokio::test]

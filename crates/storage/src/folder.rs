@@ -6,7 +6,8 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use object_store::path::Path;
+use object_store::client::{HttpError, HttpErrorKind};
+use object_store::path::{Path, PathPart};
 use object_store::prefix::PrefixStore;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 use url::Url;
@@ -44,7 +45,7 @@ pub struct Entry {
 impl Entry {
     /// Whether this is a write in progress, or one that a crash cut short.
     pub fn is_unfinished(&self) -> bool {
-        self.name.starts_with(local::UNFINISHED)
+        self.name.rsplit('/').next().is_some_and(|name| name.starts_with(local::UNFINISHED))
     }
 }
 
@@ -55,6 +56,25 @@ pub enum PutOutcome {
     FoundWritten,
     /// Somebody else's bytes have the name.
     Taken,
+}
+
+/// The client does not repeat a conditional put or a bulk delete whose connection broke. Ours can be
+/// repeated, and some stores close a pooled connection after each refusal.
+async fn again_if_cut_off<T, F>(request: impl Fn() -> F) -> object_store::Result<T>
+where
+    F: Future<Output = object_store::Result<T>>,
+{
+    let was_cut_off = |error: &object_store::Error| {
+        let causes =
+            std::iter::successors(std::error::Error::source(error), |cause| cause.source());
+        let mut transport = causes.filter_map(|cause| cause.downcast_ref::<HttpError>());
+        transport
+            .any(|cause| !matches!(cause.kind(), HttpErrorKind::Connect | HttpErrorKind::Timeout))
+    };
+    match request().await {
+        Err(error) if was_cut_off(&error) => request().await,
+        result => result,
+    }
 }
 
 impl Folder {
@@ -126,7 +146,10 @@ impl Folder {
 
     fn path(&self, relative: &str) -> Path {
         let parts = relative.split('/').filter(|part| !part.is_empty());
-        parts.fold(self.prefix.clone(), |path, part| path.join(part))
+        // Names are taken as the store spells them: another engine's can have a `%` in them.
+        parts.fold(self.prefix.clone(), |path, part| {
+            path.join(PathPart::parse(part).unwrap_or_else(|_| part.into()))
+        })
     }
 
     fn locate(&self, relative: &str) -> String {
@@ -175,10 +198,7 @@ impl Folder {
         name: &str,
         bytes: Bytes,
     ) -> Result<PutOutcome, StorageError> {
-        let (path, payload) = (self.path(name), bytes.clone().into());
-        let Err(error) = self.store.put_opts(&path, payload, PutMode::Create.into()).await else {
-            return Ok(PutOutcome::Written);
-        };
+        let Err(error) = self.create(name, &bytes).await else { return Ok(PutOutcome::Written) };
         // On disk no reply gets lost, and a file that is there after a failed fsync is not durable.
         if self.is_local && !matches!(error, object_store::Error::AlreadyExists { .. }) {
             return Err(self.failed(name)(error));
@@ -188,6 +208,12 @@ impl Folder {
             Some(_) => Ok(PutOutcome::Taken),
             None => Err(self.failed(name)(error)),
         }
+    }
+
+    async fn create(&self, name: &str, bytes: &Bytes) -> object_store::Result<()> {
+        let path = self.path(name);
+        let put = || self.store.put_opts(&path, bytes.clone().into(), PutMode::Create.into());
+        again_if_cut_off(put).await.map(drop)
     }
 
     /// Starts a file of unknown length. Call it, and use the result, on a blocking thread.
@@ -217,15 +243,18 @@ impl Folder {
 
     /// A file that is gone already is no error.
     pub async fn delete(&self, names: &[String]) -> Result<(), StorageError> {
-        let paths: Vec<_> = names.iter().map(|name| Ok(self.path(name))).collect();
-        let mut results = self.store.delete_stream(stream::iter(paths).boxed());
-        while let Some(result) = results.next().await {
-            match result {
-                Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
-                Err(error) => return Err(self.failed("")(error)),
+        let delete = || async {
+            let paths: Vec<_> = names.iter().map(|name| Ok(self.path(name))).collect();
+            let mut results = self.store.delete_stream(stream::iter(paths).boxed());
+            while let Some(result) = results.next().await {
+                match result {
+                    Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
+                    Err(error) => return Err(error),
+                }
             }
-        }
-        Ok(())
+            Ok(())
+        };
+        again_if_cut_off(delete).await.map_err(self.failed(""))
     }
 
     /// Call before relying on a file that another process wrote here: on disk, it may have been
@@ -241,10 +270,10 @@ impl Folder {
     pub async fn probe(&self) -> Result<(), StorageError> {
         use object_store::Error::{AlreadyExists, Generic, NotImplemented};
         let name = format!("{}probe-{}", local::UNFINISHED, uuid::Uuid::new_v4());
-        let (path, location) = (self.path(&name), self.location.clone());
-        let create = || self.store.put_opts(&path, "probe".into(), PutMode::Create.into());
+        let (content, location) = (Bytes::from("probe"), self.location.clone());
+        let create = || self.create(&name, &content);
         match create().await {
-            Ok(_) | Err(AlreadyExists { .. }) => {}
+            Ok(()) | Err(AlreadyExists { .. }) => {}
             Err(NotImplemented { .. }) => return Err(StorageError::NoConditionalPut { location }),
             Err(error @ Generic { .. }) if !self.is_local => return Err(self.failed("")(error)),
             Err(error) => {
@@ -255,7 +284,7 @@ impl Folder {
         self.delete(std::slice::from_ref(&name)).await?;
         match second {
             Err(AlreadyExists { .. }) => Ok(()),
-            Ok(_) => Err(StorageError::NoConditionalPut { location }),
+            Ok(()) => Err(StorageError::NoConditionalPut { location }),
             Err(error) => Err(self.failed("")(error)),
         }
     }

@@ -177,6 +177,11 @@ pub fn decode(message: &[u8]) -> Result<Message<'_>, SourceError> {
 }
 
 impl<'a> Change<'a> {
+    /// Whether the old tuple has all columns, rather than the key's alone.
+    pub fn has_whole_old_row(&self) -> bool {
+        self.tuples.first() == Some(&b'O')
+    }
+
     /// Parses the tuples, each of which must have `width` cells. One that was not sent is left empty.
     pub fn read(
         &self,

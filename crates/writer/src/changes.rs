@@ -2,8 +2,8 @@ use std::sync::Arc;
 
 use waldelta_model::{Cell, TableSchema};
 
-use crate::RowBuilder;
 use crate::fold::Operation;
+use crate::{RowBuilder, Slice};
 
 /// What keying, folding and probing take for each change, on top of its values.
 const BYTES_PER_CHANGE: usize = 96;
@@ -18,6 +18,12 @@ pub struct Changes {
     pub(crate) operations: Vec<Operation>,
     pub(crate) new_rows: RowBuilder,
     pub(crate) old_keys: RowBuilder,
+    /// For the change feed: the whole of each old row, as long as the source has sent them all.
+    pub(crate) old_rows: Option<RowBuilder>,
+    /// Whether a row that is updated or deleted may be absent, as under a filter.
+    pub(crate) lenient: bool,
+    /// Swapped in before these changes apply.
+    pub(crate) slice: Option<Slice>,
     /// Row and column of each cell in `new_rows` that its row's previous version must fill.
     pub(crate) unchanged: Vec<(u32, u32)>,
     /// Whether a cell that nothing can fill was unchanged.
@@ -38,10 +44,33 @@ impl Changes {
             operations: Vec::new(),
             new_rows: RowBuilder::new(&schema.columns),
             old_keys: RowBuilder::new(&key),
+            old_rows: schema.layout.change_feed.then(|| RowBuilder::new(&schema.columns)),
+            lenient: false,
+            slice: None,
             unchanged: Vec::new(),
             incomplete: false,
             schema,
         }
+    }
+
+    /// Changes that start by putting `slice` in place of the rows in its range.
+    pub fn replacing(schema: Arc<TableSchema>, slice: Slice) -> Self {
+        Self { slice: Some(slice), ..Self::new(schema) }
+    }
+
+    /// Lets rows that are updated or deleted be absent from the table.
+    pub fn tolerate_absent_rows(&mut self) {
+        self.lenient = true;
+    }
+
+    /// Call if the next old row has only its key.
+    pub fn forgo_old_rows(&mut self) {
+        self.old_rows = None;
+    }
+
+    /// A change could not be applied for lack of an unchanged value. Staging will fail.
+    pub fn mark_incomplete(&mut self) {
+        self.incomplete = true;
     }
 
     pub fn insert(&mut self, new: &[Cell<'_>]) {
@@ -78,6 +107,7 @@ impl Changes {
     }
 
     fn push_old_key(&mut self, old: &[Cell<'_>]) {
+        self.old_rows.iter_mut().for_each(|rows| rows.push(|column| at(old, column)));
         self.old_keys.push(|position| {
             let cell = at(old, self.key_columns[position]);
             self.incomplete |= cell == Cell::Unchanged;
@@ -87,6 +117,9 @@ impl Changes {
 
     /// An estimate of the memory that holding and writing these changes takes.
     pub fn bytes(&self) -> usize {
-        self.new_rows.bytes() + self.old_keys.bytes() + self.operations.len() * BYTES_PER_CHANGE
+        self.old_rows.as_ref().map_or(0, RowBuilder::bytes)
+            + self.new_rows.bytes()
+            + self.old_keys.bytes()
+            + self.operations.len() * BYTES_PER_CHANGE
     }
 }

@@ -1,7 +1,8 @@
 //! Size-tiered compaction, beside a writer that goes on committing.
 //!
-//! The outputs hold the inputs' live rows in order. So a row that is deleted while the compaction
-//! runs has a new address that follows from counting, and is deleted there too.
+//! The outputs hold the inputs' live rows in order, or in an order that is noted. So a row that is
+//! deleted while the compaction runs has a new address that follows from counting, and is deleted
+//! there too.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -9,10 +10,10 @@ use std::sync::Arc;
 use roaring::RoaringBitmap;
 use waldelta_model::TableSchema;
 
-use crate::data_file::{FILE_BYTES, FILE_ROWS};
+use crate::data_file::{FILE_BYTES, FILE_ROWS, FileKind};
 use crate::files::Files;
 use crate::log::Add;
-use crate::{Destination, FileWriter, StagedFile, WriterError, scan};
+use crate::{Destination, FileWriter, StagedFile, WriterError, cluster, scan};
 
 /// Files in a tier before it is merged, and the ratio of one tier's sizes to the next's.
 const FAN_IN: usize = 8;
@@ -37,6 +38,7 @@ struct Size {
     bytes: u64,
     rows: u64,
     live_rows: u64,
+    kind: FileKind,
 }
 
 impl Size {
@@ -46,21 +48,28 @@ impl Size {
 
     /// None for a file that is large enough.
     fn tier(self) -> Option<u32> {
-        let small =
-            self.live_rows < FILE_ROWS as u64 / 2 && self.live_bytes() < FILE_BYTES as u64 / 2;
+        let small = self.kind != FileKind::FullySorted
+            && self.live_rows < FILE_ROWS as u64 / 2
+            && self.live_bytes() < FILE_BYTES as u64 / 2;
         let above_first = (self.live_bytes() / FIRST_TIER_BYTES).checked_ilog(FAN_IN as u64);
         small.then(|| above_first.map_or(0, |tiers| tiers + 1))
     }
 }
 
-/// Positions of the files to rewrite.
-fn choose(files: &[Size], effort: Effort) -> Vec<usize> {
+/// Positions of the files to rewrite, among those of one partition. With `cluster_by`, a routine
+/// compaction sorts once `sort_at` bytes are unsorted.
+fn choose(files: &[Size], effort: Effort, sort_at: Option<u64>) -> Vec<usize> {
+    let unsorted =
+        files.iter().filter(|file| file.kind == FileKind::Plain).map(|file| file.live_bytes());
+    let sorts =
+        sort_at.is_some_and(|bytes| effort != Effort::Routine || unsorted.sum::<u64>() >= bytes);
     let mut tiers: BTreeMap<Option<u32>, usize> = BTreeMap::new();
     files.iter().for_each(|file| *tiers.entry(file.tier()).or_default() += 1);
     let small = files.len() - tiers.get(&None).unwrap_or(&0);
     let wanted = |file: Size| {
         let mostly_deleted = file.live_rows * 2 < file.rows;
         match effort {
+            _ if sorts && file.kind == FileKind::Plain => true,
             Effort::Routine => {
                 mostly_deleted && (file.bytes >= FIRST_TIER_BYTES || file.rows >= FEW_ROWS)
                     || file.tier().is_some() && tiers[&file.tier()] >= FAN_IN
@@ -71,105 +80,180 @@ fn choose(files: &[Size], effort: Effort) -> Vec<usize> {
             }
         }
     };
-    let mut room = if effort == Effort::Routine { ROUTINE_BYTES } else { u64::MAX };
-    let fits = |&position: &usize| {
-        let had_room = room > 0;
-        room = room.saturating_sub(files[position].live_bytes());
-        had_room
-    };
-    (0..files.len()).filter(|&position| wanted(files[position])).take_while(fits).collect()
+    (0..files.len()).filter(|&position| wanted(files[position])).collect()
 }
 
-struct Input {
-    add: Add,
-    rows: u32,
+pub(crate) struct Input {
+    pub(crate) add: Add,
+    pub(crate) rows: u32,
     /// When the compaction was planned.
-    deleted: RoaringBitmap,
+    pub(crate) deleted: RoaringBitmap,
+}
+
+impl Input {
+    pub(crate) fn live(&self) -> RoaringBitmap {
+        let mut all = RoaringBitmap::new();
+        all.insert_range(0..self.rows);
+        all - &self.deleted
+    }
 }
 
 pub struct Compaction {
     destination: Destination,
     schema: Arc<TableSchema>,
-    inputs: Vec<Input>,
+    /// Files that are merged together. They share a partition.
+    groups: Vec<Vec<Input>>,
 }
 
-pub struct Compacted {
+struct Merged {
     inputs: Vec<Input>,
     outputs: Vec<StagedFile>,
+    /// After sorting: where among the outputs' rows each of the inputs' live rows went.
+    places: Option<Vec<u32>>,
 }
 
+pub struct Compacted(Vec<Merged>);
+
 impl Compaction {
-    pub(crate) fn choose(files: &Files, effort: Effort) -> Vec<usize> {
-        let sizes = files.live.iter().map(|file| Size {
-            bytes: file.add.size,
-            rows: file.rows.into(),
-            live_rows: file.live_rows(),
-        });
-        choose(&sizes.collect::<Vec<_>>(), effort)
+    /// Groups of positions in `files`.
+    pub(crate) fn choose(
+        destination: &Destination,
+        schema: &TableSchema,
+        files: &Files,
+        effort: Effort,
+    ) -> Vec<Vec<usize>> {
+        let size = |&position: &usize| {
+            let file = &files.live[position];
+            Size {
+                bytes: file.add.size,
+                rows: file.rows.into(),
+                live_rows: file.live_rows(),
+                kind: FileKind::of(&file.add),
+            }
+        };
+        let mut partitions: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+        for (position, file) in files.live.iter().enumerate() {
+            partitions.entry(&file.add.partition_values).or_default().push(position);
+        }
+        let sorts = !schema.layout.cluster_by.is_empty();
+        let sort_at = sorts.then_some(destination.owner.row_group_bytes as u64 / 2);
+        let mut room = if effort == Effort::Routine { ROUTINE_BYTES } else { u64::MAX };
+        let mut groups: Vec<Vec<usize>> = Vec::new();
+        for positions in partitions.values() {
+            let (sizes, mut group_rows) = (Vec::from_iter(positions.iter().map(size)), None);
+            for chosen in choose(&sizes, effort, sort_at) {
+                if room == 0 {
+                    return groups;
+                }
+                room = room.saturating_sub(sizes[chosen].live_bytes());
+                if group_rows.is_none_or(|rows| sorts && rows >= cluster::SORTED_TOGETHER) {
+                    groups.push(Vec::new());
+                    group_rows = None;
+                }
+                *group_rows.get_or_insert(0) += sizes[chosen].live_rows;
+                groups.last_mut().into_iter().for_each(|group| group.push(positions[chosen]));
+            }
+        }
+        groups
     }
 
     pub(crate) fn new(
         destination: &Destination,
         schema: Arc<TableSchema>,
         files: &Files,
-        chosen: &[usize],
+        chosen: &[Vec<usize>],
     ) -> Self {
-        let inputs = chosen.iter().map(|&position| &files.live[position]);
-        let inputs =
-            inputs.map(|f| Input { add: f.add.clone(), rows: f.rows, deleted: f.deleted.clone() });
-        Self { destination: destination.clone(), schema, inputs: inputs.collect() }
+        let input = |&position: &usize| {
+            let file = &files.live[position];
+            Input { add: file.add.clone(), rows: file.rows, deleted: file.deleted.clone() }
+        };
+        let groups = chosen.iter().map(|group| group.iter().map(input).collect()).collect();
+        Self { destination: destination.clone(), schema, groups }
     }
 
     /// Writes the new files. It gives up with [`WriterError::Abandoned`] once `cancelled` says so.
-    pub fn run(self, cancelled: impl Fn() -> bool) -> Result<Compacted, WriterError> {
-        let mut output = FileWriter::new(&self.destination, &self.schema);
-        for Input { add, rows, deleted } in &self.inputs {
-            let mut seen = deleted.len();
-            scan::read_live_rows(&self.destination, add, deleted, &self.schema.columns, |live| {
-                seen += live.len() as u64;
-                if cancelled() { Err(WriterError::Abandoned) } else { output.write(&live) }
-            })?;
-            if seen != u64::from(*rows) {
-                return Err(WriterError::damaged(format!(
-                    "{} has other rows than the log says",
-                    add.path
-                )));
+    pub fn run(mut self, cancelled: impl Fn() -> bool) -> Result<Compacted, WriterError> {
+        let go_on = || if cancelled() { Err(WriterError::Abandoned) } else { Ok(()) };
+        let groups = std::mem::take(&mut self.groups).into_iter();
+        groups.map(|inputs| self.merge(inputs, &go_on)).collect::<Result<_, _>>().map(Compacted)
+    }
+
+    fn merge(
+        &self,
+        inputs: Vec<Input>,
+        go_on: &impl Fn() -> Result<(), WriterError>,
+    ) -> Result<Merged, WriterError> {
+        let (destination, schema) = (&self.destination, &*self.schema);
+        let miscount = |add: &Add| {
+            WriterError::damaged(format!("{} has other rows than the log says", add.path))
+        };
+        let (outputs, places) = if schema.layout.cluster_by.is_empty() {
+            let mut output = FileWriter::new(destination, schema);
+            for Input { add, rows, deleted } in &inputs {
+                let mut seen = deleted.len();
+                scan::read_live_rows(destination, add, deleted, &schema.columns, |live| {
+                    seen += live.len() as u64;
+                    go_on().and_then(|()| output.write(&live))
+                })?;
+                if seen != u64::from(*rows) {
+                    return Err(miscount(add));
+                }
             }
+            (output.finish()?, None)
+        } else {
+            cluster::sort(destination, schema, &inputs, go_on)
+                .map(|(outputs, places)| (outputs, Some(places)))?
+        };
+        // Counting finds rows only if they all stayed in one partition.
+        if let Some(stray) =
+            outputs.iter().find(|file| file.add.partition_values != outputs[0].add.partition_values)
+        {
+            return Err(miscount(&stray.add));
         }
-        Ok(Compacted { inputs: self.inputs, outputs: output.finish()? })
+        Ok(Merged { inputs, outputs, places })
+    }
+}
+
+impl Merged {
+    /// The outputs' rows that have been deleted since the plan. None if no input is left to replace.
+    fn deleted_since(&self, now: &HashMap<&str, &RoaringBitmap>) -> Option<Vec<RoaringBitmap>> {
+        self.inputs.iter().find(|input| now.contains_key(input.add.path.as_str()))?;
+        let start = |next: &mut u64, file: &StagedFile| {
+            Some(std::mem::replace(next, *next + u64::from(file.rows)))
+        };
+        let starts: Vec<u64> = self.outputs.iter().scan(0, start).collect();
+        let (mut vectors, mut input_start) = (vec![RoaringBitmap::new(); self.outputs.len()], 0u64);
+        for input in &self.inputs {
+            let deleted = now
+                .get(input.add.path.as_str())
+                .map_or_else(|| input.live(), |&now| now - &input.deleted);
+            for row in deleted {
+                let counted = input_start + u64::from(row) - input.deleted.rank(row);
+                let place =
+                    self.places.as_ref().map_or(counted, |places| places[counted as usize].into());
+                let output = starts.partition_point(|&start| start <= place) - 1;
+                vectors[output].insert((place - starts[output]) as u32);
+            }
+            input_start += u64::from(input.rows) - input.deleted.len();
+        }
+        Some(vectors)
     }
 }
 
 impl Compacted {
     /// Returns the numbers of files that went and came, or None if no input is left to replace.
     pub(crate) fn swap_into(self, files: &mut Files) -> Option<(usize, usize)> {
-        let now: HashMap<&str, &RoaringBitmap> =
-            files.live.iter().map(|file| (file.add.path.as_str(), &file.deleted)).collect();
-        self.inputs.iter().find(|input| now.contains_key(input.add.path.as_str()))?;
-
-        let mut vectors = vec![RoaringBitmap::new(); self.outputs.len()];
-        let (mut output, mut output_start, mut input_start) = (0, 0u64, 0u64);
-        for input in &self.inputs {
-            let deleted_since = match now.get(input.add.path.as_str()) {
-                Some(&deleted) => deleted - &input.deleted,
-                None => (0..input.rows).collect::<RoaringBitmap>() - &input.deleted,
-            };
-            for row in deleted_since {
-                let place = input_start + u64::from(row) - input.deleted.rank(row);
-                while place >= output_start + u64::from(self.outputs[output].rows) {
-                    output_start += u64::from(self.outputs[output].rows);
-                    output += 1;
-                }
-                vectors[output].insert((place - output_start) as u32);
-            }
-            input_start += u64::from(input.rows) - input.deleted.len();
+        let now = files.live.iter().map(|file| (file.add.path.as_str(), &file.deleted)).collect();
+        let (mut replaced, mut added) = (HashSet::new(), Vec::new());
+        for merged in self.0 {
+            let Some(vectors) = merged.deleted_since(&now) else { continue };
+            replaced.extend(merged.inputs.into_iter().map(|input| input.add.path));
+            added.extend(merged.outputs.into_iter().zip(vectors));
         }
-
-        let counts = (self.inputs.len(), self.outputs.len());
-        let replaced: HashSet<_> = self.inputs.iter().map(|input| &input.add.path).collect();
+        let counts = (replaced.len(), added.len());
         files.remove_where(|file| replaced.contains(&file.add.path));
-        self.outputs.into_iter().zip(vectors).for_each(|(file, deleted)| files.add(file, deleted));
-        Some(counts)
+        added.into_iter().for_each(|(file, deleted)| files.add(file, deleted));
+        (counts.0 > 0).then_some(counts)
     }
 }
 
@@ -179,7 +263,12 @@ mod tests {
 
     #[test]
     fn each_effort_chooses_its_files() {
-        let file = |kib: u64, rows, live_rows| Size { bytes: kib << 10, rows, live_rows };
+        let file = |kib: u64, rows, live_rows| Size {
+            bytes: kib << 10,
+            rows,
+            live_rows,
+            kind: FileKind::Plain,
+        };
         let (tiny, medium) = (file(2, 10, 10), file(4000, 50_000, 50_000));
         let (full, dented) = (file(90_000, 1 << 20, 1 << 20), file(90_000, 1 << 20, 1_000_000));
         let hollow = file(90_000, 1 << 20, 400_000);
@@ -193,7 +282,7 @@ mod tests {
             (vec![full, dented], Effort::Purge, vec![1]),
         ];
         for (files, effort, expected) in cases {
-            assert_eq!(choose(&files, effort), expected, "{effort:?}");
+            assert_eq!(choose(&files, effort, None), expected, "{effort:?}");
         }
     }
 }

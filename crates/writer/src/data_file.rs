@@ -1,5 +1,6 @@
 //! Writes rows as Parquet files, each with its run of the key index.
 
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use deltalake::arrow::datatypes::{DataType, Schema, SchemaRef};
@@ -9,18 +10,21 @@ use deltalake::parquet::basic::{Compression, ZstdLevel};
 use deltalake::parquet::file::properties::{EnabledStatistics, WriterProperties};
 use deltalake::parquet::schema::types::ColumnPath;
 use uuid::Uuid;
-use waldelta_model::{RowKey, TableSchema};
+use waldelta_model::{Partitioning, RowKey, TableSchema};
 use waldelta_storage::Upload;
 
 use crate::destination::Reservation;
 use crate::index::Run;
 use crate::key::{Key, KeyDeriver};
-use crate::log::{Add, millis};
-use crate::{Destination, Rows, WriterError, statistics};
+use crate::log::{Add, PartitionValues, millis};
+use crate::{Destination, Rows, WriterError, partition, statistics};
 
 /// Bounds the memory that sorting a file's keys takes, and the size of its deletion vector.
 pub(crate) const FILE_ROWS: usize = 1 << 20;
 pub(crate) const FILE_BYTES: usize = 128 << 20;
+pub(crate) const CHANGE_FOLDER: &str = "_change_data";
+/// Each holds a part of an upload and its keys.
+const OPEN_FILES: usize = 4;
 /// Rows go to the encoder in slices of about this size, so that wide rows make no huge pages.
 const SLICE_BYTES: usize = 1 << 20;
 
@@ -28,39 +32,79 @@ pub(crate) fn is_data_file_name(name: &str) -> bool {
     name.starts_with("wd-") && name.ends_with(".parquet")
 }
 
-/// A durable data file that no commit names yet.
+/// A durable file that no commit names yet.
 pub struct StagedFile {
     pub(crate) add: Add,
     pub(crate) rows: u32,
-    pub(crate) run: Run,
+    /// None for a file of the change feed.
+    pub(crate) run: Option<Run>,
     pub(crate) has_rescued: bool,
     pub(crate) reservation: Reservation,
 }
 
+/// What a file's name says of its rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FileKind {
+    Plain,
+    /// Sorted by `cluster_by`.
+    Sorted,
+    /// Sorted, and as large as sorted files get.
+    FullySorted,
+    Changes,
+}
+
+impl FileKind {
+    fn prefix(self) -> String {
+        match self {
+            Self::Plain => "wd-".into(),
+            Self::Sorted => "wd-sorted-".into(),
+            Self::FullySorted => "wd-full-".into(),
+            Self::Changes => format!("{CHANGE_FOLDER}/wd-"),
+        }
+    }
+
+    pub(crate) fn of(add: &Add) -> Self {
+        let named = [Self::Sorted, Self::FullySorted]
+            .into_iter()
+            .find(|kind| add.path.starts_with(&kind.prefix()));
+        named.unwrap_or(Self::Plain)
+    }
+}
+
 struct OpenFile {
+    partition: PartitionValues,
     parquet: ArrowWriter<Upload>,
     schema: SchemaRef,
+    /// The positions of the columns that the file has.
+    stored: Vec<usize>,
     has_rescued: bool,
+    rows: usize,
     keys: Vec<Key>,
     row_group_bytes: usize,
     reservation: Reservation,
 }
 
-/// Writes rows in order, starting a new file whenever one is full.
+/// Writes rows, starting a new file whenever one is full. Each partition's rows keep their order.
 pub struct FileWriter {
     destination: Destination,
+    kind: FileKind,
     keys: KeyDeriver,
-    unique_column: Option<usize>,
-    open: Option<OpenFile>,
+    unique_column: Option<String>,
+    partition_by: Vec<Partitioning>,
+    /// Rows that wait for more of their partition, so that files are not tiny, and their bytes.
+    waiting: BTreeMap<PartitionValues, (Vec<Rows>, usize)>,
+    waiting_bytes: usize,
+    /// Least recently used first.
+    open: Vec<OpenFile>,
     finished: Vec<StagedFile>,
 }
 
-fn properties(schema: &Schema, unique_column: Option<usize>) -> WriterProperties {
+fn properties(schema: &Schema, unique_column: Option<&String>) -> WriterProperties {
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::default()))
         .set_dictionary_page_size_limit(64 << 10)
         .set_data_page_size_limit(512 << 10);
-    for (position, field) in schema.fields().iter().enumerate() {
+    for field in schema.fields() {
         let (mut path, mut leaf) = (vec![field.name().clone()], field.data_type());
         while let DataType::List(element) = leaf {
             path.extend(["list".to_owned(), element.name().clone()]);
@@ -73,7 +117,7 @@ fn properties(schema: &Schema, unique_column: Option<usize>) -> WriterProperties
                 properties.set_column_statistics_enabled(path.clone(), EnabledStatistics::None);
         }
         let seldom_repeats = leaf.is_floating() || matches!(leaf, DataType::Timestamp(..));
-        if seldom_repeats || unique_column == Some(position) {
+        if seldom_repeats || unique_column == Some(field.name()) {
             properties = properties.set_column_dictionary_enabled(path, false);
         }
     }
@@ -82,83 +126,157 @@ fn properties(schema: &Schema, unique_column: Option<usize>) -> WriterProperties
 
 impl FileWriter {
     pub fn new(destination: &Destination, schema: &TableSchema) -> Self {
+        Self::of_kind(destination, schema, FileKind::Plain)
+    }
+
+    pub(crate) fn of_kind(destination: &Destination, schema: &TableSchema, kind: FileKind) -> Self {
         let unique_column = match &schema.key {
-            RowKey::Unique(columns) if columns.len() == 1 => Some(columns[0]),
+            RowKey::Unique(columns) if columns.len() == 1 => {
+                Some(schema.columns[columns[0]].name.clone())
+            }
             _ => None,
         };
-        let keys = KeyDeriver::new(schema, destination.owner.pipeline);
-        Self { destination: destination.clone(), keys, unique_column, open: None, finished: vec![] }
+        Self {
+            destination: destination.clone(),
+            kind,
+            keys: KeyDeriver::new(schema, destination.owner.pipeline),
+            unique_column,
+            partition_by: schema.layout.partition_by.clone(),
+            waiting: BTreeMap::new(),
+            waiting_bytes: 0,
+            open: Vec::new(),
+            finished: Vec::new(),
+        }
     }
 
     pub fn write(&mut self, rows: &Rows) -> Result<(), WriterError> {
+        if self.partition_by.is_empty() {
+            return self.write_to(&PartitionValues::new(), rows);
+        }
+        for (partition, rows) in partition::split(rows, &self.partition_by)? {
+            let (waiting, bytes) =
+                (self.waiting.entry(partition).or_default(), rows.0.get_array_memory_size());
+            waiting.0.push(rows);
+            waiting.1 += bytes;
+            self.waiting_bytes += bytes;
+        }
+        while self.waiting_bytes > self.destination.owner.row_group_bytes {
+            let largest = self.waiting.iter().max_by_key(|(_, (_, bytes))| *bytes);
+            let Some(partition) = largest.map(|(partition, _)| partition.clone()) else { break };
+            self.write_waiting(&partition)?;
+        }
+        Ok(())
+    }
+
+    fn write_waiting(&mut self, partition: &PartitionValues) -> Result<(), WriterError> {
+        let (all, bytes) = self.waiting.remove(partition).unwrap_or_default();
+        self.waiting_bytes -= bytes;
+        all.iter().try_for_each(|rows| self.write_to(partition, rows))
+    }
+
+    fn write_to(&mut self, partition: &PartitionValues, rows: &Rows) -> Result<(), WriterError> {
         let row_bytes = rows.bytes() / rows.len().max(1) + 1;
-        let slice_rows = (SLICE_BYTES / row_bytes).max(1);
-        let mut start = 0;
+        let (slice_rows, mut start) = ((SLICE_BYTES / row_bytes).max(1), 0);
         while start < rows.len() {
-            let room = FILE_ROWS - self.open.as_ref().map_or(0, |file| file.keys.len());
-            let slice = Rows(rows.0.slice(start, slice_rows.min(room).min(rows.len() - start)));
-            self.write_slice(&slice, slice.len() * row_bytes)?;
+            let mut file = self.file_for(partition, rows)?;
+            let slice = Rows(
+                rows.0.slice(start, slice_rows.min(FILE_ROWS - file.rows).min(rows.len() - start)),
+            );
             start += slice.len();
+            if self.kind != FileKind::Changes {
+                file.keys.extend(self.keys.of_rows(&slice)?);
+            }
+            file.parquet.write(&slice.0.project(&file.stored)?)?;
+            file.rows += slice.len();
+            file.row_group_bytes += slice.len() * row_bytes;
+            if file.row_group_bytes * (self.open.len() + 1)
+                >= self.destination.owner.row_group_bytes
+            {
+                file.parquet.flush()?;
+                file.row_group_bytes = 0;
+            }
+            if file.rows >= FILE_ROWS || file.parquet.bytes_written() >= FILE_BYTES {
+                self.close(file)?;
+            } else {
+                self.open.push(file);
+            }
         }
         Ok(())
     }
 
-    fn write_slice(&mut self, rows: &Rows, bytes: usize) -> Result<(), WriterError> {
-        // Some readers refuse a file with a column that the table lacks, so a file has `_rescued`
-        // only if it needs it.
-        if rows.has_rescued() && self.open.as_ref().is_some_and(|file| !file.has_rescued) {
-            self.close_file()?;
+    /// Takes the partition's file out of `open`, or starts one.
+    fn file_for(
+        &mut self,
+        partition: &PartitionValues,
+        rows: &Rows,
+    ) -> Result<OpenFile, WriterError> {
+        let (has_rescued, own) =
+            (rows.has_rescued(), self.open.iter().position(|file| file.partition == *partition));
+        if let Some(position) = own.or((self.open.len() >= OPEN_FILES).then_some(0)) {
+            let file = self.open.remove(position);
+            // Some readers refuse a file with a column that the table lacks, so a file has
+            // `_rescued` only if it needs it.
+            if own.is_some() && (file.has_rescued || !has_rescued) {
+                return Ok(file);
+            }
+            self.close(file)?;
         }
-        let file = match self.open.take() {
-            Some(file) => file,
-            None => self.start_file(rows)?,
+        let is_stored = |&column: &usize| {
+            self.partition_by.iter().all(|p| p.unit.is_some() || p.column != column)
         };
-        let file = self.open.insert(file);
-        file.keys.extend(self.keys.of_rows(rows)?);
-        file.parquet.write(&rows.0.project(&Vec::from_iter(0..file.schema.fields().len()))?)?;
-        file.row_group_bytes += bytes;
-        if file.row_group_bytes >= self.destination.owner.row_group_bytes {
-            file.parquet.flush()?;
-            file.row_group_bytes = 0;
-        }
-        if file.keys.len() >= FILE_ROWS || file.parquet.bytes_written() >= FILE_BYTES {
-            self.close_file()?;
-        }
-        Ok(())
-    }
-
-    fn start_file(&self, first: &Rows) -> Result<OpenFile, WriterError> {
-        let has_rescued = first.has_rescued();
-        let width = first.0.num_columns() - usize::from(!has_rescued);
-        let schema = SchemaRef::new(first.0.schema().project(&Vec::from_iter(0..width))?);
-        let reservation = self.destination.reserve(format!("wd-{}.parquet", Uuid::new_v4()));
+        let stored: Vec<_> =
+            (0..rows.0.num_columns() - usize::from(!has_rescued)).filter(is_stored).collect();
+        let schema = SchemaRef::new(rows.0.schema().project(&stored)?);
+        let reservation =
+            self.destination.reserve(format!("{}{}.parquet", self.kind.prefix(), Uuid::new_v4()));
         let options = ArrowWriterOptions::new()
-            .with_properties(properties(&schema, self.unique_column))
+            .with_properties(properties(&schema, self.unique_column.as_ref()))
             .with_skip_arrow_metadata(true);
         let upload = self.destination.folder.upload(&reservation.name);
-        let parquet = ArrowWriter::try_new_with_options(upload, schema.clone(), options)?;
-        Ok(OpenFile { parquet, schema, has_rescued, keys: vec![], row_group_bytes: 0, reservation })
+        let (parquet, partition) = (
+            ArrowWriter::try_new_with_options(upload, schema.clone(), options)?,
+            partition.clone(),
+        );
+        Ok(OpenFile {
+            partition,
+            parquet,
+            schema,
+            stored,
+            has_rescued,
+            rows: 0,
+            keys: vec![],
+            row_group_bytes: 0,
+            reservation,
+        })
     }
 
-    fn close_file(&mut self) -> Result<(), WriterError> {
-        let Some(mut file) = self.open.take() else { return Ok(()) };
+    fn close(&mut self, mut file: OpenFile) -> Result<(), WriterError> {
         let metadata = file.parquet.finish()?;
         let size = file.parquet.inner_mut().finish()?;
         let name = &file.reservation.name;
         let stats = statistics::of_file(&file.schema, &metadata);
+        let mut add = Add::new(name.clone(), size, millis(SystemTime::now()), stats);
+        add.partition_values = file.partition;
+        let run = (self.kind != FileKind::Changes)
+            .then(|| Run::create(&self.destination, name, &self.keys, &file.keys));
         self.finished.push(StagedFile {
-            add: Add::new(name.clone(), size, millis(SystemTime::now()), stats),
-            rows: file.keys.len() as u32,
-            run: Run::create(&self.destination, name, &self.keys, &file.keys)?,
+            add,
+            rows: file.rows as u32,
+            run: run.transpose()?,
             has_rescued: file.has_rescued,
             reservation: file.reservation,
         });
         Ok(())
     }
 
-    /// The files, in the order of their rows.
+    /// Each partition's files are in the order of their rows.
     pub fn finish(mut self) -> Result<Vec<StagedFile>, WriterError> {
-        self.close_file()?;
+        for partition in Vec::from_iter(self.waiting.keys().cloned()) {
+            self.write_waiting(&partition)?;
+        }
+        for file in std::mem::take(&mut self.open) {
+            self.close(file)?;
+        }
         Ok(self.finished)
     }
 }

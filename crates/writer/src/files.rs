@@ -4,13 +4,15 @@ use std::collections::HashSet;
 use std::sync::Mutex;
 
 use roaring::RoaringBitmap;
+use waldelta_model::TableSchema;
 
+use crate::data_file::FileKind;
 use crate::deletion_vector::{self, VectorFile};
 use crate::destination::Reservation;
 use crate::index::{Offer, Run, run_path, sorted_order};
 use crate::key::{Key, KeyDeriver};
 use crate::log::{Action, Add};
-use crate::{Destination, StagedFile, WriterError, scan, statistics};
+use crate::{Destination, FileWriter, StagedFile, WriterError, scan, statistics};
 
 /// Threads that rebuild lost runs. Each holds the keys of one file.
 const INDEXING_THREADS: usize = 2;
@@ -28,12 +30,18 @@ pub(crate) struct DataFile {
     pub(crate) rows: u32,
     /// Committed and pending deletions. Empty until [`Files::load_vectors`].
     pub(crate) deleted: RoaringBitmap,
+    /// The pending ones alone.
+    pub(crate) ended: RoaringBitmap,
     run: Option<Run>,
     /// Held until the file is committed.
     staged: Option<Reservation>,
 }
 
 impl DataFile {
+    pub(crate) fn is_staged(&self) -> bool {
+        self.staged.is_some()
+    }
+
     fn committed_deletions(&self) -> u64 {
         self.add.deletion_vector.as_ref().map_or(0, |vector| vector.cardinality)
     }
@@ -47,7 +55,7 @@ pub(crate) struct Files {
     destination: Destination,
     /// Oldest first, as far as we know.
     pub(crate) live: Vec<DataFile>,
-    removed: Vec<DataFile>,
+    pub(crate) removed: Vec<DataFile>,
     vectors_loaded: bool,
     /// Whether every run has been checked whole since it was opened.
     runs_checked: bool,
@@ -68,6 +76,7 @@ impl Files {
                 add,
                 rows,
                 deleted: RoaringBitmap::new(),
+                ended: RoaringBitmap::new(),
                 run: None,
                 staged: None,
             });
@@ -96,7 +105,14 @@ impl Files {
 
     pub(crate) fn add(&mut self, file: StagedFile, deleted: RoaringBitmap) {
         let StagedFile { add, rows, run, reservation, .. } = file;
-        self.live.push(DataFile { add, rows, deleted, run: Some(run), staged: Some(reservation) });
+        self.live.push(DataFile {
+            add,
+            rows,
+            ended: deleted.clone(),
+            deleted,
+            run,
+            staged: Some(reservation),
+        });
     }
 
     pub(crate) fn remove_where(&mut self, mut unwanted: impl FnMut(&DataFile) -> bool) {
@@ -170,7 +186,7 @@ impl Files {
         &mut self,
         keys: &KeyDeriver,
         wanted: &[Key],
-    ) -> Result<Vec<RowAddress>, WriterError> {
+    ) -> Result<Vec<Option<RowAddress>>, WriterError> {
         let mut found = vec![None; wanted.len()];
         if self.probe(keys, wanted, &mut found)? > 0 {
             self.rebuild_damaged_runs(keys)?;
@@ -179,7 +195,7 @@ impl Files {
                 return Err(WriterError::RowsNotFound { count });
             }
         }
-        Ok(found.into_iter().flatten().collect())
+        Ok(found)
     }
 
     /// Deletes a live row for each key that has one.
@@ -187,12 +203,63 @@ impl Files {
         &mut self,
         keys: &KeyDeriver,
         wanted: &[Key],
-    ) -> Result<(), WriterError> {
+    ) -> Result<Vec<Option<RowAddress>>, WriterError> {
         if !wanted.is_empty() && !self.runs_checked {
             self.load_runs(keys)?;
             self.rebuild_damaged_runs(keys)?;
         }
-        self.probe(keys, wanted, &mut vec![None; wanted.len()]).map(drop)
+        let mut found = vec![None; wanted.len()];
+        self.probe(keys, wanted, &mut found).map(|_| found)
+    }
+
+    /// For each key, whether a live staged row has it. Those rows are added to `paired`, by file.
+    pub(crate) fn pair(&self, wanted: &[Key], paired: &mut [RoaringBitmap]) -> Vec<bool> {
+        let (order, mut found) = (sorted_order(wanted), vec![false; wanted.len()]);
+        let sorted: Vec<Key> = order.iter().map(|&position| wanted[position as usize]).collect();
+        for (file, paired) in self.live.iter().zip(paired).filter(|(file, _)| file.is_staged()) {
+            let Some(run) = file.run.as_ref().filter(|run| !run.was_truncated()) else { continue };
+            run.probe(&sorted, |position, row| match &mut found[order[position] as usize] {
+                true => Offer::NotNeeded,
+                found if !file.deleted.contains(row) && paired.insert(row) => {
+                    *found = true;
+                    Offer::Taken
+                }
+                _ => Offer::Declined,
+            });
+        }
+        found
+    }
+
+    /// Replaces each of these files that has deleted rows by one without them.
+    pub(crate) fn rewrite(
+        &mut self,
+        schema: &TableSchema,
+        chosen: impl Fn(&DataFile) -> bool,
+    ) -> Result<(), WriterError> {
+        let is_chosen = |file: &DataFile| !file.ended.is_empty() && chosen(file);
+        let mut rewritten = Vec::new();
+        for file in self.live.iter().filter(|file| is_chosen(file) && file.live_rows() > 0) {
+            let mut output =
+                FileWriter::of_kind(&self.destination, schema, FileKind::of(&file.add));
+            scan::read_live_rows(
+                &self.destination,
+                &file.add,
+                &file.deleted,
+                &schema.columns,
+                |rows| output.write(&rows),
+            )?;
+            let files = output.finish()?;
+            if files.iter().map(|file| u64::from(file.rows)).sum::<u64>() != file.live_rows() {
+                return Err(WriterError::damaged(format!(
+                    "{} has other rows than the log says",
+                    file.add.path
+                )));
+            }
+            rewritten.extend(files);
+        }
+        self.remove_where(is_chosen);
+        rewritten.into_iter().for_each(|file| self.add(file, RoaringBitmap::new()));
+        Ok(())
     }
 
     /// Returns how many keys are still without a row.
@@ -218,6 +285,7 @@ impl Files {
                     Offer::NotNeeded
                 } else if file.deleted.insert(row) {
                     *address = Some(RowAddress { file: number as u32, row });
+                    file.ended.insert(row);
                     open -= 1;
                     Offer::Taken
                 } else {
@@ -244,7 +312,7 @@ impl Files {
         }
         let mut vectors = VectorFile::new();
         for file in &mut self.live {
-            let has_new_deletions = file.deleted.len() > file.committed_deletions();
+            let has_new_deletions = !std::mem::take(&mut file.ended).is_empty();
             match file.staged.take() {
                 Some(reservation) => reservations.push(reservation),
                 None if has_new_deletions => {

@@ -37,6 +37,8 @@ pub(crate) struct Folded {
     pub(crate) previous: Vec<Previous>,
     /// Keys of stored rows that must be found and deleted.
     pub(crate) ended: Vec<Key>,
+    /// For each of those, its position among the old keys, if it was one.
+    pub(crate) ended_as: Vec<Option<u32>>,
     /// Inserted keys that the changes had not met before.
     pub(crate) fresh: Vec<Key>,
 }
@@ -54,13 +56,13 @@ pub(crate) fn fold(operations: &[Operation], new: &[Key], old: &[Key], upsert: b
     // The surviving new rows with one key form a stack: its top, and each row's next one down.
     let mut top = HashMap::<Key, u32>::with_capacity_and_hasher(new.len(), Default::default());
     let mut below: Vec<Option<u32>> = Vec::with_capacity(new.len());
-    let mut old = old.iter().copied();
+    let mut old = old.iter().copied().zip(0..);
     for &operation in operations {
         let row = below.len();
-        let ends = match operation {
-            Operation::Insert if !upsert => None,
-            Operation::Insert | Operation::Update => Some(new[row]),
-            Operation::Replace | Operation::Delete => old.next(),
+        let (ends, as_old) = match operation {
+            Operation::Insert if !upsert => (None, None),
+            Operation::Insert | Operation::Update => (Some(new[row]), None),
+            Operation::Replace | Operation::Delete => old.next().unzip(),
         };
         let previous = match ends.map(|key| (key, top.remove(&key))) {
             None => Previous::None,
@@ -75,6 +77,7 @@ pub(crate) fn fold(operations: &[Operation], new: &[Key], old: &[Key], upsert: b
             }
             Some((key, None)) => {
                 folded.ended.push(key);
+                folded.ended_as.push(as_old);
                 Previous::Stored(folded.ended.len() as u32 - 1)
             }
         };

@@ -4,8 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use deltalake::arrow::array::{BooleanArray, RecordBatch, RecordBatchOptions, new_null_array};
-use deltalake::arrow::compute::{CastOptions, cast_with_options, filter_record_batch};
+use deltalake::arrow::array::{ArrayRef, BooleanArray, RecordBatch, StringArray, new_null_array};
+use deltalake::arrow::compute::{
+    CastOptions, can_cast_types, cast_with_options, filter_record_batch,
+};
 use deltalake::arrow::datatypes::{FieldRef, SchemaRef};
 use deltalake::parquet::arrow::arrow_reader::{ArrowReaderOptions, RowSelection};
 use deltalake::parquet::arrow::async_reader::AsyncFileReader;
@@ -99,16 +101,40 @@ pub(crate) fn count_rows(destination: &Destination, add: &Add) -> Result<usize, 
     Ok(file.metadata().file_metadata().num_rows() as usize)
 }
 
-/// Files older than a column lack it, and other engines choose other physical types.
-fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<Rows, WriterError> {
-    let strict = CastOptions { safe: false, ..Default::default() };
-    let column = |field: &FieldRef| match batch.column_by_name(field.name()) {
-        Some(stored) => cast_with_options(stored, field.data_type(), &strict),
-        None => Ok(new_null_array(field.data_type(), batch.num_rows())),
+/// Files lack their partition columns and those added later, and other engines choose other physical
+/// types. Unless `strict`, what cannot be cast becomes NULL.
+fn conform(
+    batch: &RecordBatch,
+    add: &Add,
+    schema: &SchemaRef,
+    strict: bool,
+) -> Result<Rows, WriterError> {
+    let options = CastOptions { safe: !strict, ..Default::default() };
+    let column = |field: &FieldRef| {
+        let partition = add.partition_values.get(field.name()).map(|value| {
+            let value = value.as_deref().filter(|value| !value.is_empty());
+            Arc::new(StringArray::from(vec![value; batch.num_rows()])) as ArrayRef
+        });
+        match partition.as_ref().or(batch.column_by_name(field.name())) {
+            Some(stored) if strict || can_cast_types(stored.data_type(), field.data_type()) => {
+                cast_with_options(stored, field.data_type(), &options)
+            }
+            _ => Ok(new_null_array(field.data_type(), batch.num_rows())),
+        }
     };
     let columns = schema.fields().iter().map(column).collect::<Result<_, _>>()?;
-    let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-    Ok(Rows(RecordBatch::try_new_with_options(schema.clone(), columns, &options)?))
+    Ok(Rows(RecordBatch::try_new(schema.clone(), columns)?))
+}
+
+/// As [`read_file`], for a file that was written under other columns.
+pub(crate) fn read_old_file(
+    destination: &Destination,
+    add: &Add,
+    columns: &[Column],
+    only: &[u32],
+    consume: impl FnMut(Rows) -> Result<(), WriterError>,
+) -> Result<(), WriterError> {
+    read(destination, add, columns, Some(only), false, consume)
 }
 
 /// Passes `columns` and `_rescued` of a file's rows to `consume`, in order, deleted or not. With
@@ -118,6 +144,17 @@ pub(crate) fn read_file(
     add: &Add,
     columns: &[Column],
     only: Option<&[u32]>,
+    consume: impl FnMut(Rows) -> Result<(), WriterError>,
+) -> Result<(), WriterError> {
+    read(destination, add, columns, only, true, consume)
+}
+
+fn read(
+    destination: &Destination,
+    add: &Add,
+    columns: &[Column],
+    only: Option<&[u32]>,
+    strict: bool,
     mut consume: impl FnMut(Rows) -> Result<(), WriterError>,
 ) -> Result<(), WriterError> {
     let schema = arrow_schema(columns);
@@ -139,7 +176,7 @@ pub(crate) fn read_file(
     let batch_rows = (BATCH_BYTES / row_bytes.max(1)).clamp(1, BATCH_ROWS) as usize;
     let mut batches = file.with_projection(mask).with_batch_size(batch_rows).build()?;
     while let Some(batch) = block_on(batches.try_next())? {
-        consume(conform(&batch, &schema)?)?;
+        consume(conform(&batch, add, &schema, strict)?)?;
     }
     Ok(())
 }

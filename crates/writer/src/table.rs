@@ -14,6 +14,7 @@ use roaring::RoaringBitmap;
 use waldelta_model::{Lsn, LsnRange, RowKey, TableSchema};
 
 use crate::compaction::{Compacted, Compaction, Effort};
+use crate::feed::{Feed, SentRows};
 use crate::files::Files;
 use crate::fold::fold;
 use crate::key::KeyDeriver;
@@ -45,6 +46,8 @@ pub struct TableWriter {
     /// Set while a copy is staged.
     copy_source: Option<String>,
     has_staged: bool,
+    /// What the last staged changes said of the rows that they ended.
+    sent_rows: Option<SentRows>,
     waiting_compaction: Option<Compacted>,
     abandoned: bool,
 }
@@ -77,6 +80,7 @@ impl TableWriter {
             upsert: false,
             copy_source: None,
             has_staged: false,
+            sent_rows: None,
             waiting_compaction: None,
             abandoned: false,
         })
@@ -146,7 +150,11 @@ impl TableWriter {
             }
         }
         let mut writer = Self::new(destination, schema, snapshot)?;
-        writer.files.remove_where(|_| true);
+        match writer.remove_all() {
+            // The old rows cannot be shown in the change feed, which must not keep them from going.
+            Err(WriterError::Damaged { .. }) => writer.files.remove_where(|_| true),
+            removed => removed?,
+        }
         (writer.has_rescued, writer.columns_changed, writer.has_staged) = (false, true, true);
         writer.copy_source = Some(source);
         writer.add(copy);
@@ -180,6 +188,41 @@ impl TableWriter {
         }
     }
 
+    fn remove_all(&mut self) -> Result<(), WriterError> {
+        if self.schema.layout.change_feed {
+            self.files.load_vectors()?;
+        }
+        self.files.remove_where(|_| true);
+        Ok(())
+    }
+
+    /// Writes the change feed's files for what is staged, and then rewrites what may keep no deletion vector.
+    fn finish_files(&mut self, kind: CommitKind) -> Result<Vec<StagedFile>, WriterError> {
+        let (schema, sent) = (&*self.schema, self.sent_rows.take());
+        let before = self
+            .committed
+            .as_ref()
+            .map(|(_, before)| before)
+            .filter(|before| before.has_change_feed());
+        let mut change_files = Vec::new();
+        if let Some(before) =
+            before.filter(|_| schema.layout.change_feed && kind != CommitKind::Compact)
+        {
+            let feed = Feed { destination: &self.destination, schema, before, files: &self.files };
+            change_files = match feed.write(sent) {
+                Err(WriterError::Damaged { .. }) if kind == CommitKind::Copy => Vec::new(),
+                written => written?,
+            };
+        }
+        // Without change files, readers take each added file whole for inserted rows.
+        let adds_are_changes =
+            schema.layout.change_feed && change_files.is_empty() && kind != CommitKind::Compact;
+        self.files.rewrite(schema, |file| {
+            schema.layout.copy_on_write || adds_are_changes && file.is_staged()
+        })?;
+        Ok(change_files)
+    }
+
     fn attempt<T>(
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T, WriterError>,
@@ -203,7 +246,12 @@ impl TableWriter {
                 (writer.schema, writer.columns_changed) = (changes.schema.clone(), true);
             }
             if changes.truncate {
-                writer.files.remove_where(|_| true);
+                writer.remove_all()?;
+            }
+            if let Some(slice) = changes.slice.take() {
+                let files =
+                    slice.clear_way(&writer.destination, &writer.schema, &mut writer.files)?;
+                writer.add(files);
             }
             let (schema, destination) = (&*changes.schema, &writer.destination);
             let keys = KeyDeriver::new(schema, destination.owner.pipeline);
@@ -213,7 +261,15 @@ impl TableWriter {
 
             // Stored rows are read with all the columns that they may have.
             let keys = KeyDeriver::new(&writer.schema, destination.owner.pipeline);
-            let addresses = &writer.files.delete(&keys, &folded.ended)?;
+            let addresses = &match changes.lenient {
+                true => writer.files.delete_if_present(&keys, &folded.ended)?,
+                false => writer.files.delete(&keys, &folded.ended)?,
+            };
+            let old_rows =
+                changes.old_rows.filter(|_| schema.columns.len() == writer.schema.columns.len());
+            let sent = old_rows
+                .map(|mut rows| SentRows::new(&rows.finish()?, &folded, addresses, &writer.files));
+            writer.sent_rows = sent.transpose()?;
             writer.files.delete_if_present(&keys, &folded.fresh)?;
 
             let unchanged = &changes.unchanged;
@@ -249,6 +305,10 @@ impl TableWriter {
     }
 
     fn write_commit(&mut self, kind: CommitKind, from: Lsn, to: Lsn) -> Result<Head, WriterError> {
+        let change_files = self.finish_files(kind)?;
+        if change_files.iter().any(|file| file.has_rescued) && !self.has_rescued {
+            (self.has_rescued, self.columns_changed) = (true, true);
+        }
         let (files, _reservations) = self.files.settle(kind != CommitKind::Compact)?;
         let version = self.head().map_or(0, |head| head.version + 1);
         let head = Head { version, position: to, rows: self.files.rows() };
@@ -271,6 +331,7 @@ impl TableWriter {
         }
         actions.push(Action::Txn { app_id, version: to.0 });
         actions.extend(files);
+        actions.extend(change_files.iter().map(|file| Action::Cdc(file.add.clone().into_cdc())));
 
         // Put-if-absent proves nothing once our own last commit is gone: clean-up frees old version
         // numbers, and somebody may have deleted the table.
@@ -299,14 +360,21 @@ impl TableWriter {
     pub fn needs_upkeep(&self) -> bool {
         let version = self.head().map_or(0, |head| head.version);
         version >= self.checkpointed + COMMITS_PER_CHECKPOINT
-            || !Compaction::choose(&self.files, Effort::Routine).is_empty()
+            || !self.worth_compacting(Effort::Routine).is_empty()
+    }
+
+    fn worth_compacting(&self, effort: Effort) -> Vec<Vec<usize>> {
+        match self.is_clean() && !self.columns_changed {
+            true => Compaction::choose(&self.destination, &self.schema, &self.files, effort),
+            false => Vec::new(),
+        }
     }
 
     /// The files worth rewriting now, if any. Run the result without holding the writer, and bring
     /// it back to [`TableWriter::finish_compaction`] before planning again.
     pub fn plan_compaction(&mut self, effort: Effort) -> Result<Option<Compaction>, WriterError> {
-        let chosen = Compaction::choose(&self.files, effort);
-        if !self.is_clean() || self.columns_changed || chosen.is_empty() {
+        let chosen = self.worth_compacting(effort);
+        if chosen.is_empty() {
             return Ok(None);
         }
         self.files.load_vectors()?;

@@ -7,7 +7,9 @@ use std::time::Duration;
 use deltalake::arrow::util::display::array_value_to_string;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use waldelta_model::{Cell, Column, ColumnType, Lsn, LsnRange, RowKey, TableSchema, Target};
+use waldelta_model::{
+    Cell, Column, ColumnType, Lsn, LsnRange, Partitioning, RowKey, TableLayout, TableSchema, Target,
+};
 use waldelta_storage::{Folder, LakeSettings};
 
 use crate::*;
@@ -91,7 +93,7 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(key: RowKey, key_type: ColumnType) -> Self {
+    fn new(key: RowKey, key_type: ColumnType, layout: TableLayout) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let url = directory.path().join("lake").display().to_string();
         let lake = Folder::open(&LakeSettings { url, ..Default::default() }).unwrap();
@@ -106,14 +108,9 @@ impl Rig {
         };
         let destination =
             Destination::new(owner.into(), &lake, &Target::try_from("t".to_owned()).unwrap());
-        let columns = [("k", key_type), ("v", ColumnType::Long), ("large", ColumnType::Date)].map(
-            |(name, column_type)| Column {
-                name: name.into(),
-                source_name: name.into(),
-                column_type,
-            },
-        );
-        let schema = Arc::new(TableSchema { columns: columns.into(), key });
+        let columns = [("k", key_type), ("v", ColumnType::Long), ("large", ColumnType::Date)]
+            .map(|(name, column_type)| Column::new(name, column_type));
+        let schema = Arc::new(TableSchema { columns: columns.into(), key, layout });
         let mut writer =
             TableWriter::replace(&destination, schema.clone(), vec![], String::new()).unwrap();
         writer.commit(LsnRange { from: Lsn(0), to: Lsn(1) }).unwrap();
@@ -258,14 +255,22 @@ proptest! {
     #[test]
     fn the_table_equals_a_plain_map_after_each_commit(
         kind in 0..3,
+        options in any::<[bool; 4]>(),
         steps in proptest::collection::vec(step(), 1..160),
     ) {
         let runtime = tokio::runtime::Runtime::new().unwrap();
         let _runtime = runtime.enter();
+        let by_value = Partitioning { name: "v".into(), column: 1, unit: None };
+        let layout = TableLayout {
+            partition_by: Vec::from_iter(options[0].then_some(by_value)),
+            cluster_by: Vec::from_iter(options[1].then_some(2)),
+            copy_on_write: options[2],
+            change_feed: options[3],
+        };
         let mut rig = match kind {
-            0 => Rig::new(RowKey::Unique(vec![0]), ColumnType::Integer),
-            1 => Rig::new(RowKey::Unique(vec![0]), ColumnType::String),
-            _ => Rig::new(RowKey::WholeRow, ColumnType::Integer),
+            0 => Rig::new(RowKey::Unique(vec![0]), ColumnType::Integer, layout),
+            1 => Rig::new(RowKey::Unique(vec![0]), ColumnType::String, layout),
+            _ => Rig::new(RowKey::WholeRow, ColumnType::Integer, layout),
         };
         for step in steps.into_iter().chain([Step::Commit]) {
             rig.apply(step);

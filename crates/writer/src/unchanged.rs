@@ -27,7 +27,7 @@ pub(crate) struct Survivors<'a> {
     pub(crate) folded: &'a Folded,
     pub(crate) unchanged: &'a [(u32, u32)],
     /// Where the rows in `folded.ended` were found.
-    pub(crate) addresses: &'a [RowAddress],
+    pub(crate) addresses: &'a [Option<RowAddress>],
 }
 
 impl Survivors<'_> {
@@ -49,6 +49,7 @@ impl Survivors<'_> {
             match origin.filter(|_| needs_stored) {
                 _ if !self.folded.survives[row] => {}
                 Some(address) => partial.push((address, row as u32)),
+                None if needs_stored => return Err(WriterError::ValueNotSent),
                 None => whole.push(row as u32),
             }
         }
@@ -96,7 +97,7 @@ impl Survivors<'_> {
             origins.push(match *previous {
                 Previous::None => None,
                 Previous::New(earlier) => origins[earlier as usize],
-                Previous::Stored(position) => Some(self.addresses[position as usize]),
+                Previous::Stored(position) => self.addresses[position as usize],
             });
         }
         origins

@@ -13,6 +13,7 @@ use std::time::{Duration, SystemTime};
 use futures::{StreamExt, TryStreamExt, stream};
 use waldelta_storage::Entry;
 
+use crate::data_file::CHANGE_FOLDER;
 use crate::deletion_vector::is_vector_file_name;
 use crate::log::{self, Commit, Snapshot};
 use crate::{Destination, WriterError, block_on};
@@ -31,8 +32,19 @@ pub struct Vacuum {
     pub more_to_come: bool,
 }
 
-fn version_of(entry: &Entry) -> Option<u64> {
-    entry.name.split_once('.').filter(|(digits, _)| digits.len() == 20)?.0.parse().ok()
+/// The files in the table's folder, in its change feed's, and in partitions' folders, which other
+/// engines make. Names are relative to the table.
+fn list_files(destination: &Destination) -> Result<Vec<Entry>, WriterError> {
+    let (mut all, mut folders) = (Vec::new(), vec![String::new()]);
+    while let Some(folder) = folders.pop() {
+        let (files, inside) = block_on(destination.folder.child(&folder).list_all())?;
+        all.extend(
+            files.into_iter().map(|file| Entry { name: format!("{folder}{}", file.name), ..file }),
+        );
+        let is_ours = |name: &&String| *name == CHANGE_FOLDER || name.contains('=');
+        folders.extend(inside.iter().filter(is_ours).map(|name| format!("{folder}{name}/")));
+    }
+    Ok(all)
 }
 
 fn named_by(destination: &Destination, version: Option<u64>) -> Result<Vec<String>, WriterError> {
@@ -54,15 +66,11 @@ impl Vacuum {
         keep_version: u64,
     ) -> Result<Self, WriterError> {
         let now = SystemTime::now();
-        let files = block_on(destination.folder.list())?;
+        let files = list_files(destination)?;
         let mut needed: HashSet<String> = destination.staged().clone();
         let writing = !needed.is_empty();
         let log = block_on(log::folder(destination).list())?;
-        let commits: Vec<(u64, SystemTime)> = (log.iter())
-            .filter_map(|entry| Some((version_of(entry)?, entry)))
-            .filter(|(version, entry)| entry.name == log::commit_name(*version))
-            .map(|(version, entry)| (version, entry.modified))
-            .collect();
+        let commits = log::commits_in(&log);
 
         let cutoff = now.checked_sub(destination.owner.retention).unwrap_or(SystemTime::UNIX_EPOCH);
         let is_past = |&&(version, time): &&(u64, SystemTime)| {
@@ -80,7 +88,7 @@ impl Vacuum {
         needed.extend(named_by(destination, Some(horizon))?);
         let close = later.iter().take_while(|(_, time)| *time <= horizon_time + LONGEST_STAGING);
         let reads = stream::iter(close).map(|&(version, _)| Commit::read(destination, version));
-        let added = reads.buffered(16).map_ok(|commit| commit.map(|commit| commit.added));
+        let added = reads.buffered(16).map_ok(|commit| commit.map(|commit| commit.files()));
         needed.extend(block_on(added.try_collect::<Vec<_>>())?.into_iter().flatten().flatten());
         needed.extend(named_by(destination, None)?);
 
@@ -94,7 +102,7 @@ impl Vacuum {
         let expired = files.into_iter().filter(|entry| entry.modified <= horizon_time);
         vacuum.data_files = expired.filter(unneeded).map(|entry| entry.name).collect();
 
-        let obsolete = |entry: &&Entry| match version_of(entry) {
+        let obsolete = |entry: &&Entry| match log::version_of(entry) {
             Some(version) => version < horizon,
             None => entry.is_unfinished() && stale(entry),
         };

@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use sources::Section;
 use waldelta_model::{
-    NewTables, OnPartitionDrop, OnSchemaChange, Selection, TableOptions, TableRule, Target,
-    TypeOverride,
+    Mask, NewTables, OnPartitionDrop, OnSchemaChange, PartitionBy, Selection, Shaping,
+    TableOptions, TableRule, Target, TypeOverride,
 };
-use waldelta_pipeline::{Address, CopyLimits, LakeSettings, OnGap, Settings};
+use waldelta_pipeline::{Address, CopyLimits, LakeSettings, MaskKey, OnGap, Settings};
 
 use crate::arguments::Location;
 
 const MIB: u64 = 1 << 20;
+const SHORTEST_MASK_KEY: usize = 16;
 const LONGEST_DURATION: Duration = Duration::from_secs(100 * 366 * 86_400);
 /// Postgres's names have 63 bytes, and the second publication's ends in `_inserts`.
 const LONGEST_NAME: usize = 55;
@@ -78,30 +79,84 @@ fn non_empty(text: &str) -> Result<String, String> {
     Some(text.to_owned()).filter(|text| !text.is_empty()).ok_or_else(|| "it is empty".into())
 }
 
-fn table_options(section: &Section, defaults: &TableOptions) -> Result<TableOptions, ConfigError> {
-    let mut types = defaults.types.clone();
-    for (column, wanted) in section.map("types")? {
-        types.insert(
-            column.clone(),
-            TypeOverride::try_from(wanted)
-                .map_err(|problem| section.invalid(&format!("types.{column}"), problem))?,
-        );
+fn yes_or_no(text: &str) -> Result<bool, String> {
+    one_of(&[("true", true), ("false", false)])(text)
+}
+
+fn mask_key(path: &str) -> Result<MaskKey, String> {
+    let secret = std::fs::read(path).map_err(|error| format!("cannot read {path}: {error}"))?;
+    match secret.trim_ascii_end() {
+        secret if secret.len() >= SHORTEST_MASK_KEY => Ok(MaskKey::new(secret)),
+        _ => Err(format!(
+            "the key must have at least {SHORTEST_MASK_KEY} bytes. Make one with: openssl rand -hex 32"
+        )),
     }
+}
+
+/// A table's `types` and `mask` add to the defaults'. Each other option replaces its default.
+fn shaping(
+    table: &Section,
+    defaults: &Section,
+    key: Option<&MaskKey>,
+) -> Result<Shaping, ConfigError> {
+    let list = |option| table.or(defaults, option).list(option);
+    let switch = |option| table.or(defaults, option).parsed(option, yes_or_no);
+    let mut shaping = Shaping {
+        columns: list("columns")?.into_iter().collect(),
+        exclude_columns: list("exclude_columns")?.into_iter().collect(),
+        filter: table.or(defaults, "filter").parsed("filter", non_empty)?,
+        partition_by: list("partition_by")?.iter().map(|text| PartitionBy::parse(text)).collect(),
+        copy_on_write: switch("deletion_vectors")? == Some(false),
+        change_feed: switch("change_feed")? == Some(true),
+        ..Shaping::default()
+    };
+    for section in [defaults, table] {
+        for (column, wanted) in section.map("types")? {
+            let wanted = TypeOverride::try_from(wanted)
+                .map_err(|problem| section.invalid(&format!("types.{column}"), problem))?;
+            shaping.types.insert(column, wanted);
+        }
+        for (column, mask) in section.map("mask")? {
+            let mask = one_of(&[("hash", Mask::Hash), ("null", Mask::Null)])(&mask);
+            shaping.mask.insert(
+                column.clone(),
+                mask.map_err(|problem| section.invalid(&format!("mask.{column}"), problem))?,
+            );
+        }
+    }
+    if !shaping.columns.is_empty() && !shaping.exclude_columns.is_empty() {
+        return Err(table.invalid("exclude_columns", "give either this or `columns`"));
+    }
+    if shaping.mask.values().any(|&mask| mask == Mask::Hash) {
+        let missing = || table.invalid("mask", "\"hash\" needs a secret key: set mask_key_file");
+        shaping.mask_key = Some(key.ok_or_else(missing)?.name());
+    }
+    Ok(shaping)
+}
+
+fn table_options(
+    table: &Section,
+    defaults: &Section,
+    key: Option<&MaskKey>,
+) -> Result<TableOptions, ConfigError> {
     let on_change = one_of(&[("rebuild", OnSchemaChange::Rebuild), ("stop", OnSchemaChange::Stop)]);
     let on_drop = one_of(&[("delete", OnPartitionDrop::Delete), ("keep", OnPartitionDrop::Keep)]);
+    let section = |option| table.or(defaults, option);
     Ok(TableOptions {
-        types,
-        on_schema_change: section
+        shaping: shaping(table, defaults, key)?,
+        cluster_by: section("cluster_by").list("cluster_by")?,
+        on_schema_change: section("on_schema_change")
             .parsed("on_schema_change", on_change)?
-            .unwrap_or(defaults.on_schema_change),
-        on_partition_drop: section
+            .unwrap_or_default(),
+        on_partition_drop: section("on_partition_drop")
             .parsed("on_partition_drop", on_drop)?
-            .unwrap_or(defaults.on_partition_drop),
+            .unwrap_or_default(),
     })
 }
 
-fn selection(top: &Section) -> Result<Selection, ConfigError> {
-    let defaults = table_options(&top.section("defaults")?, &TableOptions::default())?;
+fn selection(top: &Section, key: Option<&MaskKey>) -> Result<Selection, ConfigError> {
+    let defaults = top.section("defaults")?;
+    let default_options = table_options(&defaults, &defaults, key)?;
     let mut rules = Vec::new();
     for table in top.sections("tables")? {
         let name = table.text("name")?.filter(|name| !name.is_empty());
@@ -113,10 +168,10 @@ fn selection(top: &Section) -> Result<Selection, ConfigError> {
             return Err(table
                 .invalid("target", format!("a target holds one table, and {name:?} is a glob")));
         }
-        rules.push(TableRule { name, target, options: table_options(&table, &defaults)? });
+        rules.push(TableRule { name, target, options: table_options(&table, &defaults, key)? });
     }
     if rules.is_empty() {
-        rules.push(TableRule { name: "*.*".into(), target: None, options: defaults });
+        rules.push(TableRule { name: "*.*".into(), target: None, options: default_options });
     }
     let new_tables = top
         .parsed("new_tables", one_of(&[("add", NewTables::Add), ("ignore", NewTables::Ignore)]))?;
@@ -135,7 +190,7 @@ pub(crate) fn load(location: &Location) -> Result<Settings, ConfigError> {
     let address =
         |text: &str| Address::parse(text, password_file.clone()).map_err(|error| error.to_string());
     let default_cache = || dirs::cache_dir().unwrap_or_else(std::env::temp_dir).join("waldelta");
-    let yes_or_no = one_of(&[("true", true), ("false", false)]);
+    let mask_key = top.parsed("mask_key_file", mask_key)?;
     let rate = |text: &str| size(text.to_lowercase().replace(' ', "").trim_end_matches("/s"), 1);
     Ok(Settings {
         name: top.parsed("name", name)?.unwrap_or_else(|| "waldelta".into()),
@@ -163,6 +218,7 @@ pub(crate) fn load(location: &Location) -> Result<Settings, ConfigError> {
             bytes_per_second: copy.parsed("max_rate", rate)?,
         },
         max_spool: copy.parsed("max_spool", |text| size(text, 1))?.unwrap_or(20 << 30),
-        selection: selection(&top)?,
+        selection: selection(&top, mask_key.as_ref())?,
+        mask_key,
     })
 }

@@ -10,6 +10,23 @@ use serde_json::Value;
 use super::ConfigError;
 use crate::arguments::Location;
 
+/// All but the first two can be defaults.
+const TABLE_KEYS: [&str; 13] = [
+    "name",
+    "target",
+    "types",
+    "on_schema_change",
+    "on_partition_drop",
+    "columns",
+    "exclude_columns",
+    "mask",
+    "filter",
+    "partition_by",
+    "cluster_by",
+    "deletion_vectors",
+    "change_feed",
+];
+
 /// Each section, and its keys.
 const KEYS: [(&str, &[&str]); 8] = [
     (
@@ -19,6 +36,7 @@ const KEYS: [(&str, &[&str]); 8] = [
             "cache_dir",
             "exclude",
             "new_tables",
+            "mask_key_file",
             "source",
             "lake",
             "state",
@@ -33,8 +51,8 @@ const KEYS: [(&str, &[&str]); 8] = [
     ("state", &["url"]),
     ("batch", &["interval", "memory"]),
     ("copy", &["workers", "max_rate", "max_spool"]),
-    ("defaults", &["types", "on_schema_change", "on_partition_drop"]),
-    ("tables", &["name", "target", "types", "on_schema_change", "on_partition_drop"]),
+    ("defaults", TABLE_KEYS.split_at(2).1),
+    ("tables", &TABLE_KEYS),
 ];
 
 /// One table of the configuration. Its errors name the key, and quote no value that could be secret.
@@ -71,6 +89,11 @@ impl Section {
         value
             .map(|value| value.ok_or_else(|| self.invalid(key, format!("it must be {shape}"))))
             .transpose()
+    }
+
+    /// This section if it has the key, and else `defaults`.
+    pub(super) fn or<'a>(&'a self, defaults: &'a Section, key: &str) -> &'a Section {
+        if self.values.contains_key(key) { self } else { defaults }
     }
 
     pub(super) fn text(&self, key: &str) -> Result<Option<String>, ConfigError> {

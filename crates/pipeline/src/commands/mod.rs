@@ -1,26 +1,31 @@
 //! The operators' commands. Those that need a writer use the running service, or else become the
 //! writer for as long as they last.
 
+mod changes;
+mod cut;
 mod status;
 mod verify;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub use changes::{Bound, ChangesQuery};
+pub use cut::{CutReport, Moment};
 use serde::Serialize;
 pub use status::{StatusReport, TableState, TableStatus};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 pub use verify::{TableComparison, VerifyReport};
-use waldelta_model::{Lsn, Target};
-use waldelta_state::{Answer, Ask, Checkpoint, Request, Status};
+use waldelta_model::{Lsn, TableOptions, Target};
+use waldelta_state::{Answer, Ask, Checkpoint, ColumnRange, Request, Status};
 use waldelta_wal_reader::Sql;
 
+use crate::copy::slice_of;
 use crate::selection::Pattern;
 use crate::service::Role;
 use crate::session::{MARKER_PREFIX, Marker};
-use crate::{Error, Pipeline, Settings, now_millis};
+use crate::{Error, MaskKey, Pipeline, Settings, now_millis};
 
 const LONGEST_POLL: Duration = Duration::from_secs(1);
 /// How long a command that is waiting bears with a state store that fails.
@@ -90,6 +95,14 @@ impl Pipeline {
         let Checkpoint { selection, retention_ms, source, .. } = self.stored().await?;
         if selection.rules.is_empty() {
             return Err(Error::NeverRun(self.settings.name.clone()));
+        }
+        let key = self.settings.mask_key.as_ref().map(MaskKey::name);
+        if selection.rules.iter().any(|rule| {
+            rule.options.shaping.mask_key.as_ref().is_some_and(|used| Some(used) != key.as_ref())
+        }) {
+            return Err(Error::InvalidSelection(
+                "this needs the mask_key_file that the service last ran with".into(),
+            ));
         }
         let retention = self.settings.retention.or(Some(Duration::from_millis(retention_ms)));
         let publication = source.publication;
@@ -208,17 +221,40 @@ impl Pipeline {
         Ok(answer)
     }
 
-    /// Asks for these tables, or with None all, to be rebuilt. Returns their targets.
-    pub async fn resync(&self, names: Option<&[String]>) -> Result<Vec<Target>, Error> {
+    /// Asks for these tables, or with None all, to be rebuilt, or only a range of them. Returns their targets.
+    pub async fn resync(
+        &self,
+        names: Option<&[String]>,
+        range: Option<&ColumnRange>,
+    ) -> Result<Vec<Target>, Error> {
         let is_replicated =
             |status: &Status| !matches!(status, Status::Skipped { .. } | Status::Ignored);
-        let targets = choose(&self.stored().await?, names.unwrap_or_default(), is_replicated)?;
-        self.file(if names.is_some() {
-            Ask::Resync { targets: targets.clone() }
-        } else {
-            Ask::ResyncAll
-        })
-        .await?;
+        let checkpoint = self.stored().await?;
+        let targets = choose(&checkpoint, names.unwrap_or_default(), is_replicated)?;
+        let ask_range = |target: &Target, range: &ColumnRange| {
+            let invalid = |reason: String| Error::InvalidSelection(format!("{target}: {reason}"));
+            let Some(Status::Streaming(covered)) =
+                checkpoint.targets.get(target).map(|record| &record.status)
+            else {
+                return Err(invalid(
+                    "--range needs a table that is streaming. Resync all of it".into(),
+                ));
+            };
+            let options = TableOptions { shaping: covered.shaping.clone(), ..Default::default() };
+            let shape = self.settings.shape(&covered.definition, &options).map_err(invalid)?;
+            slice_of(&covered.definition, &shape, range).map_err(invalid)?;
+            Ok(Ask::ResyncRange { target: target.clone(), range: range.clone() })
+        };
+        let asks = match (names, range) {
+            (_, Some(range)) => {
+                targets.iter().map(|target| ask_range(target, range)).collect::<Result<_, _>>()?
+            }
+            (Some(_), None) => vec![Ask::Resync { targets: targets.clone() }],
+            (None, None) => vec![Ask::ResyncAll],
+        };
+        for ask in asks {
+            self.file(ask).await?;
+        }
         if let Err(error) =
             async { self.mark(&self.connect().await?, Marker::Requests).await }.await
         {

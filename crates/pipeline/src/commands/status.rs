@@ -1,6 +1,6 @@
 use serde::Serialize;
-use waldelta_model::{Lsn, Target};
-use waldelta_state::{Status, TargetRecord};
+use waldelta_model::{Lsn, TableName, Target};
+use waldelta_state::{Consumer, Status, TargetRecord};
 
 use crate::{Error, Pipeline};
 
@@ -34,6 +34,18 @@ pub struct TableStatus {
     pub rows: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub consumers: Vec<ConsumerStatus>,
+    #[serde(skip)]
+    pub source: TableName,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ConsumerStatus {
+    pub name: String,
+    /// The last one that it has dealt with.
+    pub version: u64,
+    pub lag_versions: u64,
 }
 
 impl Pipeline {
@@ -50,6 +62,7 @@ impl Pipeline {
             .inspect_err(|error| tracing::warn!(reason = %error, "showing the lake's side only"))
             .ok();
         let targets = checkpoint.map(|checkpoint| checkpoint.targets).unwrap_or_default();
+        let consumers = self.state.consumers().await?;
         Ok(StatusReport {
             lsn,
             running: source.as_ref().map(|(slot, _)| slot.as_ref().is_some_and(|slot| slot.active)),
@@ -57,12 +70,17 @@ impl Pipeline {
             retained_wal_bytes: source.and_then(|(slot, _)| slot?.retained_bytes),
             tables: targets
                 .into_iter()
-                .map(|(target, record)| self.table_status(target, record))
+                .map(|(target, record)| self.table_status(target, record, &consumers))
                 .collect(),
         })
     }
 
-    fn table_status(&self, target: Target, record: TargetRecord) -> TableStatus {
+    fn table_status(
+        &self,
+        target: Target,
+        record: TargetRecord,
+        consumers: &[Consumer],
+    ) -> TableStatus {
         let ignored = "it appeared later, and new_tables is \"ignore\". Name it in [[tables]], or run `waldelta resync` on it";
         let (state, reason) = match record.status {
             Status::Streaming(covered) => {
@@ -75,7 +93,17 @@ impl Pipeline {
         };
         let (name, location) =
             (record.name.to_string(), self.lake.child(target.as_str()).location().to_owned());
+        let status = |consumer: &Consumer| {
+            let lag_versions = record.version.unwrap_or(0).saturating_sub(consumer.version);
+            ConsumerStatus { name: consumer.name.clone(), version: consumer.version, lag_versions }
+        };
         TableStatus {
+            consumers: consumers
+                .iter()
+                .filter(|consumer| consumer.target == target)
+                .map(status)
+                .collect(),
+            source: record.name,
             name,
             target,
             location,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
-use waldelta_model::{Lsn, TableSchema, Target};
+use waldelta_model::{Lsn, Target};
 use waldelta_state::{Answer, Ask, Checkpoint, Request, Status, TargetRecord};
 use waldelta_wal_reader::{Catalog, NamePattern, RowReader, Server, Snapshot, SourceError, Table};
 use waldelta_writer::{
@@ -16,10 +16,10 @@ use waldelta_writer::{
 
 use super::choose;
 use crate::copy::decode_rows;
-use crate::mapping::table_schema;
 use crate::schema_change::{Verdict, compare};
 use crate::selection::Selector;
 use crate::session::Marker;
+use crate::shape::Shape;
 use crate::{Error, Pipeline, blocking};
 
 const LISTED_DIFFERENCES: usize = 100;
@@ -82,7 +82,7 @@ impl Accumulator for Sample {
 struct Sides<'a> {
     snapshot: &'a Snapshot,
     table: &'a Table,
-    schema: Arc<TableSchema>,
+    shape: Shape,
     lake: Arc<TableVersion>,
 }
 
@@ -93,13 +93,14 @@ impl Sides<'_> {
             all.merge(part);
             all
         };
-        let (start, schema) = (empty.clone(), self.schema.clone());
+        let (start, shape) = (empty.clone(), self.shape.clone());
         let source = self.snapshot.read(self.table, move |reader: &mut RowReader| {
             let mut part = start.clone();
-            decode_rows(reader, &schema, |rows| part.add(rows)).map(|()| part)
+            decode_rows(reader, &shape, |rows| part.add(rows)).map(|()| part)
         });
         let read_file = |file| {
-            let (lake, schema, mut part) = (self.lake.clone(), self.schema.clone(), empty.clone());
+            let (lake, schema, mut part) =
+                (self.lake.clone(), self.shape.schema.clone(), empty.clone());
             blocking(move || lake.read(file, &schema, |rows| part.add(&rows)).map(|()| part))
         };
         let files =
@@ -112,7 +113,7 @@ impl Sides<'_> {
     }
 
     async fn compare(&self, report: &mut TableComparison, ignore_extra: bool) -> Result<(), Error> {
-        let (source, lake) = self.read(Tally::new(self.schema.clone())).await?;
+        let (source, lake) = self.read(Tally::new(self.shape.schema.clone())).await?;
         (report.source_rows, report.lake_rows) = (source.rows(), lake.rows());
         for sample in source.samples(&lake) {
             let (source, lake) = self.read(sample).await?;
@@ -144,7 +145,7 @@ impl Pipeline {
             let differing: Vec<String> = differing.map(|table| table.target.to_string()).collect();
             if !differing.is_empty() {
                 tracing::info!(tables = ?differing, "repairing");
-                pipeline.resync(Some(&differing)).await?;
+                pipeline.resync(Some(&differing), None).await?;
                 let again = pipeline.verify_tables(&differing).await?;
                 report.tables.retain(|table| table.equal);
                 report.tables.extend(
@@ -255,8 +256,7 @@ impl Pipeline {
             wanted.and_then(|wanted| Some((wanted.oid?, wanted.options))).ok_or_else(cannot)?;
         let table =
             catalog.describe(&[oid]).await?.remove(&oid).and_then(Result::ok).ok_or_else(cannot)?;
-        let schema =
-            Arc::new(table_schema(&table.definition, &options.types).map_err(|_| cannot())?);
+        let shape = self.settings.shape(&table.definition, &options).map_err(|_| cannot())?;
 
         let destination = Destination::new(self.owner(checkpoint), &self.lake, target);
         let lake = blocking(move || TableVersion::open(&destination, pinned)).await;
@@ -269,14 +269,14 @@ impl Pipeline {
             lake_rows: 0,
             equal: false,
             repaired: false,
-            columns_differ: lake.as_ref().is_ok_and(|lake| !lake.has_columns_of(&schema)),
+            columns_differ: lake.as_ref().is_ok_and(|lake| !lake.has_columns_of(&shape.schema)),
             damage: lake.as_ref().ok().and_then(|lake| lake.damage.clone()),
             differences: Vec::new(),
         };
         let compared = match lake {
             Ok(_) if report.columns_differ => Ok(()),
             Ok(lake) => {
-                Sides { snapshot, table: &table, schema, lake: lake.into() }
+                Sides { snapshot, table: &table, shape, lake: lake.into() }
                     .compare(&mut report, !kept_partitions.is_empty())
                     .await
             }

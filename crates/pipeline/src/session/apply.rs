@@ -1,16 +1,20 @@
 //! Routes the stream's messages to batches and spools.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use waldelta_model::{Cell, Lsn, Oid};
+use waldelta_model::{Cell, Lsn, Oid, RowKey};
 use waldelta_state::Transaction;
-use waldelta_wal_reader::pgoutput::{self, Change, ChangeKind, Message, Relation};
+use waldelta_wal_reader::pgoutput::{self, Change, Message, Relation};
 use waldelta_wal_reader::{Chunk, Event, SourceError};
 use waldelta_writer::TableWriter;
 
 use super::Session;
-use crate::entry::{Mirror, SharedWriter, State};
+use super::slices::SliceTask;
+use crate::entry::{Entry, Mirror, SharedWriter, State};
 use crate::mapping::Layout;
+use crate::shape::RowChange;
+use crate::spool::Spool;
 use crate::{Error, Gap, blocking};
 
 pub(super) struct KnownRelation {
@@ -137,11 +141,9 @@ impl Session<'_> {
             self.look_for_partitions().await?;
         }
         for &index in self.routes.get(&oid).into_iter().flatten() {
-            match &mut self.entries[index].state {
-                State::Streaming(mirror) => drop(mirror.layouts.remove(&oid)),
-                State::Copying(copying) => drop(copying.spool.described.remove(&oid)),
-                _ => {}
-            }
+            self.entries[index].mirror_mut().map(|mirror| mirror.layouts.remove(&oid));
+            spool_of(&mut self.entries, &mut self.slices, index)
+                .map(|spool| spool.described.remove(&oid));
         }
         self.batch.last_described = Some(oid);
         Ok(())
@@ -163,10 +165,12 @@ impl Session<'_> {
         let mut next = 0;
         while let Some(index) = self.next_route(change.relation, next) {
             next = index + 1;
-            let entry = &mut self.entries[index];
-            let left_by = entry.kept_partitions.get(&change.relation);
-            match &mut entry.state {
-                _ if left_by.is_some_and(|lsn| !lsn.includes_commit_at(commit_start)) => {}
+            let left_by = self.entries[index].kept_partitions.get(&change.relation);
+            if left_by.is_some_and(|lsn| !lsn.includes_commit_at(commit_start)) {
+                continue;
+            }
+            self.spool(index, commit_start, Some(change.relation), bytes);
+            match &mut self.entries[index].state {
                 State::Streaming(mirror) if !mirror.wants(commit_start) => {}
                 State::Streaming(mirror) => match try_apply(mirror, change, tuples)? {
                     Some(bytes) => self.batch.add(bytes),
@@ -180,7 +184,7 @@ impl Session<'_> {
                         Box::pin(self.apply_slowly(index, commit_start, &relation, change)).await?;
                     }
                 },
-                _ => self.spool(index, commit_start, Some(change.relation), bytes),
+                _ => {}
             }
         }
         if self.batch.bytes >= self.pipeline.settings.batch_bytes() {
@@ -219,7 +223,7 @@ impl Session<'_> {
             return;
         };
         if oids.contains(&mirror.definition.oid) {
-            mirror.open_changes().truncate();
+            mirror.open_changes().0.truncate();
             self.batch.add(0);
         } else if mirror.definition.relations().any(|oid| oids.contains(&oid)) {
             self.rebuild(index, "a partition was truncated".into());
@@ -227,8 +231,8 @@ impl Session<'_> {
     }
 
     fn spool(&mut self, index: usize, commit_start: Lsn, relation: Option<Oid>, message: &[u8]) {
-        let State::Copying(copying) = &mut self.entries[index].state else { return };
-        let (spool, directory) = (&mut copying.spool, &self.pipeline.settings.cache_dir);
+        let Some(spool) = spool_of(&mut self.entries, &mut self.slices, index) else { return };
+        let directory = &self.pipeline.settings.cache_dir;
         if spool.complete_to.includes_commit_at(commit_start) {
             return;
         }
@@ -242,7 +246,12 @@ impl Session<'_> {
         self.batch.spooled += spool.bytes() - before;
         if let Err(error) = appended {
             let directory = directory.display().to_string();
-            self.copy_failed(index, &Error::Spool { directory, error });
+            let error = Error::Spool { directory, error };
+            if self.entries[index].is_covered() {
+                self.slice_failed(error.to_string())
+            } else {
+                self.copy_failed(index, &error)
+            }
         }
     }
 
@@ -258,7 +267,7 @@ impl Session<'_> {
         let is_closed = |mirror: &&Mirror| mirror.writer.is_none() && mirror.stalled().is_none();
         let Some(mirror) = entry.mirror().filter(is_closed) else { return };
         let (destination, schema, version) =
-            (entry.destination.clone(), mirror.schema.clone(), entry.version.unwrap_or(0));
+            (entry.destination.clone(), mirror.shape.schema.clone(), entry.version.unwrap_or(0));
         let mut writer =
             match blocking(move || TableWriter::resume(&destination, schema, version)).await {
                 Ok(writer) => writer,
@@ -313,6 +322,20 @@ impl Session<'_> {
     }
 }
 
+/// The spool that an entry's changes go to, while all or a range of it is copied.
+pub(super) fn spool_of<'s>(
+    entries: &'s mut [Entry],
+    slices: &'s mut VecDeque<SliceTask>,
+    index: usize,
+) -> Option<&'s mut Spool> {
+    match &mut entries[index].state {
+        State::Copying(copying) => Some(&mut copying.spool),
+        _ => Some(
+            &mut slices.front_mut().filter(|task| task.index == index)?.attempt.as_mut()?.spool,
+        ),
+    }
+}
+
 /// Returns the memory that the change took, or None if it does not fit what is known of the table.
 pub(super) fn try_apply<'m>(
     mirror: &mut Mirror,
@@ -328,12 +351,10 @@ pub(super) fn try_apply<'m>(
     }
     layout.arrange(old);
     layout.arrange(new);
-    let changes = mirror.open_changes();
-    let before = changes.bytes();
-    match change.kind {
-        ChangeKind::Insert => changes.insert(new),
-        ChangeKind::Update => changes.update(Some(&old[..]).filter(|old| !old.is_empty()), new),
-        ChangeKind::Delete => changes.delete(old),
-    }
+    let again = mirror.is_replaying;
+    let (changes, shape) = mirror.open_changes();
+    let (before, old_is_whole) =
+        (changes.bytes(), change.has_whole_old_row() || shape.schema.key == RowKey::WholeRow);
+    shape.apply(RowChange { kind: change.kind, old, old_is_whole, new }, again, changes);
     Ok(Some(changes.bytes() - before))
 }

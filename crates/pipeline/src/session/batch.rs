@@ -110,7 +110,9 @@ impl Session<'_> {
     }
 
     fn could_cut(&self) -> bool {
-        self.wants_cut && self.entries.iter().all(|entry| entry.is_settled_at(self.position))
+        self.wants_cut
+            && self.slices.is_empty()
+            && self.entries.iter().all(|entry| entry.is_settled_at(self.position))
     }
 
     /// Asked after each transaction, so it is cheap.
@@ -218,8 +220,11 @@ impl Session<'_> {
                 self.carried.failures = 0;
             }
             (self.checkpoint.lsn, self.checkpoint.last_transaction) = (Some(to), last_transaction);
+            self.propose_cut(to);
         }
-        if is_cut && all_written && self.checkpoint.lsn == Some(to) {
+        if is_cut && all_written && self.cuts.candidate.as_ref().is_some_and(|cut| cut.id.lsn == to)
+        {
+            self.record_cut().await?;
             self.checkpoint.cut = Some(to);
         } else {
             self.wants_cut |= is_cut;
@@ -250,13 +255,13 @@ impl Session<'_> {
             entry.attempts = Attempts::default();
         }
         entry.note_commit(head, self.checkpoint.retention_ms);
-        let types = entry.options.types.clone();
+        let shaping = entry.options.shaping.clone();
         if let Some(mirror) = entry.mirror_mut().filter(|_| is_current) {
             let has_all_columns = definition.columns.len() == mirror.definition.columns.len();
             let definition = if has_all_columns { mirror.definition.clone() } else { definition };
             mirror.covered = Some(Covered {
                 definition,
-                types,
+                shaping,
                 position: head.position,
                 timeline: self.checkpoint.source.timeline,
                 stalled: None,

@@ -16,9 +16,9 @@ use waldelta_wal_reader::SourceError;
 use waldelta_wal_reader::pgoutput::{self, Message};
 
 use super::Session;
-use super::apply::{Tuples, try_apply};
+use super::apply::{Tuples, spool_of, try_apply};
 use crate::Error;
-use crate::copy::{Copied, CopyJob, Order, Outcome};
+use crate::copy::{Copied, CopyJob, Outcome, Staged};
 use crate::entry::{Copying, Entry, Mirror, SharedWriter, State};
 use crate::spool::{Spool, SpoolReader};
 
@@ -51,11 +51,13 @@ impl Session<'_> {
         if self.batch.spooled <= self.pipeline.settings.max_spool {
             return false;
         }
-        let bytes = |entry: &Entry| {
-            if let State::Copying(copying) = &entry.state { copying.spool.bytes() } else { 0 }
+        let bytes = |index| {
+            spool_of(&mut self.entries, &mut self.slices, index).map_or(0, |spool| spool.bytes())
         };
-        self.batch.spooled = self.entries.iter().map(bytes).sum();
-        let is_full = self.batch.spooled > self.pipeline.settings.max_spool;
+        self.batch.spooled = self.by_target.values().copied().map(bytes).sum();
+        // A range that has been copied needs the stream to go on before it can land.
+        let is_full =
+            self.batch.spooled > self.pipeline.settings.max_spool && self.carried.copy.is_some();
         if is_full {
             self.warn_once(
                 "the spool is full: reading pauses until the copy is done. See copy.max_spool"
@@ -72,6 +74,7 @@ impl Session<'_> {
         }
         let is_ready = |&index: &usize| {
             ready_at(&self.entries[index]).is_some_and(|at| at <= Instant::now())
+                && self.needs_new_stream(&self.entries[index]).is_none()
                 && !self.upkeep.cancel(index)
         };
         let mut ready: Vec<usize> = (0..self.entries.len()).filter(is_ready).collect();
@@ -88,16 +91,7 @@ impl Session<'_> {
                 break;
             }
             let (id, cancelled) = (Uuid::new_v4(), CancellationToken::new());
-            let (name, types, destination) =
-                (entry.name.clone(), entry.options.types.clone(), entry.destination.clone());
-            orders.push(Order {
-                id,
-                oid: table.definition.oid,
-                name,
-                types,
-                destination,
-                cancelled: cancelled.clone(),
-            });
+            orders.push(entry.order(id, table.definition.oid, None, cancelled.clone()));
             // What was dropped of its partitions so far will be in the snapshot.
             for oid in table.definition.relations() {
                 self.unrouted.remove(&oid);
@@ -126,8 +120,24 @@ impl Session<'_> {
                     self.copy_again(index, "its copy ended without a result".into());
                 }
             }
+            if self
+                .slices
+                .front()
+                .and_then(|task| task.attempt.as_ref())
+                .is_some_and(|attempt| attempt.copied.is_none())
+            {
+                self.slice_failed("its copy ended without a result".into());
+            }
             return Ok(());
         };
+        if self
+            .slices
+            .front()
+            .and_then(|task| task.attempt.as_ref())
+            .is_some_and(|attempt| attempt.id == id)
+        {
+            return self.on_slice_copied(result.map_err(|error| error.to_string())).await;
+        }
         let is_waiting =
             |entry: &Entry| matches!(&entry.state, State::Copying(copying) if copying.id == id);
         match (self.entries.iter().position(is_waiting), result) {
@@ -178,11 +188,19 @@ impl Session<'_> {
     async fn land(
         &mut self,
         index: usize,
-        Copied { snapshot, table, schema, writer }: Copied,
+        Copied { snapshot, table, shape, staged }: Copied,
     ) -> Result<(), Error> {
-        let entry = &mut self.entries[index];
-        let mut mirror = Mirror::new(Arc::new(table.definition), schema, snapshot);
-        (mirror.writer, mirror.dirty) = (Some(SharedWriter::new(writer)), true);
+        if let State::Copying(copying) = &self.entries[index].state
+            && self.doubtful_partitions(&copying.table) != self.doubtful_partitions(&table)
+        {
+            self.rebuild(index, "a partition was attached".into());
+            return Ok(());
+        }
+        let (entry, Staged::Table(writer)) = (&mut self.entries[index], staged) else {
+            return Ok(());
+        };
+        let mut mirror = Mirror::new(Arc::new(table.definition), shape, snapshot);
+        (mirror.writer, mirror.dirty) = (Some(SharedWriter::new(*writer)), true);
         let State::Copying(Copying { spool, .. }) =
             std::mem::replace(&mut entry.state, State::Streaming(mirror))
         else {
@@ -197,24 +215,31 @@ impl Session<'_> {
         // The spool may have columns that were added after the snapshot.
         self.refresh(&[index]).await?;
 
+        self.replay_spool(index, spool).await?;
+        self.entries[index]
+            .mirror_mut()
+            .into_iter()
+            .for_each(|mirror| mirror.position = mirror.position.max(complete_to));
+        (self.batch.is_urgent, self.wants_cut) = (true, true);
+        Ok(())
+    }
+
+    /// Applies the spooled transactions that the entry wants.
+    pub(super) async fn replay_spool(&mut self, index: usize, spool: Spool) -> Result<(), Error> {
         let replayed = match spool.into_reader() {
-            Ok(spool) => self.replay_spool(index, spool).await?,
+            Ok(spool) => self.apply_spool(index, spool).await?,
             Err(error) => Err(error),
         };
         if let Err(error) = replayed {
             let directory = self.pipeline.settings.cache_dir.display().to_string();
             self.copy_again(index, Error::Spool { directory, error }.to_string());
         }
-        if let Some(mirror) = self.entries[index].mirror_mut() {
-            mirror.position = mirror.position.max(complete_to);
-            mirror.layouts.clear();
-        }
-        (self.batch.is_urgent, self.wants_cut) = (true, true);
+        self.entries[index].mirror_mut().into_iter().for_each(|mirror| mirror.layouts.clear());
         Ok(())
     }
 
     /// The spool may end in the part of a transaction that is still arriving.
-    async fn replay_spool(
+    async fn apply_spool(
         &mut self,
         index: usize,
         mut spool: SpoolReader,

@@ -8,15 +8,18 @@
 //! The loop alone changes this state. Flushes, copies and upkeep run beside it, and report back.
 
 mod apply;
+mod attached;
 mod batch;
 mod copies;
+mod cuts;
 mod faults;
 mod refresh;
 mod requests;
 mod restore;
+mod slices;
 mod upkeep;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -47,7 +50,7 @@ const FINISH_TRANSACTION_WITHIN: Duration = Duration::from_secs(2);
 
 pub(crate) enum Ending {
     Stopped,
-    /// A stalled table is due for another try.
+    /// A stalled table is due for another try, or a copy needs a new connection.
     Replay,
 }
 
@@ -92,6 +95,7 @@ pub(crate) struct Session<'a> {
     /// Transactions that may have held DDL, and that queries may not see yet.
     unseen_xids: Vec<u32>,
 
+    stream_start: Lsn,
     /// All transactions that end at or before this have been received.
     position: Lsn,
     last_transaction: Option<Transaction>,
@@ -103,6 +107,9 @@ pub(crate) struct Session<'a> {
     upkeep: Upkeep,
 
     wants_cut: bool,
+    cuts: cuts::Cuts,
+    /// Only the first is under way.
+    slices: VecDeque<slices::SliceTask>,
     pins: Vec<(Lsn, Request)>,
     requests_due: Instant,
     /// Requests that are being carried out.
@@ -144,7 +151,9 @@ impl<'a> Session<'a> {
             if stop_by.is_some_and(|deadline| between_transactions || deadline <= Instant::now()) {
                 return self.finish().await.map(|()| Ending::Stopped);
             }
-            if between_transactions && self.replay_is_due().await? {
+            if between_transactions
+                && (self.replay_is_due().await? || self.new_stream_is_due().await?)
+            {
                 return self.finish().await.map(|()| Ending::Replay);
             }
             let (wake, reading) = (
@@ -174,6 +183,7 @@ impl<'a> Session<'a> {
             if self.requests_due <= Instant::now() {
                 self.take_requests().await?;
             }
+            self.advance_slice().await?;
             self.close_batch_if_due().await?;
         }
         if self.unsaved && self.flush.is_empty() {
@@ -225,6 +235,7 @@ impl<'a> Session<'a> {
     /// Call after any change of an entry's state.
     fn entries_changed(&mut self) {
         self.unsaved = true;
+        self.cuts.candidate = None;
         self.routes.clear();
         for (index, entry) in self.entries.iter().enumerate() {
             entry

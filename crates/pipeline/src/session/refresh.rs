@@ -11,9 +11,9 @@ use waldelta_wal_reader::{Catalog, Table, Unfit};
 
 use super::Session;
 use crate::entry::{Entry, State};
-use crate::mapping::table_schema;
 use crate::schema_change::{Verdict, compare};
 use crate::selection::{Selector, Wanted};
+use crate::shape::hidden_columns;
 use crate::{Error, blocking};
 
 pub(super) const VANISHED: &str = "it no longer exists in the source; its data stays in the lake";
@@ -66,7 +66,7 @@ impl Session<'_> {
         if self.publications.is_own {
             self.publish().await?;
         }
-        Ok(())
+        self.record_cut().await
     }
 
     fn discover(&mut self, target: Target, table: &Wanted) -> usize {
@@ -78,7 +78,7 @@ impl Session<'_> {
         {
             self.entries[index].state = State::Ignored;
         }
-        self.unsaved = true;
+        self.entries_changed();
         index
     }
 
@@ -193,8 +193,17 @@ impl Session<'_> {
     /// Returns whether the table is other than it was.
     async fn reconcile_table(&mut self, index: usize, table: Table) -> Result<bool, Error> {
         let entry = &mut self.entries[index];
-        let schema = match table_schema(&table.definition, &entry.options.types) {
-            Ok(schema) => schema,
+        let shaped =
+            self.pipeline.settings.shape(&table.definition, &entry.options).and_then(|shape| {
+                entry.hidden = hidden_columns(
+                    &table.definition,
+                    &entry.options.shaping,
+                    entry.hidden.as_ref(),
+                )?;
+                Ok(shape)
+            });
+        let shape = match shaped {
+            Ok(shape) => shape,
             Err(reason) => {
                 set_aside(entry, Unfit::Blocked(reason));
                 return Ok(false);
@@ -232,7 +241,7 @@ impl Session<'_> {
                 entry
                     .mirror_mut()
                     .into_iter()
-                    .for_each(|mirror| mirror.adopt(&table.definition, schema.clone()));
+                    .for_each(|mirror| mirror.adopt(&table.definition, shape.clone()));
                 self.batch.is_urgent |= entry.mirror().is_some_and(|mirror| mirror.dirty);
             }
             _ => self.rebuild(
@@ -261,7 +270,9 @@ impl Session<'_> {
         let is_suspect = added
             .iter()
             .any(|oid| self.unrouted.contains(oid) || entry.kept_partitions.contains_key(oid));
-        let is_whole = !is_suspect && (all_born || self.catalog().are_pristine(added).await?);
+        let is_whole = !is_suspect
+            && (all_born
+                || !self.forgets_attachments() && self.catalog().are_pristine(added).await?);
         Ok((!is_whole).then_some("a partition that may hold rows was attached"))
     }
 

@@ -10,6 +10,7 @@ use waldelta_state::{Answer, Ask, Request};
 use waldelta_writer::Effort;
 
 use super::Session;
+use super::slices::SliceTask;
 use super::upkeep::Asked;
 use crate::entry::{Entry, State};
 use crate::{Error, now_millis};
@@ -69,6 +70,13 @@ impl Session<'_> {
                     self.resync(&request, (0..self.entries.len()).filter(is_wanted).collect())
                         .await?;
                 }
+                Ask::ResyncRange { target, range } => match self.by_target.get(target) {
+                    Some(&index) => {
+                        self.taken_requests.insert(request.id);
+                        self.slices.push_back(SliceTask::new(request.id, index, range.clone()));
+                    }
+                    None => self.pipeline.state.delete_request(request.id).await?,
+                },
                 Ask::Maintain { targets, purge } => {
                     let (indexes, effort) = (
                         self.indexes_of(targets),

@@ -14,10 +14,9 @@ use super::{Carried, Session};
 use crate::acquire::Acquired;
 use crate::copy::CopySource;
 use crate::entry::{Entry, Mirror, State};
-use crate::mapping::table_schema;
 use crate::selection::{Selector, Wanted};
 use crate::service::Role;
-use crate::{Error, Pipeline, blocking};
+use crate::{Error, Pipeline, Settings, blocking};
 
 impl<'a> Session<'a> {
     pub(super) fn new(
@@ -59,11 +58,14 @@ impl<'a> Session<'a> {
             position,
             last_transaction: checkpoint.last_transaction,
             transaction: None,
+            stream_start: slot_position,
             audit: Audit::new(slot_position, position, checkpoint.last_transaction),
             batch: Batch::new(position),
             flush: Default::default(),
             upkeep: Default::default(),
             wants_cut: true,
+            cuts: Default::default(),
+            slices: Default::default(),
             pins: Vec::new(),
             requests_due: Instant::now(),
             taken_requests: Default::default(),
@@ -133,6 +135,8 @@ impl<'a> Session<'a> {
             rows: None,
             vacuum_due: None,
             kept_partitions: Default::default(),
+            hidden: None,
+            attached_by: None,
             state: State::Waiting { reason: "it is new".into(), not_before: Instant::now() },
             attempts: Default::default(),
         });
@@ -148,7 +152,7 @@ impl<'a> Session<'a> {
         let entry = &mut self.entries[index];
         (entry.version, entry.rows, entry.vacuum_due) =
             (record.version, record.rows, record.vacuum_due);
-        entry.kept_partitions = record.kept_partitions;
+        (entry.kept_partitions, entry.hidden) = (record.kept_partitions, record.hidden);
         // A shorter retention than before brings vacuum forward.
         let latest = crate::now_millis().saturating_add(self.checkpoint.retention_ms);
         entry.vacuum_due =
@@ -160,7 +164,7 @@ impl<'a> Session<'a> {
             }
             Status::Streaming(covered) => {
                 let needs_fence = covered.timeline != self.checkpoint.source.timeline;
-                resume(entry, covered);
+                resume(&self.pipeline.settings, entry, covered);
                 entry.mirror_mut().into_iter().for_each(|mirror| mirror.dirty = needs_fence);
                 self.batch.is_urgent |= needs_fence;
             }
@@ -173,13 +177,14 @@ impl<'a> Session<'a> {
                 match usable.and_then(|landed| {
                     Some((landed.head, serde_json::from_str(&landed.source).ok()?))
                 }) {
-                    Some((head, CopySource { definition, types })) => {
+                    Some((head, CopySource { definition, shaping })) => {
                         entry.note_commit(head, self.checkpoint.retention_ms);
                         resume(
+                            &self.pipeline.settings,
                             entry,
                             Covered {
                                 definition: Arc::new(definition),
-                                types,
+                                shaping,
                                 position: head.position,
                                 timeline: self.checkpoint.source.timeline,
                                 stalled: None,
@@ -206,17 +211,13 @@ impl<'a> Session<'a> {
     }
 }
 
-fn resume(entry: &mut Entry, covered: Covered) {
-    let schema = table_schema(&covered.definition, &entry.options.types).ok();
-    match schema
-        .filter(|schema| table_schema(&covered.definition, &covered.types).as_ref() == Ok(schema))
-    {
-        Some(schema) => {
-            let mut mirror = Mirror::new(covered.definition.clone(), schema, covered.position);
-            mirror.covered =
-                Some(Covered { stalled: None, types: entry.options.types.clone(), ..covered });
+fn resume(settings: &Settings, entry: &mut Entry, covered: Covered) {
+    match settings.shape(&covered.definition, &entry.options) {
+        Ok(shape) if covered.shaping == entry.options.shaping => {
+            let mut mirror = Mirror::new(covered.definition.clone(), shape, covered.position);
+            mirror.covered = Some(Covered { stalled: None, ..covered });
             entry.state = State::Streaming(mirror);
         }
-        None => entry.rebuild("its `types` option changed".into()),
+        _ => entry.rebuild("its options changed".into()),
     }
 }

@@ -56,6 +56,7 @@ pub(super) struct Done {
     writer: Option<SharedWriter>,
     /// The writer's head afterwards, and whether it can go on.
     head: Option<(Head, bool)>,
+    needs_more: bool,
     /// After a vacuum: the files deleted, and whether more will expire.
     result: Result<Option<(usize, bool)>, WriterError>,
 }
@@ -162,7 +163,7 @@ impl Session<'_> {
             state: self.pipeline.state.clone(),
             instance: self.pipeline.instance,
         };
-        // A commit during the job sets these again.
+        // A commit during the job, or the job's end, sets this again.
         entry.mirror_mut().into_iter().for_each(|mirror| mirror.needs_upkeep = false);
         self.upkeep.running.insert(index, job.cancelled.clone());
         self.upkeep.jobs.spawn_blocking(move || {
@@ -173,13 +174,15 @@ impl Session<'_> {
                 .as_ref()
                 .map(SharedWriter::lock)
                 .and_then(|w| Some((w.head()?, !w.is_abandoned())));
-            Done { index, request, writer: job.writer, head, result }
+            let needs_more = result.is_ok()
+                && job.writer.as_ref().is_some_and(|writer| writer.lock().needs_upkeep());
+            Done { index, request, writer: job.writer, head, needs_more, result }
         });
         true
     }
 
     pub(super) async fn on_upkeep(&mut self, done: Result<Done, JoinError>) -> Result<(), Error> {
-        let Done { index, request, writer, head, result } =
+        let Done { index, request, writer, head, needs_more, result } =
             done.map_err(|_| WriterError::Abandoned)?;
         let was_cancelled =
             self.upkeep.running.remove(&index).is_some_and(|job| job.is_cancelled());
@@ -200,6 +203,10 @@ impl Session<'_> {
         let own = entry.mirror().and_then(|mirror| mirror.writer.as_ref());
         let is_current = entry.is_covered()
             && writer.as_ref().is_none_or(|writer| own.is_some_and(|own| own.is(writer)));
+        entry
+            .mirror_mut()
+            .into_iter()
+            .for_each(|mirror| mirror.needs_upkeep |= is_current && needs_more);
         match &result {
             Err(error)
                 if is_current

@@ -114,6 +114,7 @@ impl<'a> Tree<'a> {
             definition,
             is_published,
             via_root,
+            condition: None,
             may_select_ctid: self.root.may_select,
             to_publish: to_publish
                 .iter()
@@ -142,7 +143,7 @@ impl<'a> Tree<'a> {
 
     fn check_kind(&self) -> Result<(), Unfit> {
         if self.root.name.schema == "waldelta"
-            && ["checkpoints", "requests", "migrations"].contains(&&*self.root.name.table)
+            && ["checkpoints", "records", "migrations"].contains(&&*self.root.name.table)
         {
             return unsupported("it holds waldelta's own state");
         }

@@ -57,6 +57,8 @@ pub struct Table {
     pub(crate) may_select_ctid: bool,
     /// The `pg_publication_rel` row that has its row filter.
     pub(crate) row_filter: Option<Oid>,
+    /// SQL that narrows a copy down further.
+    pub condition: Option<String>,
     /// For each relation under which its changes arrive, the replicated columns in that one's order.
     pub layouts: BTreeMap<Oid, Vec<String>>,
     /// Partitions that have been empty or in this table for all their life, and never rewritten.

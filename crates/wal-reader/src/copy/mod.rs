@@ -232,9 +232,14 @@ async fn select(wire: &mut Wire, table: &Table) -> Result<String, SourceError> {
         }
         None => ["true".into()],
     };
+    let condition = table.condition.as_deref().unwrap_or("true");
     let columns: Vec<_> =
         table.definition.columns.iter().map(|column| quote_identifier(&column.name)).collect();
-    Ok(format!("SELECT {} FROM {} WHERE ({filter})", columns.join(", "), from(&table.definition)))
+    Ok(format!(
+        "SELECT {} FROM {} WHERE ({filter}) AND ({condition})",
+        columns.join(", "),
+        from(&table.definition)
+    ))
 }
 
 /// Last first. Pages added after the table was locked hold no row that the snapshot sees.

@@ -31,14 +31,29 @@ pub(crate) enum Action {
     },
     Add(Add),
     Remove(Remove),
+    Cdc(Cdc),
 }
 
-#[derive(Clone, Debug, Serialize)]
+/// By column name.
+pub(crate) type PartitionValues = BTreeMap<String, Option<String>>;
+
+/// A file of the change feed.
+#[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
+pub(crate) struct Cdc {
+    path: String,
+    partition_values: PartitionValues,
+    size: u64,
+    data_change: bool,
+}
+
+/// Also stands for a `cdc` that is read from a commit.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
 pub(crate) struct Add {
     /// A relative URI, exactly as the log has it.
     pub(crate) path: String,
-    partition_values: BTreeMap<String, String>,
+    pub(crate) partition_values: PartitionValues,
     pub(crate) size: u64,
     modification_time: i64,
     pub(crate) data_change: bool,
@@ -61,6 +76,11 @@ impl Add {
         }
     }
 
+    pub(crate) fn into_cdc(self) -> Cdc {
+        let Self { path, partition_values, size, .. } = self;
+        Cdc { path, partition_values, size, data_change: false }
+    }
+
     /// A remove without a timestamp expires at once, and so stays out of Delta checkpoints. With
     /// one for each small file and superseded deletion vector, a week of commits would make every
     /// checkpoint huge. Our vacuum does not need them.
@@ -74,7 +94,7 @@ impl Add {
             deletion_timestamp: lasting.then(|| millis(now)),
             data_change,
             extended_file_metadata: true,
-            partition_values: BTreeMap::new(),
+            partition_values: self.partition_values.clone(),
             size: self.size,
             deletion_vector: self.deletion_vector.clone(),
         }
@@ -89,7 +109,7 @@ pub(crate) struct Remove {
     deletion_timestamp: Option<i64>,
     data_change: bool,
     extended_file_metadata: bool,
-    partition_values: BTreeMap<String, String>,
+    partition_values: PartitionValues,
     size: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     deletion_vector: Option<Descriptor>,
@@ -100,6 +120,7 @@ pub(crate) struct Remove {
 pub(crate) struct Protocol {
     pub(crate) min_reader_version: u32,
     pub(crate) min_writer_version: u32,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) reader_features: Vec<String>,
     pub(crate) writer_features: Vec<String>,
 }
@@ -159,14 +180,14 @@ pub(crate) struct Provenance {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct LoggedAction {
     pub(crate) commit_info: Option<Value>,
-    pub(crate) add: Option<LoggedFile>,
-    pub(crate) remove: Option<LoggedFile>,
+    pub(crate) meta_data: Option<Metadata>,
+    pub(crate) add: Option<Add>,
+    pub(crate) remove: Option<LoggedRemove>,
+    pub(crate) cdc: Option<Add>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct LoggedFile {
-    pub(crate) path: String,
+pub(crate) struct LoggedRemove {
     pub(crate) data_change: bool,
-    pub(crate) deletion_vector: Option<Descriptor>,
 }

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use deltalake::arrow::datatypes::DataType;
 use serde_json::{Value, json};
-use waldelta_model::{Column, ColumnType, RESCUED, TableSchema};
+use waldelta_model::{Column, ColumnType, RESCUED, TableLayout, TableSchema};
 
 use super::{Metadata, Protocol, millis};
 use crate::values::arrow_type;
@@ -13,10 +13,13 @@ use crate::{Destination, WriterError};
 const PIPELINE_PROPERTY: &str = "waldelta.pipeline";
 const FORMAT_PROPERTY: &str = "waldelta.format";
 const FORMAT: &str = "1";
+const FEED_PROPERTY: &str = "delta.enableChangeDataFeed";
+const MASK: &str = "waldelta.mask";
 const SOURCE_NAME: &str = "waldelta.source_name";
 
 /// Features that ask nothing more of us, as long as no property or column turns them on.
-const HONOURED_FEATURES: [&str; 6] = [
+const HONOURED_FEATURES: [&str; 7] = [
+    "changeDataFeed",
     "deletionVectors",
     "timestampNtz",
     "appendOnly",
@@ -45,9 +48,40 @@ fn delta_type(data_type: &DataType) -> Value {
     }
 }
 
+fn column_type(delta: &Value) -> Option<ColumnType> {
+    use ColumnType::*;
+    if let Some(element) = delta.get("elementType") {
+        return Some(Array { element: column_type(element)?.into(), delimiter: b',' });
+    }
+    if let Some(arguments) = delta.as_str()?.strip_prefix("decimal(") {
+        let (precision, scale) = arguments.strip_suffix(')')?.split_once(',')?;
+        return Some(Decimal {
+            precision: precision.parse().ok()?,
+            scale: scale.trim().parse().ok()?,
+        });
+    }
+    let plain = [
+        Boolean,
+        Short,
+        Integer,
+        Long,
+        Float,
+        Double,
+        Date,
+        Timestamp,
+        TimestampNtz,
+        Binary,
+        String,
+    ];
+    plain.into_iter().find(|candidate| delta_type(&arrow_type(candidate)) == *delta)
+}
+
 fn field(column: &Column) -> Value {
     let renamed = column.name != column.source_name;
-    let metadata = if renamed { json!({SOURCE_NAME: column.source_name}) } else { json!({}) };
+    let mut metadata = if renamed { json!({SOURCE_NAME: column.source_name}) } else { json!({}) };
+    if let Some(mask) = &column.mask {
+        metadata[MASK] = json!(mask);
+    }
     let data_type = delta_type(&arrow_type(&column.column_type));
     json!({"name": column.name, "type": data_type, "nullable": true, "metadata": metadata})
 }
@@ -63,7 +97,6 @@ impl Definition {
         let configuration = [
             (PIPELINE_PROPERTY, destination.owner.pipeline.to_string()),
             (FORMAT_PROPERTY, FORMAT.into()),
-            ("delta.enableDeletionVectors", "true".into()),
             // The log is ours to clean, together with the data files that it names.
             ("delta.enableExpiredLogCleanup", "false".into()),
         ];
@@ -78,7 +111,7 @@ impl Definition {
             created_time: Some(millis(SystemTime::now())),
         };
         let protocol =
-            Protocol { min_reader_version: 3, min_writer_version: 7, ..Default::default() };
+            Protocol { min_reader_version: 1, min_writer_version: 7, ..Default::default() };
         Self { protocol, metadata }
     }
 
@@ -91,24 +124,51 @@ impl Definition {
         self.fields().iter().any(|field| field["name"] == RESCUED)
     }
 
-    /// How many of `schema`'s columns the table lacks, or None if its own are not the first ones.
+    /// All but `_rescued`.
+    pub(crate) fn columns(&self) -> Result<Vec<Column>, WriterError> {
+        let column = |field: &Value| {
+            let mask = field["metadata"][MASK].as_str().map(str::to_owned);
+            Some(Column {
+                mask,
+                ..Column::new(field["name"].as_str()?, column_type(&field["type"])?)
+            })
+        };
+        let columns: Option<_> =
+            self.fields().iter().filter(|field| field["name"] != RESCUED).map(column).collect();
+        columns.ok_or_else(|| WriterError::Unsupported { feature: "a column type".into() })
+    }
+
+    pub(crate) fn has_change_feed(&self) -> bool {
+        self.metadata
+            .configuration
+            .get(FEED_PROPERTY)
+            .is_some_and(|value| value.eq_ignore_ascii_case("true"))
+    }
+
+    /// How many of `schema`'s columns the table lacks. None if its own are not the first ones, or
+    /// it is laid out otherwise.
     pub(crate) fn columns_short_of(&self, schema: &TableSchema) -> Option<usize> {
-        let stored: Vec<_> = self.fields().into_iter().filter(|f| f["name"] != RESCUED).collect();
+        let is_added = |f: &Value| {
+            f["name"] == RESCUED || schema.derived_columns().any(|c| f["name"] == *c.name)
+        };
+        let stored: Vec<_> = self.fields().into_iter().filter(|field| !is_added(field)).collect();
         let alike = |(stored, wanted): (&Value, Value)| {
             ["name", "type", "nullable"].iter().all(|&key| stored[key] == wanted[key])
         };
-        let prefix = stored.iter().zip(schema.columns.iter().map(field)).all(alike);
-        schema.columns.len().checked_sub(stored.len()).filter(|_| prefix)
+        let fits = stored.iter().zip(schema.columns.iter().map(field)).all(alike)
+            && self.metadata.partition_columns.iter().eq(schema
+                .layout
+                .partition_by
+                .iter()
+                .map(|p| &p.name))
+            && self.has_change_feed() == schema.layout.change_feed;
+        schema.columns.len().checked_sub(stored.len()).filter(|_| fits)
     }
 
-    /// The same table with other columns. Comments that somebody put on a column stay.
+    /// The same table with other columns and layout. Comments that somebody put on a column stay.
     pub(crate) fn with_columns(&self, schema: &TableSchema, rescued: bool) -> Self {
-        let name = || RESCUED.to_owned();
-        let rescued = rescued.then(|| Column {
-            name: name(),
-            source_name: name(),
-            column_type: ColumnType::String,
-        });
+        let rescued = rescued.then(|| Column::new(RESCUED, ColumnType::String));
+        let added: Vec<_> = schema.derived_columns().chain(rescued).collect();
         let stored = self.fields();
         let with_comment = |mut field: Value| {
             let same = stored.iter().find(|stored| stored["name"] == field["name"]);
@@ -117,18 +177,34 @@ impl Definition {
             }
             field
         };
-        let fields = schema.columns.iter().chain(&rescued).map(field).map(with_comment);
+        let fields = schema.columns.iter().chain(&added).map(field).map(with_comment);
         let mut next = self.clone();
         next.metadata.schema_string =
             json!({"type": "struct", "fields": fields.collect::<Vec<_>>()}).to_string();
 
-        let naive = |column: &Column| *column.column_type.scalar() == ColumnType::TimestampNtz;
-        let needed =
-            [Some("deletionVectors"), schema.columns.iter().any(naive).then_some("timestampNtz")];
-        for feature in needed.into_iter().flatten().map(str::to_owned) {
-            for list in [&mut next.protocol.reader_features, &mut next.protocol.writer_features] {
-                if !list.contains(&feature) {
-                    list.push(feature.clone());
+        let TableLayout { partition_by, copy_on_write, change_feed, .. } = &schema.layout;
+        next.metadata.partition_columns = partition_by.iter().map(|p| p.name.clone()).collect();
+        for (property, is_on) in
+            [("delta.enableDeletionVectors", !copy_on_write), (FEED_PROPERTY, *change_feed)]
+        {
+            next.metadata.configuration.remove(property);
+            next.metadata.configuration.extend(is_on.then(|| (property.into(), "true".into())));
+        }
+
+        // A feature is never dropped: older versions may need it.
+        let naive =
+            schema.columns.iter().any(|c| *c.column_type.scalar() == ColumnType::TimestampNtz);
+        let features = [
+            ("deletionVectors", !copy_on_write),
+            ("timestampNtz", naive),
+            ("changeDataFeed", *change_feed),
+        ];
+        for (feature, _) in features.into_iter().filter(|&(_, needed)| needed) {
+            if next.protocol.writer_features.iter().all(|known| known != feature) {
+                next.protocol.writer_features.push(feature.into());
+                if feature != "changeDataFeed" {
+                    next.protocol.min_reader_version = 3;
+                    next.protocol.reader_features.push(feature.into());
                 }
             }
         }
@@ -155,7 +231,7 @@ impl Definition {
         }
         let refused_property = |(key, value): &(&String, &String)| match key.as_str() {
             "delta.setTransactionRetentionDuration" => true,
-            "delta.appendOnly" | "delta.enableChangeDataFeed" => value.eq_ignore_ascii_case("true"),
+            "delta.appendOnly" => value.eq_ignore_ascii_case("true"),
             _ => false,
         };
         let features = self.protocol.writer_features.iter();
@@ -166,7 +242,6 @@ impl Definition {
                     features.into_iter().find(|f| !HONOURED_FEATURES.contains(&f.as_str()));
                 feature.map(|feature| format!("the feature {feature}"))
             })
-            .or_else(|| self.metadata.partition_columns.first().map(|_| "partitions".into()))
             .or_else(|| {
                 let invariant = |field: &Value| field["metadata"].get("delta.invariants").is_some();
                 self.fields().iter().any(invariant).then(|| "column invariants".into())

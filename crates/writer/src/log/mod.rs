@@ -6,15 +6,17 @@ mod actions;
 mod metadata;
 
 pub(crate) use actions::{
-    Action, Add, CommitInfo, CommitKind, Metadata, Protocol, Provenance, millis,
+    Action, Add, CommitInfo, CommitKind, Metadata, PartitionValues, Protocol, Provenance, millis,
 };
+use std::time::SystemTime;
+
 use deltalake::{DeltaTable, DeltaTableBuilder, DeltaTableError};
 pub(crate) use metadata::Definition;
 use waldelta_model::{Lsn, error_chain};
-use waldelta_storage::{Folder, PutOutcome};
+use waldelta_storage::{Entry, Folder, PutOutcome};
 
 use self::actions::LoggedAction;
-use crate::data_file::is_data_file_name;
+use crate::data_file::{CHANGE_FOLDER, is_data_file_name};
 use crate::deletion_vector::{Descriptor, is_vector_file_name};
 use crate::{Destination, Head, WriterError, block_on};
 
@@ -91,6 +93,7 @@ impl Snapshot {
             let path = logged["path"].as_str().unwrap_or_default().to_owned();
             let mut add =
                 Add::new(path, file.size() as u64, file.modification_time(), file.stats());
+            add.partition_values = file.partition_values_map().into_iter().collect();
             let vector = file.deletion_vector_descriptor();
             add.deletion_vector =
                 vector.map(|vector| convert::<Descriptor>(&vector)).transpose()?;
@@ -114,7 +117,7 @@ impl Snapshot {
         let (files, folders) = block_on(destination.folder.list_all())?;
         let ours = |name: &str| is_data_file_name(name) || is_vector_file_name(name);
         let only_ours = files.iter().all(|file| file.name.starts_with('.') || ours(&file.name));
-        if only_ours && folders.iter().all(|name| name == "_delta_log") {
+        if only_ours && folders.iter().all(|name| name == "_delta_log" || name == CHANGE_FOLDER) {
             return Ok(None);
         }
         Err(WriterError::ForeignFolder { location: destination.folder.location().to_owned() })
@@ -170,13 +173,16 @@ pub(crate) fn commit(
 }
 
 /// What one commit did.
+#[derive(Default)]
 pub(crate) struct Commit {
     /// None if another engine wrote it.
     pub(crate) provenance: Option<Provenance>,
     pub(crate) operation: String,
     pub(crate) changes_rows: bool,
-    /// The data files and deletion vector files that its adds name.
-    pub(crate) added: Vec<String>,
+    pub(crate) removes_rows: bool,
+    pub(crate) metadata: Option<Metadata>,
+    pub(crate) adds: Vec<Add>,
+    pub(crate) change_files: Vec<Add>,
 }
 
 impl Commit {
@@ -187,21 +193,46 @@ impl Commit {
         let Some(bytes) = folder(destination).get(&commit_name(version)).await? else {
             return Ok(None);
         };
-        let (operation, added) = ("unknown operation".to_owned(), Vec::new());
-        let mut commit = Commit { provenance: None, operation, changes_rows: false, added };
+        let mut commit = Commit { operation: "unknown operation".into(), ..Commit::default() };
         for action in serde_json::Deserializer::from_slice(&bytes).into_iter::<LoggedAction>() {
             let action = action.map_err(|error| unreadable(destination, &error))?;
             if let Some(info) = action.commit_info {
                 commit.provenance = convert(&info["waldelta"]).ok();
                 commit.operation = info["operation"].as_str().map_or(commit.operation, Into::into);
             }
-            commit.changes_rows |= action.add.iter().chain(&action.remove).any(|f| f.data_change);
-            if let Some(add) = action.add {
-                commit.added.extend(stored_names(&add.path, add.deletion_vector.as_ref()));
-            }
+            commit.removes_rows |= action.remove.is_some_and(|remove| remove.data_change);
+            commit.metadata = action.meta_data.or(commit.metadata);
+            commit.adds.extend(action.add);
+            commit.change_files.extend(action.cdc);
         }
+        commit.changes_rows = commit.removes_rows || commit.adds.iter().any(|add| add.data_change);
         Ok(Some(commit))
     }
+
+    /// The data, deletion vector and change files that it brings.
+    pub(crate) fn files(&self) -> Vec<String> {
+        let all = self.adds.iter().chain(&self.change_files);
+        all.flat_map(|add| stored_names(&add.path, add.deletion_vector.as_ref())).collect()
+    }
+}
+
+/// The version of a commit or checkpoint file.
+pub(crate) fn version_of(entry: &Entry) -> Option<u64> {
+    entry.name.split_once('.').filter(|(digits, _)| digits.len() == 20)?.0.parse().ok()
+}
+
+/// The commits in a listing of the log, oldest first, each with its time.
+pub(crate) fn commits_in(log: &[Entry]) -> Vec<(u64, SystemTime)> {
+    let commit = |entry: &Entry| {
+        let version = version_of(entry).filter(|&version| entry.name == commit_name(version))?;
+        Some((version, entry.modified))
+    };
+    log.iter().filter_map(commit).collect()
+}
+
+/// Whether log clean-up has left this version.
+pub fn has_version(destination: &Destination, version: u64) -> Result<bool, WriterError> {
+    Ok(block_on(folder(destination).exists(&commit_name(version)))?)
 }
 
 /// A path in the log is a URI; the store has the file under its decoded name.

@@ -36,7 +36,7 @@ pub(crate) fn arrow_type(column_type: &ColumnType) -> DataType {
         ColumnType::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
         ColumnType::TimestampNtz => DataType::Timestamp(TimeUnit::Microsecond, None),
         ColumnType::Binary => DataType::Binary,
-        ColumnType::String => DataType::Utf8,
+        ColumnType::String | ColumnType::NonEmptyString => DataType::Utf8,
         ColumnType::Array { element, .. } => {
             DataType::List(Arc::new(Field::new("element", arrow_type(element), true)))
         }
@@ -98,7 +98,8 @@ impl ColumnBuilder {
             ColumnType::Money { .. } => self.exact(number::money(text)),
             ColumnType::Date => self.nearest(time::date(text)),
             ColumnType::Timestamp | ColumnType::TimestampNtz => self.nearest(time::timestamp(text)),
-            ColumnType::String => {
+            ColumnType::NonEmptyString if text.is_empty() => self.unfit(),
+            ColumnType::String | ColumnType::NonEmptyString => {
                 self.data.extend_from_slice(text);
                 self.end_value(self.data.len())
             }

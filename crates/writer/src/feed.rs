@@ -1,0 +1,165 @@
+//! Writes a commit's Change Data Feed, as the Delta protocol's "Change Data Files" defines it.
+//!
+//! The feed is the difference between the committed table and the staged one, not a copy of the
+//! changes that led there. So each key has at most one old and one new row in a commit, however many
+//! transactions and spills it took, and a rebuild is shown like any other commit.
+
+use std::sync::Arc;
+
+use deltalake::arrow::array::{RecordBatch, StringArray, UInt32Array, new_null_array};
+use deltalake::arrow::compute::take_record_batch;
+use roaring::RoaringBitmap;
+use waldelta_model::{Column, ColumnType, RowKey, TableSchema};
+
+use crate::data_file::FileKind;
+use crate::files::{Files, RowAddress};
+use crate::fold::Folded;
+use crate::key::KeyDeriver;
+use crate::log::{Add, Definition};
+use crate::rows::arrow_schema;
+use crate::values::arrow_type;
+use crate::{Destination, FileWriter, Rows, StagedFile, WriterError, scan};
+
+pub(crate) const CHANGE_TYPE: &str = "_change_type";
+
+/// Committed rows that were ended, as the source sent them under identity FULL.
+pub(crate) struct SentRows(Rows);
+
+impl SentRows {
+    pub(crate) fn new(
+        old_rows: &Rows,
+        folded: &Folded,
+        addresses: &[Option<RowAddress>],
+        files: &Files,
+    ) -> Result<Self, WriterError> {
+        let is_committed = |address: RowAddress| !files.live[address.file as usize].is_staged();
+        let ended = folded
+            .ended_as
+            .iter()
+            .zip(addresses)
+            .filter(|(_, address)| address.is_some_and(is_committed));
+        let positions: UInt32Array = ended.filter_map(|(&position, _)| position).collect();
+        Ok(Self(Rows(take_record_batch(&old_rows.0, &positions)?)))
+    }
+}
+
+pub(crate) struct Feed<'a> {
+    pub(crate) destination: &'a Destination,
+    pub(crate) schema: &'a TableSchema,
+    /// The table as last committed.
+    pub(crate) before: &'a Definition,
+    pub(crate) files: &'a Files,
+}
+
+impl Feed<'_> {
+    /// The committed rows that are going, by file.
+    fn ended(&self) -> Vec<(&Add, RoaringBitmap)> {
+        let removed = self.files.removed.iter().filter(|file| !file.is_staged()).map(|file| {
+            let mut all = RoaringBitmap::new();
+            all.insert_range(0..file.rows);
+            (&file.add, (all - &file.deleted) | &file.ended)
+        });
+        let kept = self
+            .files
+            .live
+            .iter()
+            .filter(|file| !file.is_staged())
+            .map(|file| (&file.add, file.ended.clone()));
+        removed.chain(kept).filter(|(_, rows)| !rows.is_empty()).collect()
+    }
+
+    /// Writes nothing for a commit that only adds rows: readers take its files as they are.
+    pub(crate) fn write(&self, sent: Option<SentRows>) -> Result<Vec<StagedFile>, WriterError> {
+        let ended = self.ended();
+        if ended.is_empty() {
+            return Ok(Vec::new());
+        }
+        let columns =
+            [&self.schema.columns[..], &[Column::new(CHANGE_TYPE, ColumnType::String)]].concat();
+        let (schema, mut output) = (
+            arrow_schema(&columns),
+            FileWriter::of_kind(self.destination, self.schema, FileKind::Changes),
+        );
+        let mut write = |rows: Rows, labels: StringArray| {
+            let mut columns = rows.0.columns().to_vec();
+            columns.insert(columns.len() - 1, Arc::new(labels));
+            output.write(&Rows(RecordBatch::try_new(schema.clone(), columns)?))
+        };
+
+        let keys = KeyDeriver::new(self.schema, self.destination.owner.pipeline);
+        let mut paired = vec![RoaringBitmap::new(); self.files.live.len()];
+        let mut write_old = |rows: Rows| {
+            // After a rebuild that changed the key's columns, old rows may have none.
+            let keys = keys.of_rows(&rows).ok().filter(|_| self.schema.key != RowKey::WholeRow);
+            let is_update = keys.map_or_else(
+                || vec![false; rows.len()],
+                |keys| self.files.pair(&keys, &mut paired),
+            );
+            write(
+                rows,
+                is_update
+                    .into_iter()
+                    .map(|is| Some(if is { "update_preimage" } else { "delete" }))
+                    .collect(),
+            )
+        };
+        let count: u64 = ended.iter().map(|(_, rows)| rows.len()).sum();
+        match sent.filter(|SentRows(rows)| rows.len() as u64 == count) {
+            Some(SentRows(rows)) => write_old(rows)?,
+            None => {
+                ended.iter().try_for_each(|(add, rows)| self.read_old(add, rows, &mut write_old))?
+            }
+        }
+
+        for (file, paired) in
+            self.files.live.iter().zip(&paired).filter(|(file, _)| file.is_staged())
+        {
+            let mut live = (0..file.rows).filter(|&row| !file.deleted.contains(row));
+            scan::read_live_rows(
+                self.destination,
+                &file.add,
+                &file.deleted,
+                &self.schema.columns,
+                |rows| {
+                    let label = |row| {
+                        Some(if paired.contains(row) { "update_postimage" } else { "insert" })
+                    };
+                    let labels = Vec::from_iter(live.by_ref().take(rows.len()).map(label));
+                    write(rows, labels.into())
+                },
+            )?;
+        }
+        output.finish()
+    }
+
+    /// In the new columns. One that is masked otherwise now is NULL, and so is `_rescued` after any
+    /// such change: the text that they hold must not be written again.
+    fn read_old(
+        &self,
+        add: &Add,
+        rows: &RoaringBitmap,
+        mut consume: impl FnMut(Rows) -> Result<(), WriterError>,
+    ) -> Result<(), WriterError> {
+        let (before, now) = (self.before.columns()?, &self.schema.columns);
+        let is_remasked =
+            |new: &Column| before.iter().any(|old| old.name == new.name && old.mask != new.mask);
+        let is_derived =
+            |old: &Column| self.schema.derived_columns().any(|derived| derived.name == old.name);
+        let is_kept = |old: &Column| {
+            is_derived(old) || now.iter().any(|new| new.name == old.name && !is_remasked(new))
+        };
+        let keeps_rescued = before.iter().all(is_kept);
+        scan::read_old_file(self.destination, add, now, &Vec::from_iter(rows), |rows| {
+            let mut columns = rows.0.columns().to_vec();
+            for (position, column) in
+                now.iter().enumerate().filter(|(_, column)| is_remasked(column))
+            {
+                columns[position] = new_null_array(&arrow_type(&column.column_type), rows.len());
+            }
+            if !keeps_rescued {
+                columns[now.len()] = Arc::new(StringArray::new_null(rows.len()));
+            }
+            consume(Rows(RecordBatch::try_new(rows.0.schema(), columns)?))
+        })
+    }
+}
