@@ -238,3 +238,14 @@ def test_running_service_outlasts_an_outage_of_the_store(db, wd, proxy):
 
     assert_equal_without_rebuild(wd)
     assert service.running
+
+
+@pytest.mark.parametrize("method", ["PUT", "POST"])
+def test_connection_that_was_closed_under_a_request_costs_no_failure(db, wd, proxy, method):
+    create_tables(db)
+    rule = proxy.on(lambda request: request.method == method, drop, times=1)
+
+    assert "retrying" not in wd.once()
+
+    assert rule.hits == 1
+    wd.assert_equal("t", "bag")
