@@ -247,5 +247,5 @@ def test_connection_that_was_closed_under_a_request_costs_no_failure(db, wd, pro
 
     assert "retrying" not in wd.once()
 
-    assert rule.hits == 1
+    assert len(rule.hits) == 1
     wd.assert_equal("t", "bag")
