@@ -343,6 +343,7 @@ impl Attempt<'_> {
             lsn: None,
             last_transaction: None,
             cut: None,
+            copied_at: 0,
             undecodable: None,
             selection: Default::default(),
             retention_ms: self.pipeline.settings.retention().as_millis() as u64,

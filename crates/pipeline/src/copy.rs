@@ -39,6 +39,7 @@ pub(crate) struct Order {
 
 pub(crate) struct Copied {
     pub(crate) snapshot: Lsn,
+    pub(crate) snapshot_time: i64,
     pub(crate) table: Table,
     pub(crate) shape: Shape,
     pub(crate) staged: Staged,
@@ -271,5 +272,11 @@ async fn copy_table(
             )
         }
     };
-    Ok(Box::new(Copied { snapshot: snapshot.lsn, table, shape, staged }))
+    Ok(Box::new(Copied {
+        snapshot: snapshot.lsn,
+        snapshot_time: snapshot.time,
+        table,
+        shape,
+        staged,
+    }))
 }

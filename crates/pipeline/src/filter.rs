@@ -295,10 +295,24 @@ impl Compiler<'_> {
         }
         let value = |value: &Expr| {
             let text = literal(value).ok_or_else(|| format!("{SUBSET}, but not `{value}`"))?;
-            text.map(|text| {
-                kind.normalize(&text).ok_or_else(|| format!("{value} is not a value for {column}"))
-            })
-            .transpose()
+            // Postgres compares a `real` with one bare number as a double, and with all else as a real.
+            let is_quoted = matches!(value, Expr::Value(quoted) if matches!(quoted.value, Value::SingleQuotedString(_)));
+            let as_real = |text: String| match text.parse::<f32>() {
+                Ok(real)
+                    if kind == Kind::Real
+                        && real.is_finite()
+                        && (is_quoted || values.len() > 1) =>
+                {
+                    f64::from(real).to_string()
+                }
+                _ => text,
+            };
+            text.map(as_real)
+                .map(|text| {
+                    kind.normalize(&text)
+                        .ok_or_else(|| format!("{value} is not a value for {column}"))
+                })
+                .transpose()
         };
         Ok(Filter::Compare {
             column: position,

@@ -10,6 +10,8 @@ use crate::schema_change::same_text;
 /// How one relation's tuples fit the table as the catalog last showed it.
 pub(crate) struct Layout {
     pub(crate) width: usize,
+    /// If so, the mark on an old tuple tells the root's identity and not what was sent.
+    pub(crate) via_root: bool,
     /// For each of the table's columns, its place in the tuple. None if that is the same.
     places: Option<Vec<usize>>,
     /// The labels of each enum column, by its place in the tuple.
@@ -56,6 +58,7 @@ impl Layout {
         let enums = definition.columns.iter().zip(&places).filter_map(labels).collect();
         identifies.then(|| Layout {
             width,
+            via_root: table.via_root,
             enums,
             places: Some(places).filter(|places| !places.is_sorted()),
         })

@@ -22,6 +22,9 @@ pub struct Checkpoint {
     pub last_transaction: Option<Transaction>,
     /// The newest LSN at which all targets, but for skipped and failed ones, equalled the source.
     pub cut: Option<Lsn>,
+    /// When the newest copy's snapshot was taken, in microseconds since 1970. A copy brings changes
+    /// that the stream never had, so no later cut may be dated before this.
+    pub copied_at: i64,
     /// Set once the server has proved unable to decode the slot any further.
     pub undecodable: Option<String>,
     pub selection: Selection,

@@ -29,7 +29,7 @@ pub enum ExportError {
     )]
     Removed(u64),
     #[error(
-        "version {0} has no change feed. Set change_feed = true for the table, and start after the rebuild"
+        "version {0} has no change records: change_feed was off, or it is a rebuild whose old rows cannot be shown. Start after it, or as a new consumer"
     )]
     NoFeed(u64),
     #[error(

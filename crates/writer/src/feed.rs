@@ -51,6 +51,12 @@ pub(crate) struct Feed<'a> {
     pub(crate) files: &'a Files,
 }
 
+fn hides_more(old: &Column, new: &Column) -> bool {
+    let is_hash =
+        |column: &Column| column.mask.as_ref().is_some_and(|mask| mask.starts_with("hash"));
+    new.mask.is_some() && old.mask != new.mask && !(is_hash(old) && is_hash(new))
+}
+
 impl Feed<'_> {
     /// The committed rows that are going, by file.
     fn ended(&self) -> Vec<(&Add, RoaringBitmap)> {
@@ -68,10 +74,20 @@ impl Feed<'_> {
         removed.chain(kept).filter(|(_, rows)| !rows.is_empty()).collect()
     }
 
-    /// Writes nothing for a commit that only adds rows: readers take its files as they are.
+    fn old_rows_have_keys(&self) -> Result<bool, WriterError> {
+        let (before, RowKey::Unique(key)) = (self.before.columns()?, &self.schema.key) else {
+            return Ok(true);
+        };
+        let is_shown =
+            |new: &Column| before.iter().any(|old| old.name == new.name && !hides_more(old, new));
+        Ok(key.iter().all(|&column| is_shown(&self.schema.columns[column])))
+    }
+
+    /// Writes nothing for a commit that only adds rows: readers take its files as they are. Nor for
+    /// a rebuild whose old rows could not be named: no feed is better than one that misleads.
     pub(crate) fn write(&self, sent: Option<SentRows>) -> Result<Vec<StagedFile>, WriterError> {
         let ended = self.ended();
-        if ended.is_empty() {
+        if ended.is_empty() || !self.old_rows_have_keys()? {
             return Ok(Vec::new());
         }
         let columns =
@@ -132,7 +148,7 @@ impl Feed<'_> {
         output.finish()
     }
 
-    /// In the new columns. One that is masked otherwise now is NULL, and so is `_rescued` after any
+    /// In the new columns. One that is newly masked is NULL, and so is `_rescued` after any
     /// such change: the text that they hold must not be written again.
     fn read_old(
         &self,
@@ -142,7 +158,7 @@ impl Feed<'_> {
     ) -> Result<(), WriterError> {
         let (before, now) = (self.before.columns()?, &self.schema.columns);
         let is_remasked =
-            |new: &Column| before.iter().any(|old| old.name == new.name && old.mask != new.mask);
+            |new: &Column| before.iter().any(|old| old.name == new.name && hides_more(old, new));
         let is_derived =
             |old: &Column| self.schema.derived_columns().any(|derived| derived.name == old.name);
         let is_kept = |old: &Column| {

@@ -49,15 +49,17 @@ impl Slice {
     }
 
     /// Deletes the stored rows in the range, and any with a key of the copy, since a wrong row may
-    /// lie outside the range. Returns the copy's files.
+    /// lie outside the range. A table that keeps rows which the source lost goes `by_key_only`.
+    /// Returns the copy's files.
     pub(crate) fn clear_way(
         self,
         destination: &Destination,
         schema: &TableSchema,
         files: &mut Files,
+        by_key_only: bool,
     ) -> Result<Vec<StagedFile>, WriterError> {
         files.load_vectors()?;
-        for file in &mut files.live {
+        for file in files.live.iter_mut().filter(|_| !by_key_only) {
             let mut numbers = 0..file.rows;
             scan::read_file(
                 destination,

@@ -249,8 +249,12 @@ impl TableWriter {
                 writer.remove_all()?;
             }
             if let Some(slice) = changes.slice.take() {
-                let files =
-                    slice.clear_way(&writer.destination, &writer.schema, &mut writer.files)?;
+                let files = slice.clear_way(
+                    &writer.destination,
+                    &writer.schema,
+                    &mut writer.files,
+                    writer.upsert,
+                )?;
                 writer.add(files);
             }
             let (schema, destination) = (&*changes.schema, &writer.destination);
@@ -331,6 +335,11 @@ impl TableWriter {
         }
         actions.push(Action::Txn { app_id, version: to.0 });
         actions.extend(files);
+        for action in actions.iter_mut().filter(|_| kind == CommitKind::Copy) {
+            if let Action::Remove(remove) = action {
+                remove.forget_partition_values();
+            }
+        }
         actions.extend(change_files.iter().map(|file| Action::Cdc(file.add.clone().into_cdc())));
 
         // Put-if-absent proves nothing once our own last commit is gone: clean-up frees old version

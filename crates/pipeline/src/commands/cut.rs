@@ -22,7 +22,7 @@ pub enum Moment {
 #[derive(Debug)]
 pub struct CutReport {
     pub lsn: Lsn,
-    /// When the source committed the last transaction in it.
+    /// When the source committed the last transaction in it, or the last copy in it was taken.
     pub time: SystemTime,
     pub tables: BTreeMap<Target, u64>,
 }

@@ -233,17 +233,20 @@ impl Pipeline {
         let targets = choose(&checkpoint, names.unwrap_or_default(), is_replicated)?;
         let ask_range = |target: &Target, range: &ColumnRange| {
             let invalid = |reason: String| Error::InvalidSelection(format!("{target}: {reason}"));
-            let Some(Status::Streaming(covered)) =
-                checkpoint.targets.get(target).map(|record| &record.status)
-            else {
-                return Err(invalid(
-                    "--range needs a table that is streaming. Resync all of it".into(),
-                ));
+            let ask = Ask::ResyncRange { target: target.clone(), range: range.clone() };
+            let covered = match checkpoint.targets.get(target).map(|record| &record.status) {
+                Some(Status::Streaming(covered)) => covered,
+                Some(Status::Copying { .. }) => return Ok(ask),
+                _ => {
+                    return Err(invalid(
+                        "--range needs a table that is replicated. Resync all of it".into(),
+                    ));
+                }
             };
             let options = TableOptions { shaping: covered.shaping.clone(), ..Default::default() };
             let shape = self.settings.shape(&covered.definition, &options).map_err(invalid)?;
             slice_of(&covered.definition, &shape, range).map_err(invalid)?;
-            Ok(Ask::ResyncRange { target: target.clone(), range: range.clone() })
+            Ok(ask)
         };
         let asks = match (names, range) {
             (_, Some(range)) => {

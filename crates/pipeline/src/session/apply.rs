@@ -351,10 +351,11 @@ pub(super) fn try_apply<'m>(
     }
     layout.arrange(old);
     layout.arrange(new);
-    let again = mirror.is_replaying;
+    let (again, is_marked_whole) =
+        (mirror.is_replaying, change.has_whole_old_row() && !layout.via_root);
     let (changes, shape) = mirror.open_changes();
     let (before, old_is_whole) =
-        (changes.bytes(), change.has_whole_old_row() || shape.schema.key == RowKey::WholeRow);
+        (changes.bytes(), is_marked_whole || shape.schema.key == RowKey::WholeRow);
     shape.apply(RowChange { kind: change.kind, old, old_is_whole, new }, again, changes);
     Ok(Some(changes.bytes() - before))
 }

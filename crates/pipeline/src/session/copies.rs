@@ -130,6 +130,9 @@ impl Session<'_> {
             }
             return Ok(());
         };
+        if let Ok(copied) = &result {
+            self.checkpoint.copied_at = self.checkpoint.copied_at.max(copied.snapshot_time);
+        }
         if self
             .slices
             .front()
@@ -188,7 +191,7 @@ impl Session<'_> {
     async fn land(
         &mut self,
         index: usize,
-        Copied { snapshot, table, shape, staged }: Copied,
+        Copied { snapshot, table, shape, staged, .. }: Copied,
     ) -> Result<(), Error> {
         if let State::Copying(copying) = &self.entries[index].state
             && self.doubtful_partitions(&copying.table) != self.doubtful_partitions(&table)

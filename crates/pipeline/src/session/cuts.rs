@@ -41,7 +41,7 @@ impl Session<'_> {
         let id = CutId {
             epoch: self.checkpoint.epoch,
             lsn,
-            time: last.unwrap_or(now_millis() as i64 * 1000),
+            time: last.unwrap_or(0).max(self.checkpoint.copied_at),
         };
         self.cuts.candidate = versions.map(|versions| Cut { id, versions });
     }

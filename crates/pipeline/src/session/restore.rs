@@ -178,6 +178,7 @@ impl<'a> Session<'a> {
                     Some((landed.head, serde_json::from_str(&landed.source).ok()?))
                 }) {
                     Some((head, CopySource { definition, shaping })) => {
+                        self.checkpoint.copied_at = crate::now_millis() as i64 * 1000;
                         entry.note_commit(head, self.checkpoint.retention_ms);
                         resume(
                             &self.pipeline.settings,

@@ -37,6 +37,8 @@ pub struct CopyLimits {
 pub struct Snapshot {
     /// The snapshot holds exactly the transactions that end at or before this.
     pub lsn: Lsn,
+    /// By the source's clock, in microseconds since 1970. All that it holds was committed by then.
+    pub time: i64,
     /// A transaction in the snapshot: catalog queries here see tables as they then were.
     pub sql: Sql,
     exported: String,
@@ -60,9 +62,12 @@ impl Snapshot {
         let (lsn, name) = replication.export_snapshot(&sql).await?;
         sql.run(&format!("{BEGIN}; SET TRANSACTION SNAPSHOT {}", quote_literal(&name))).await?;
         let exported = sql.value("SELECT pg_export_snapshot()", &[]).await?;
+        let time =
+            sql.value("SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::int8", &[]).await?;
         replication.close().await;
         Ok(Snapshot {
             lsn,
+            time,
             sql,
             exported,
             workers: limits.workers,

@@ -94,7 +94,7 @@ impl Add {
             deletion_timestamp: lasting.then(|| millis(now)),
             data_change,
             extended_file_metadata: true,
-            partition_values: self.partition_values.clone(),
+            partition_values: Some(self.partition_values.clone()),
             size: self.size,
             deletion_vector: self.deletion_vector.clone(),
         }
@@ -109,10 +109,19 @@ pub(crate) struct Remove {
     deletion_timestamp: Option<i64>,
     data_change: bool,
     extended_file_metadata: bool,
-    partition_values: PartitionValues,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    partition_values: Option<PartitionValues>,
     size: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     deletion_vector: Option<Descriptor>,
+}
+
+impl Remove {
+    /// For a rebuild, which may be hiding the column that they came from.
+    pub(crate) fn forget_partition_values(&mut self) {
+        self.extended_file_metadata =
+            self.partition_values.take_if(|values| !values.is_empty()).is_none();
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
