@@ -40,7 +40,7 @@ class Cluster:
     """One server. It runs as `nobody` when we are root, which Postgres refuses to be."""
 
     def __init__(self, settings: dict[str, str] | None = None, *, binaries: Path | None = None) -> None:
-        self.bin = binaries or pg_bin()
+        self.bin = (binaries or pg_bin()).resolve()
         self.home = Path(tempfile.mkdtemp(prefix="waldelta-pg-"))
         self.data = self.home / "data"
         self.port = free_port()

@@ -117,7 +117,10 @@ impl Session<'_> {
 
     /// Asked after each transaction, so it is cheap.
     pub(super) fn batch_cannot_wait(&self) -> bool {
-        self.batch.has_spilled || self.batch.is_urgent && self.flush.is_empty()
+        // Closing a little before memory is full spares small transactions a spill.
+        let is_full = self.batch.has_spilled
+            || self.batch.bytes >= self.pipeline.settings.batch_bytes() / 8 * 7;
+        is_full || self.batch.is_urgent && self.flush.is_empty()
     }
 
     /// Call between transactions.

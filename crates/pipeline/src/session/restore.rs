@@ -1,6 +1,6 @@
 //! Sets a session up from the checkpoint.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -81,6 +81,7 @@ impl<'a> Session<'a> {
     pub(super) async fn restore(&mut self) -> Result<(), Error> {
         let is_restart = self.checkpoint.writer != self.pipeline.instance;
         let mut wanted = self.resolve().await?;
+        let existing: BTreeSet<_> = wanted.values().map(|table| table.name.clone()).collect();
         let mut unfinished = std::mem::take(&mut self.carried.unfinished);
         for (target, record) in std::mem::take(&mut self.checkpoint.targets) {
             // A table that is still selected but has vanished stays on record, with its data.
@@ -91,11 +92,12 @@ impl<'a> Session<'a> {
                 options: Default::default(),
                 is_named: false,
             };
-            let is_default = target == Target::default_for(&record.name)
-                && wanted.values().all(|w| w.name != record.name);
-            let Some(table) = wanted
-                .remove(&target)
-                .or_else(|| (is_default && self.selector.selects(&record.name)).then(vanished))
+            let has_vanished = || {
+                target == Target::default_for(&record.name)
+                    && !existing.contains(&record.name)
+                    && self.selector.selects(&record.name)
+            };
+            let Some(table) = wanted.remove(&target).or_else(|| has_vanished().then(vanished))
             else {
                 continue;
             };

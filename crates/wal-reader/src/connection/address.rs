@@ -98,9 +98,9 @@ fn parse_url(rest: &str) -> Result<Parameters, SourceError> {
     let (login, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
     // These mean that the end of a password was taken for something else.
-    if database.contains('@')
-        || query.split('&').any(|p| p.split('=').next().is_some_and(|k| k.contains('@')))
-    {
+    let is_known =
+        |pair: &str| PARAMETERS.iter().any(|(key, _)| pair.split('=').next() == Some(key));
+    if database.contains('@') || query.contains('@') && !query.split('&').all(is_known) {
         return Err(malformed());
     }
     let (mut names, mut ports) = (Vec::new(), Vec::new());
@@ -356,6 +356,7 @@ mod tests {
             "postgres://u:hunter/2@h/d",
             "postgres://u:12/hunter@h/d",
             "postgres://u:1?hunter@h/d?sslmode=require",
+            "postgres://u:1?hunter=2@h/d",
             "mysql://u:hunter@h/d?a=b",
             "password='hunter",
         ] {
