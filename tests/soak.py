@@ -5,6 +5,7 @@ PYTHONPATH=tests python -m soak --kills 500 --store minio --seed 1
 
 import argparse
 import random
+import re
 import shutil
 import tempfile
 import threading
@@ -232,6 +233,8 @@ class Soak:
         for process in self.wd.processes:
             copies = [line for line in process.log().splitlines() if "copying" in line and "ledger" in line]
             assert not copies, f"a fault caused a rebuild of the ledger: {process.log_file}"
+            healed = re.search("the lake lacks|not as it was left|missing or damaged", process.log())
+            assert not healed, f"a rebuild mended what should not have gone wrong: {process.log_file}"
 
 
 def listing(counts: Counter[str]) -> str:
