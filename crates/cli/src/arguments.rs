@@ -26,9 +26,18 @@ pub(crate) struct Arguments {
     pub(crate) command: Command,
     #[command(flatten)]
     pub(crate) location: Location,
+    /// How to write logs, on stderr
+    #[arg(long, global = true, value_name = "FORMAT", ignore_case = true)]
+    pub(crate) log_format: Option<LogFormat>,
 }
 
-#[derive(Args)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Args, Clone)]
 pub(crate) struct Location {
     /// The TOML configuration file
     #[arg(long, global = true, value_name = "FILE")]
@@ -48,20 +57,39 @@ pub(crate) struct Format {
     pub(crate) json: bool,
 }
 
+macro_rules! examples {
+    ($($line:literal),+) => { concat!("Examples:", $("\n  waldelta ", $line),+) };
+}
+
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Set up what is missing, copy the tables, and stream their changes
+    #[command(after_help = examples!("run --source postgres://app@db/shop --lake ./lake", "run --once --config waldelta.toml"))]
     Run {
         /// Exit when all that was committed before the start is in the lake
         #[arg(long)]
         once: bool,
     },
+    /// Look at the database, and write a commented configuration
+    #[command(after_help = examples!("init --source postgres://app@db/shop --lake s3://lake/shop", "init --sql --source postgres://admin@db/shop | psql postgres://admin@db/shop"))]
+    Init(InitArguments),
+    /// Test source, tables, lake and state, and print the fix for each problem
+    #[command(after_help = examples!("check --config waldelta.toml"))]
+    Check {
+        #[command(flatten)]
+        format: Format,
+    },
     /// Show the position, the lag, and each table's state
+    #[command(after_help = examples!("status --config waldelta.toml --watch", "status --config waldelta.toml --json"))]
     Status {
+        /// Show it again every two seconds
+        #[arg(long)]
+        watch: bool,
         #[command(flatten)]
         format: Format,
     },
     /// Return when every table holds all that is committed now
+    #[command(after_help = examples!("wait --config waldelta.toml --timeout 5m"))]
     Wait {
         /// Wait for this position instead, such as 0/16B3748
         #[arg(long)]
@@ -73,6 +101,7 @@ pub(crate) enum Command {
         format: Format,
     },
     /// Compare source and lake, value by value, at one LSN, while writes go on
+    #[command(after_help = examples!("verify --config waldelta.toml", "verify public.orders --repair --config waldelta.toml"))]
     Verify {
         /// Tables, globs or targets; all by default
         #[arg(value_name = "TABLE")]
@@ -84,6 +113,7 @@ pub(crate) enum Command {
         format: Format,
     },
     /// Ask for tables to be copied afresh, by the running service or the next run
+    #[command(after_help = examples!("resync public.orders --config waldelta.toml", "resync public.orders --range id=1000..2000 --config waldelta.toml"))]
     Resync {
         /// Tables, globs or targets
         #[arg(value_name = "TABLE", required_unless_present = "all", conflicts_with = "all")]
@@ -94,10 +124,14 @@ pub(crate) enum Command {
         /// Only the rows from FROM up to, but without, TO. Either may be empty
         #[arg(long, value_name = "COLUMN=FROM..TO", value_parser = range, conflicts_with = "all")]
         range: Option<ColumnRange>,
+        /// Replace append, changelog, history and soft_delete tables too, losing what only they hold
+        #[arg(long, conflicts_with = "range")]
+        discard_history: bool,
         #[command(flatten)]
         format: Format,
     },
     /// Print the version of each table at one consistent moment of the source
+    #[command(after_help = examples!("cut --at 2026-01-31T12:00:00Z --json --config waldelta.toml"))]
     Cut {
         /// An RFC 3339 time or an LSN; now by default
         #[arg(long, value_name = "TIME|LSN", value_parser = moment, default_value = "now", hide_default_value = true)]
@@ -106,8 +140,10 @@ pub(crate) enum Command {
         format: Format,
     },
     /// Print a table's change records
+    #[command(after_help = examples!("changes public.orders --from 12 --format csv --config waldelta.toml", "changes public.orders --consumer billing --output next.jsonl --config waldelta.toml"))]
     Changes(ChangesArguments),
     /// Print the SQL that registers the tables in a query engine
+    #[command(after_help = examples!("catalog --dialect duckdb --at now --config waldelta.toml"))]
     Catalog {
         #[arg(long, ignore_case = true)]
         dialect: Dialect,
@@ -118,6 +154,7 @@ pub(crate) enum Command {
         format: Format,
     },
     /// Compact and vacuum now
+    #[command(after_help = examples!("maintain --purge --config waldelta.toml", "maintain --erase email=ann@example.com --config waldelta.toml"))]
     Maintain {
         /// Tables, globs or targets; all by default
         #[arg(value_name = "TABLE")]
@@ -125,9 +162,40 @@ pub(crate) enum Command {
         /// Also erase deleted rows from storage, giving up all older versions
         #[arg(long)]
         purge: bool,
+        /// Remove the matching rows that only the lake still holds, and purge
+        #[arg(long, value_name = "COLUMN=VALUE", value_parser = erasure)]
+        erase: Option<(String, String)>,
+        /// Confirm a `keep` that is new or shorter
+        #[arg(long)]
+        discard_history: bool,
         #[command(flatten)]
         format: Format,
     },
+    /// Drop the slot and the publications. The lake stays
+    #[command(after_help = examples!("teardown --yes --config waldelta.toml"))]
+    Teardown {
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a shell's completion script
+    #[command(after_help = examples!("completions bash > /etc/bash_completion.d/waldelta"))]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub(crate) struct InitArguments {
+    /// Print the script that an administrator runs: role, grants and publications
+    #[arg(long)]
+    pub(crate) sql: bool,
+    /// The role that the script sets up
+    #[arg(long, value_name = "NAME", requires = "sql")]
+    pub(crate) role: Option<String>,
+    /// Print the configuration, instead of writing it to --config or ./waldelta.toml
+    #[arg(long, conflicts_with = "sql")]
+    pub(crate) stdout: bool,
 }
 
 #[derive(Args)]
@@ -196,4 +264,9 @@ fn range(text: &str) -> Result<ColumnRange, &'static str> {
     let (column, (from, to)) =
         parts.ok_or("write it like id=1000..2000 or created_at=2026-01-01..")?;
     Ok(ColumnRange { column: column.into(), from: bound(from), to: bound(to) })
+}
+
+fn erasure(text: &str) -> Result<(String, String), &'static str> {
+    let parts = text.split_once('=').map(|(column, value)| (column.into(), value.into()));
+    parts.ok_or("write it like email=ann@example.com")
 }

@@ -3,18 +3,24 @@
 mod arguments;
 mod catalog;
 mod configuration;
+mod daemon;
+mod http;
+mod init;
 mod output;
+mod terminal;
 
-use std::io::IsTerminal;
+use std::io::Write;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
 
-use arguments::{Arguments, ChangesArguments, ChangesFormat, Command};
-use clap::Parser;
+use arguments::{Arguments, ChangesArguments, ChangesFormat, Command, Format, Location};
+use clap::{CommandFactory, Parser};
+use configuration::{Configuration, Logging};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use tracing_subscriber::EnvFilter;
 use waldelta_model::Severity;
-use waldelta_pipeline::{ChangesQuery, Error, ExportFormat, Pipeline};
+use waldelta_pipeline::{ChangesQuery, Error, ExportFormat, Maintenance, Pipeline};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -27,26 +33,43 @@ const DIFFERENCES_FOUND: u8 = 4;
 fn main() -> ExitCode {
     // Buffers move between threads quickly. Held for the default second, freed ones double the peak.
     mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 0);
-    let arguments = Arguments::parse();
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "waldelta=info".into());
-    let logs = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_writer(std::io::stderr);
-    logs.with_ansi(std::io::stderr().is_terminal()).log_internal_errors(false).init();
-
-    let settings = match configuration::load(&arguments.location) {
-        Ok(settings) => settings,
-        Err(error) => return output::fail(&error, WRONG_USAGE),
+    let Arguments { command, location, log_format } = Arguments::parse();
+    let loaded = match &command {
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Arguments::command(), "waldelta", &mut script);
+            return std::io::stdout()
+                .write_all(&script)
+                .map_or(FAILED.into(), |()| ExitCode::SUCCESS);
+        }
+        Command::Init(arguments) => configuration::load(&init::location(&location, arguments)),
+        _ => configuration::load(&location),
+    };
+    let logging = loaded.as_ref().map(|loaded| loaded.logging).unwrap_or_default();
+    terminal::start_logging(Logging { format: log_format.or(logging.format), ..logging });
+    let configuration = match loaded {
+        Ok(configuration) => configuration,
+        Err(error) => return terminal::fail(&error, WRONG_USAGE),
     };
     let runtime = match tokio::runtime::Runtime::new() {
         Ok(runtime) => runtime,
-        Err(error) => return output::fail(&error, FAILED),
+        Err(error) => return terminal::fail(&error, FAILED),
     };
     let result = runtime.block_on(async {
         let stop = CancellationToken::new();
         tokio::spawn(watch_signals(stop.clone()));
-        execute(arguments.command, &Pipeline::open(settings)?, &stop).await
+        if let Command::Init(arguments) = command {
+            return until_stopped(
+                &stop,
+                init::run(&configuration.pipeline, arguments, location.config),
+            )
+            .await;
+        }
+        let pipeline = Arc::new(Pipeline::open(configuration.pipeline.clone())?);
+        tokio::select! {
+            result = execute(command, &pipeline, configuration, &location, &stop) => result,
+            never = terminal::show_progress(pipeline.clone()) => match never {},
+        }
     });
     // What still runs is only staging files that nothing will commit. It ends with the process:
     // shutting the runtime down under it would make its timers panic.
@@ -57,30 +80,51 @@ fn main() -> ExitCode {
             Severity::Usage => WRONG_USAGE,
             Severity::Operator => NEEDS_OPERATOR,
         };
-        output::fail(&error, status)
+        terminal::fail(&error, status)
     })
 }
 
 async fn execute(
     command: Command,
-    pipeline: &Pipeline,
+    pipeline: &Arc<Pipeline>,
+    configuration: Configuration,
+    location: &Location,
     stop: &CancellationToken,
 ) -> Result<ExitCode, Error> {
     match command {
-        Command::Run { once: false } => pipeline.run(stop).await?,
+        Command::Init(_) | Command::Completions { .. } => {}
+        Command::Run { once: false } => {
+            return daemon::run(pipeline.clone(), configuration, location, stop).await;
+        }
+        Command::Check { format } => {
+            let report = until_stopped(stop, async { Ok(pipeline.check().await) }).await?;
+            output::check(&report, format);
+            if !report.ok {
+                return Ok(NEEDS_OPERATOR.into());
+            }
+        }
+        Command::Teardown { yes, format } => {
+            return until_stopped(stop, teardown(pipeline, yes, format)).await;
+        }
+        Command::Status { watch: true, format } => {
+            stop.run_until_cancelled(watch(pipeline, format)).await.unwrap_or(Ok(()))?
+        }
         Command::Run { once: true } => {
             tracing::info!("the lake holds all up to {}", pipeline.run_once(stop).await?)
         }
-        Command::Status { format } => {
+        Command::Status { watch: false, format } => {
             output::status(&until_stopped(stop, pipeline.status()).await?, format)
         }
         Command::Wait { lsn, timeout, format } => {
             output::wait(until_stopped(stop, pipeline.wait(lsn, timeout)).await?, format)
         }
-        Command::Resync { tables, all, range, format } => {
+        Command::Resync { tables, all, range, discard_history, format } => {
             output::resync(
-                &until_stopped(stop, pipeline.resync((!all).then_some(&tables), range.as_ref()))
-                    .await?,
+                &until_stopped(
+                    stop,
+                    pipeline.resync((!all).then_some(&tables), range.as_ref(), discard_history),
+                )
+                .await?,
                 format,
             );
         }
@@ -98,9 +142,12 @@ async fn execute(
                 format,
             );
         }
-        Command::Maintain { tables, purge, format } => {
-            output::maintain(&pipeline.maintain(&tables, purge, stop).await?, format)
-        }
+        Command::Maintain { tables, purge, erase, discard_history, format } => output::maintain(
+            &pipeline
+                .maintain(&Maintenance { tables, purge, discard_history, erase }, stop)
+                .await?,
+            format,
+        ),
         Command::Verify { tables, repair, format } => {
             let report = pipeline.verify(&tables, repair, stop).await?;
             output::verify(&report, format);
@@ -109,6 +156,37 @@ async fn execute(
             }
         }
     }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// It outlasts faults that may pass, and ends with its reader.
+async fn watch(pipeline: &Pipeline, format: Format) -> Result<(), Error> {
+    loop {
+        match pipeline.status().await {
+            Ok(report) if output::redraw_status(&report, format).is_err() => return Ok(()),
+            Err(error) if error.severity() != Severity::Transient => return Err(error),
+            Err(error) => tracing::warn!(reason = %error, "cannot read the state"),
+            Ok(_) => {}
+        }
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+}
+
+async fn teardown(pipeline: &Pipeline, yes: bool, format: Format) -> Result<ExitCode, Error> {
+    let plan = pipeline.plan_teardown().await?;
+    if let Some(parts) = output::parts(&plan).filter(|_| !yes) {
+        let warning =
+            format!("This drops {parts}. The lake stays, but can go on only from a fresh copy");
+        match terminal::confirm(format!("{warning}. Go on?")).await {
+            Some(true) => {}
+            Some(false) => return Ok(terminal::fail(&"nothing was dropped", WRONG_USAGE)),
+            None => {
+                return Ok(terminal::fail(&format!("{warning}. Confirm with --yes"), WRONG_USAGE));
+            }
+        }
+    }
+    pipeline.teardown(&plan).await?;
+    output::teardown(&plan, format);
     Ok(ExitCode::SUCCESS)
 }
 

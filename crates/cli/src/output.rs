@@ -1,37 +1,35 @@
 //! Results on stdout, for people or as JSON.
 
-use std::io::Write;
-use std::process::ExitCode;
+use std::io::{IsTerminal, Write};
 
 use bytesize::ByteSize;
 use serde::Serialize;
 use serde_json::json;
 use waldelta_model::{Lsn, Target};
 use waldelta_pipeline::{
-    CutReport, Difference, DifferenceKind, Maintained, StatusReport, TableComparison, VerifyReport,
+    CheckReport, CutReport, Difference, DifferenceKind, Finding, Level, Maintained, StatusReport,
+    TableComparison, TableStatus, Teardown, VerifyReport,
 };
 
 use crate::arguments::Format;
 use crate::catalog::{Dialect, Registration};
 
 /// Names and values come from users, and must not steer the terminal.
-fn plain(text: &str) -> String {
+pub(crate) fn plain(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
+}
+
+fn joined(lines: &[String]) -> String {
+    lines.iter().map(|line| plain(line.trim_end())).collect::<Vec<_>>().join("\n")
 }
 
 /// A closed pipe is no error: the reader has had enough.
 fn print(format: Format, value: &impl Serialize, lines: impl FnOnce() -> Vec<String>) {
     let text = match format.json {
         true => serde_json::to_string_pretty(value).unwrap_or_default(),
-        false => lines().iter().map(|line| plain(line.trim_end())).collect::<Vec<_>>().join("\n"),
+        false => joined(&lines()),
     };
     let _ = writeln!(std::io::stdout(), "{text}");
-}
-
-pub(crate) fn fail(error: &dyn std::error::Error, status: u8) -> ExitCode {
-    let lines: Vec<_> = error.to_string().lines().map(plain).collect();
-    let _ = writeln!(std::io::stderr(), "error: {}", lines.join("\n"));
-    status.into()
 }
 
 fn aligned<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
@@ -47,47 +45,135 @@ fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
-pub(crate) fn status(report: &StatusReport, format: Format) {
-    print(format, report, || {
-        let Some(lsn) = report.lsn else {
-            return vec!["Nothing has been replicated yet. Start with `waldelta run`.".into()];
-        };
-        let service = report
-            .running
-            .map_or("unknown", |running| if running { "running" } else { "not running" });
-        let mut lines = aligned(&[
-            ["Service".into(), service.into()],
-            ["Position".into(), lsn.to_string()],
-            ["Lag".into(), or_dash(report.lag_bytes.map(ByteSize))],
-            ["Retained WAL".into(), or_dash(report.retained_wal_bytes.map(ByteSize))],
-        ]);
-        let mut rows = vec![["TABLE", "STATE", "ROWS", "VERSION", "TARGET", ""].map(String::from)];
-        rows.extend(report.tables.iter().map(|table| {
-            let (state, reason) = (
-                format!("{:?}", table.state).to_lowercase(),
-                table.reason.clone().unwrap_or_default(),
-            );
-            [
-                table.name.clone(),
-                state,
-                or_dash(table.rows),
-                or_dash(table.version),
-                table.target.to_string(),
-                reason,
-            ]
-        }));
-        lines.push(String::new());
-        lines.extend(aligned(&rows));
-        for table in &report.tables {
-            let consumers = table.consumers.iter();
-            lines.extend(consumers.map(|c| {
-                format!(
-                    "Consumer {} of {} is {} versions behind.",
-                    c.name, table.target, c.lag_versions
-                )
-            }));
+/// What needs more room than the table's row has.
+fn notes(table: &TableStatus) -> Vec<String> {
+    let target = &table.target;
+    let hold = table
+        .holds_wal_from
+        .map(|lsn| format!("{target} holds the slot: the source keeps all WAL from {lsn} on."));
+    let gaps = table
+        .gaps
+        .iter()
+        .map(|gap| format!("{target} may lack changes from before {}: {}.", gap.time, gap.reason));
+    let differs = table.verified.iter().filter(|last| !last.equal);
+    let differs = differs.map(|last| {
+        format!(
+            "{target} differed from its source at {}. Run `waldelta verify --repair`.",
+            last.time
+        )
+    });
+    let late = table
+        .late_rows
+        .filter(|&rows| rows > 0)
+        .map(|rows| format!("{target} has kept {rows} rows that were too late for `dedupe`."));
+    let consumers = table
+        .consumers
+        .iter()
+        .map(|c| format!("Consumer {} of {target} is {} versions behind.", c.name, c.lag_versions));
+    hold.into_iter().chain(gaps).chain(differs).chain(late).chain(consumers).collect()
+}
+
+fn status_lines(report: &StatusReport) -> Vec<String> {
+    let Some(lsn) = report.lsn else {
+        return vec!["Nothing has been replicated yet. Start with `waldelta run`.".into()];
+    };
+    let service = match report.running {
+        Some(true) => "running",
+        Some(false) => {
+            "not running; the source keeps WAL until `waldelta run` or `waldelta teardown`"
         }
-        lines
+        None => "unknown, since the source does not answer; `waldelta check` says why",
+    };
+    let room = report.wal_room_bytes.map(|room| format!(", with room for {} more", ByteSize(room)));
+    let mut lines = aligned(&[
+        ["Service".into(), service.into()],
+        ["Position".into(), lsn.to_string()],
+        ["Last commit".into(), or_dash(report.last_commit.as_ref())],
+        ["Lag".into(), or_dash(report.lag_bytes.map(ByteSize))],
+        [
+            "Retained WAL".into(),
+            or_dash(report.retained_wal_bytes.map(ByteSize)) + &room.unwrap_or_default(),
+        ],
+    ]);
+    lines.extend(report.problem.iter().map(|problem| format!("PROBLEM: {problem}")));
+    let mut rows = vec![["TABLE", "STATE", "ROWS", "VERSION", "TARGET", ""].map(String::from)];
+    rows.extend(report.tables.iter().map(|table| {
+        let (state, reason) =
+            (format!("{:?}", table.state).to_lowercase(), table.reason.clone().unwrap_or_default());
+        [
+            table.name.clone(),
+            state,
+            or_dash(table.rows),
+            or_dash(table.version),
+            table.target.to_string(),
+            reason,
+        ]
+    }));
+    [lines, vec![String::new()], aligned(&rows), report.tables.iter().flat_map(notes).collect()]
+        .concat()
+}
+
+pub(crate) fn status(report: &StatusReport, format: Format) {
+    print(format, report, || status_lines(report));
+}
+
+/// JSON is one line each time.
+pub(crate) fn redraw_status(report: &StatusReport, format: Format) -> std::io::Result<()> {
+    let mut out = std::io::stdout();
+    let clear = if out.is_terminal() { "\x1b[H\x1b[2J" } else { "" };
+    match format.json {
+        true => writeln!(out, "{}", json!(report)),
+        false => writeln!(out, "{clear}{}\n", joined(&status_lines(report))),
+    }
+}
+
+pub(crate) fn check(report: &CheckReport, format: Format) {
+    print(format, report, || {
+        let mut findings = Vec::from_iter(&report.findings);
+        // Problems come last, where they are still on the screen.
+        findings.sort_by_key(|finding| finding.level);
+        let lines = |Finding { subject, level, message, fix }: &Finding| {
+            let heading = format!("{:8} {subject}: {message}", format!("{level:?}").to_lowercase());
+            std::iter::once(heading)
+                .chain(fix.iter().map(|fix| format!("{:8} {fix}", "")))
+                .collect::<Vec<_>>()
+        };
+        let rebuilds = report.rebuilds.iter().map(|rebuild| {
+            format!("The next run rebuilds {}: {}.", rebuild.target, rebuild.reason)
+        });
+        let count = |level| findings.iter().filter(|finding| finding.level == level).count();
+        let verdict = if report.ok { "Ready to run" } else { "Not ready" };
+        let summary = format!(
+            "{verdict}. Errors: {}. Warnings: {}.",
+            count(Level::Error),
+            count(Level::Warning)
+        );
+        findings
+            .iter()
+            .copied()
+            .flat_map(lines)
+            .chain([String::new()])
+            .chain(rebuilds)
+            .chain([summary])
+            .collect()
+    });
+}
+
+/// None if there is nothing to drop.
+pub(crate) fn parts(Teardown { slot, publications }: &Teardown) -> Option<String> {
+    let all = slot
+        .iter()
+        .map(|slot| format!("the slot {slot}"))
+        .chain(publications.iter().map(|name| format!("the publication {name}")));
+    Some(Vec::from_iter(all).join(", ")).filter(|parts| !parts.is_empty())
+}
+
+pub(crate) fn teardown(dropped: &Teardown, format: Format) {
+    print(format, dropped, || {
+        vec![
+            parts(dropped)
+                .map_or("There is nothing to drop.".into(), |parts| format!("Dropped {parts}.")),
+        ]
     });
 }
 

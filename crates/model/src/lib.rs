@@ -3,6 +3,7 @@
 mod cell;
 mod definition;
 mod lsn;
+mod mode;
 mod names;
 mod options;
 mod schema;
@@ -11,12 +12,14 @@ mod severity;
 pub use cell::Cell;
 pub use definition::{ColumnDef, EnumLabel, Oid, Partition, Storage, TableDef};
 pub use lsn::{InvalidLsn, Lsn, LsnRange};
+pub use mode::{Mode, Stamp, added};
 pub use names::{TableName, Target, column_names, quote_identifier, quote_literal};
 pub use options::{
-    Mask, NewTables, OnPartitionDrop, OnSchemaChange, PartitionBy, Selection, Shaping,
-    TableOptions, TableRule, TypeOverride,
+    Dedupe, Mask, NewTables, OnPartitionDrop, OnSchemaChange, PartitionBy, Selection, Shaping,
+    Shard, TableOptions, TableRule, TypeOverride,
 };
 pub use schema::{
-    Column, ColumnType, Partitioning, RESCUED, RowKey, TableLayout, TableSchema, TimeUnit,
+    Column, ColumnType, Origin, Partitioning, RESCUED, Role, RowKey, TableLayout, TableSchema,
+    TimeUnit, Window,
 };
 pub use severity::{Severity, error_chain};

@@ -100,9 +100,13 @@ fn folder_name(name: &str) -> String {
 /// The Delta names of a table's columns. Each depends only on the columns before it, so adding a
 /// column renames none. A changed name always ends in a hash of the original, so that it cannot be
 /// taken for another column's own name.
-pub fn column_names<'a>(source_names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+pub fn column_names<'a>(
+    source_names: impl IntoIterator<Item = &'a str>,
+    added: &[crate::Column],
+) -> Vec<String> {
     let refused = |c: char| " ,;{}()=".contains(c) || c.is_control();
     let mut taken: HashSet<String> = RESERVED_COLUMNS.map(str::to_owned).into();
+    taken.extend(added.iter().map(|column| column.name.clone()));
     let safe_name = |source: &str| {
         let mut name = source.to_owned();
         while name.contains(refused) || !taken.insert(name.to_lowercase()) {
@@ -142,7 +146,7 @@ mod tests {
     #[test]
     fn only_names_that_readers_refuse_are_changed() {
         assert_eq!(
-            column_names(["Id", "id", "a b", "a_b", "_change_type", "a.b"]),
+            column_names(["Id", "id", "a b", "a_b", "_change_type", "a.b"], &[]),
             ["Id", "id_bf396750", "a_b_806c5cd3", "a_b", "_change_type_b1b4ac6c", "a.b"]
         );
     }

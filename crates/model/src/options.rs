@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Target, TimeUnit};
+use crate::{Mode, TableName, Target, TimeUnit};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Selection {
@@ -12,6 +12,25 @@ pub struct Selection {
     pub rules: Vec<TableRule>,
     pub exclude: Vec<String>,
     pub new_tables: NewTables,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shard: Option<Shard>,
+}
+
+/// One pipeline's share of the tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shard {
+    /// From 1 to `count`.
+    pub number: u32,
+    pub count: u32,
+}
+
+impl Shard {
+    /// Folders belong to pipelines, so this must give the same answer in every release.
+    pub fn has(self, name: &TableName) -> bool {
+        // A CRC is linear: by its low bits, names that differ in one digit would fall together.
+        let hash = crc32fast::hash(name.to_string().as_bytes()).wrapping_mul(0x9e37_79b1);
+        (u64::from(hash) * u64::from(self.count)) >> 32 == u64::from(self.number) - 1
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,6 +48,10 @@ pub struct TableOptions {
     pub cluster_by: Vec<String>,
     pub on_schema_change: OnSchemaChange,
     pub on_partition_drop: OnPartitionDrop,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keep_ms: Option<u64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub paused: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,9 +102,31 @@ pub struct Shaping {
     pub copy_on_write: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub change_feed: bool,
+    #[serde(skip_serializing_if = "Mode::is_mirror")]
+    pub mode: Mode,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub sync_columns: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dedupe: Option<Dedupe>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dedupe {
+    pub key: Vec<String>,
+    pub time: String,
+    pub lookback_ms: u64,
 }
 
 impl Shaping {
+    /// Whether rows carry their transaction's LSN.
+    pub fn has_lsn(&self) -> bool {
+        self.sync_columns || matches!(self.mode, Mode::Changelog | Mode::History)
+    }
+
+    pub fn hides_any(&self) -> bool {
+        !(self.columns.is_empty() && self.exclude_columns.is_empty() && self.mask.is_empty())
+    }
+
     pub fn leaves_out(&self, column: &str) -> bool {
         self.exclude_columns.contains(column)
             || !self.columns.is_empty() && !self.columns.contains(column)

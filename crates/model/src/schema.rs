@@ -1,5 +1,7 @@
 use serde::{Deserialize, Serialize};
 
+use crate::{Mode, Oid};
+
 /// The column that holds the exact text of values which their own column cannot hold.
 pub const RESCUED: &str = "_rescued";
 
@@ -52,12 +54,37 @@ pub struct Column {
     pub column_type: ColumnType,
     /// Opaque. It differs between two columns that hide the same value differently.
     pub mask: Option<String>,
+    pub role: Role,
+    pub origin: Option<Origin>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Source,
+    /// By the mode.
+    Added,
+    /// The source no longer has it, and older rows still do.
+    Dropped,
+}
+
+/// Tells a source column from all others, whatever it is called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Origin {
+    pub table: Oid,
+    pub attnum: i16,
 }
 
 impl Column {
     /// One that is not the source's, or has the source's name and values.
     pub fn new(name: &str, column_type: ColumnType) -> Self {
-        Self { name: name.into(), source_name: name.into(), column_type, mask: None }
+        Self {
+            name: name.into(),
+            source_name: name.into(),
+            column_type,
+            mask: None,
+            role: Role::Source,
+            origin: None,
+        }
     }
 }
 
@@ -100,15 +127,47 @@ pub enum RowKey {
     WholeRow,
 }
 
+/// What `dedupe` goes by.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Window {
+    /// Positions of columns.
+    pub key: Vec<usize>,
+    pub time: usize,
+    /// Microseconds.
+    pub lookback: i64,
+}
+
 /// The shape of a target's rows.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TableSchema {
+    /// The source's, then the added ones, then the dropped ones.
     pub columns: Vec<Column>,
     pub key: RowKey,
     pub layout: TableLayout,
+    pub mode: Mode,
+    pub window: Option<Window>,
 }
 
 impl TableSchema {
+    pub fn source_columns(&self) -> &[Column] {
+        &self.columns[..self.columns.partition_point(|column| column.role == Role::Source)]
+    }
+
+    pub fn columns_that_are(&self, role: Role) -> impl Iterator<Item = &Column> {
+        self.columns.iter().filter(move |column| column.role == role)
+    }
+
+    /// Whether it has nothing but the source's current rows and columns.
+    pub fn is_plain(&self) -> bool {
+        self.mode.is_mirror() && self.source_columns().len() == self.columns.len()
+    }
+
+    /// The schema of the source's rows alone.
+    pub fn plain(&self) -> Self {
+        let (columns, key) = (self.source_columns().to_vec(), self.key.clone());
+        Self { columns, key, layout: TableLayout::default(), mode: Mode::Mirror, window: None }
+    }
+
     /// The partition columns that the table has besides `columns`.
     pub fn derived_columns(&self) -> impl Iterator<Item = Column> {
         self.layout.partition_by.iter().filter_map(|partitioning| {
@@ -125,7 +184,7 @@ impl TableSchema {
     pub fn key_columns(&self) -> Vec<usize> {
         match &self.key {
             RowKey::Unique(positions) => positions.clone(),
-            RowKey::WholeRow => (0..self.columns.len()).collect(),
+            RowKey::WholeRow => (0..self.source_columns().len()).collect(),
         }
     }
 }

@@ -5,17 +5,15 @@
 //! before all checks have passed, and nothing that is not provably ours.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{StreamExt, stream};
 use uuid::Uuid;
-use waldelta_model::{Lsn, Oid, Target};
+use waldelta_model::{Lsn, Target};
 use waldelta_state::{Ask, Checkpoint, Revision, Source, Status, TargetRecord};
-use waldelta_wal_reader::{Catalog, Replication, Server, Slot, SourceError, Sql, Stream, Unfit};
-use waldelta_writer::{Destination, WriterError, check_ownership, stored_position};
+use waldelta_wal_reader::{Replication, Server, Slot, SourceError, Sql, Stream};
+use waldelta_writer::{Destination, WriterError, stored_position};
 
-use crate::selection::Selector;
+use crate::survey::{Problem, Surveyed};
 use crate::{Error, Gap, OnGap, Pipeline, blocking};
 
 const LOOK_AT_SLOT: Duration = Duration::from_millis(100);
@@ -31,7 +29,7 @@ pub(crate) struct Acquired {
     pub(crate) checkpoint: Checkpoint,
 }
 
-struct Attempt<'a> {
+pub(crate) struct Attempt<'a> {
     pipeline: &'a Pipeline,
     sql: &'a Sql,
     source: Source,
@@ -54,14 +52,7 @@ impl Pipeline {
         let sql = server.sql().await?;
         sql.check_settings().await?;
         let mut replication = Replication::connect(&server).await?;
-        let (identity, timeline) = (sql.identity().await?, replication.timeline().await?);
-        let source = Source {
-            identity,
-            timeline,
-            forked_at: None,
-            publication: self.settings.publication.clone(),
-        };
-        let attempt = Attempt { pipeline: self, sql: &sql, source };
+        let attempt = Attempt::new(self, &sql, replication.timeline().await?).await?;
 
         match attempt.run(replication, known_gap).await {
             Ok((stream, slot_position, revision, checkpoint)) => {
@@ -72,6 +63,7 @@ impl Pipeline {
             Err(Error::Source(SourceError::SlotInUse)) => {
                 standing_by();
                 for wait in (1..).map(|n| LOOK_AT_SLOT * n.min(10)) {
+                    self.monitor.beat();
                     tokio::time::sleep(wait).await;
                     if sql.slot(&self.settings.name).await?.is_none_or(|slot| !slot.active) {
                         break;
@@ -84,7 +76,21 @@ impl Pipeline {
     }
 }
 
-impl Attempt<'_> {
+impl<'a> Attempt<'a> {
+    pub(crate) async fn new(
+        pipeline: &'a Pipeline,
+        sql: &'a Sql,
+        timeline: u32,
+    ) -> Result<Self, Error> {
+        let (identity, publication) =
+            (sql.identity().await?, pipeline.settings.publication.clone());
+        Ok(Self {
+            pipeline,
+            sql,
+            source: Source { identity, timeline, forked_at: None, publication },
+        })
+    }
+
     async fn run(
         &self,
         mut replication: Replication,
@@ -100,6 +106,7 @@ impl Attempt<'_> {
         let id = stored.as_ref().map_or_else(Uuid::new_v4, |(_, checkpoint)| checkpoint.pipeline);
         self.check_ownership(slot.as_ref(), stored.as_ref().map(|(_, checkpoint)| checkpoint), id)
             .await?;
+        settings.publications().check(self.sql, &id.to_string()).await?;
         if slot.as_ref().is_some_and(|slot| slot.active) {
             return Err(SourceError::SlotInUse.into());
         }
@@ -140,7 +147,7 @@ impl Attempt<'_> {
         let stream = replication.start(&settings.name, &settings.publications().names()).await?;
         let slot = self.sql.slot(&settings.name).await?.and_then(|slot| slot.confirmed);
         let unchanged = state.load().await?.is_some_and(|(now, _)| now == revision);
-        match slot.zip(checkpoint.lsn) {
+        match slot.zip(checkpoint.slot_limit()) {
             Some((slot, lake)) if unchanged && slot <= lake => {
                 Ok((stream, slot, revision, checkpoint))
             }
@@ -149,7 +156,7 @@ impl Attempt<'_> {
         }
     }
 
-    async fn check_ownership(
+    pub(crate) async fn check_ownership(
         &self,
         slot: Option<&Slot>,
         checkpoint: Option<&Checkpoint>,
@@ -172,11 +179,13 @@ impl Attempt<'_> {
             _ => {}
         }
         let publications = settings.publications();
-        let missing = publications.check(self.sql, &id.to_string()).await?;
         // On another cluster, only our mark on the publication shows that a slot is ours.
         let elsewhere =
             checkpoint.is_some_and(|checkpoint| checkpoint.source.identity != self.source.identity);
-        if slot.is_some() && elsewhere && (!publications.is_own || !missing.is_empty()) {
+        if slot.is_some()
+            && elsewhere
+            && !(publications.is_own && publications.check(self.sql, &id.to_string()).await?)
+        {
             return foreign("another lake or program".into());
         }
         Ok(())
@@ -185,75 +194,36 @@ impl Attempt<'_> {
     /// Refuses wrong options. On the very first run it also refuses tables that would fail at
     /// once: nothing has been created then, and the user is watching.
     async fn check_tables(&self, checkpoint: Option<&Checkpoint>, id: Uuid) -> Result<(), Error> {
-        let settings = &self.pipeline.settings;
-        if checkpoint.is_some_and(|checkpoint| checkpoint.selection == settings.selection) {
+        if checkpoint
+            .is_some_and(|checkpoint| checkpoint.selection == self.pipeline.settings.selection)
+        {
             return Ok(());
         }
-        let (selector, publications) =
-            (Selector::new(&settings.selection), settings.publications());
-        let catalog = Catalog { sql: self.sql, publications: &publications };
-        let resolved = selector.resolve(&catalog.list(&selector.patterns()).await?);
-        if let Some(conflict) = resolved.conflicts.into_iter().next() {
-            return Err(Error::InvalidSelection(conflict));
-        }
-        let oids: Vec<Oid> = resolved.wanted.values().filter_map(|wanted| wanted.oid).collect();
-        let (tables, owner) = (
-            catalog.describe(&oids).await?,
-            self.pipeline.owner(&self.new_epoch(id, 0, BTreeMap::new())),
-        );
-        let (mut refused, mut folders) = (Vec::new(), Vec::new());
-        for (target, wanted) in &resolved.wanted {
-            let name = wanted.name.to_string();
-            match wanted.oid.and_then(|oid| tables.get(&oid)) {
-                None if wanted.is_named => {
-                    refused.push((name, "it does not exist. Check its name and letter case".into()))
-                }
-                Some(Err(Unfit::Unsupported(reason))) if wanted.is_named => {
-                    refused.push((name, reason.clone()))
-                }
-                Some(Err(Unfit::Forbidden(reason))) => {
-                    refused.push((name, format!("{reason} Or leave it out with `exclude`")))
-                }
-                Some(Ok(table)) => {
-                    let (types, columns) =
-                        (&wanted.options.shaping.types, &table.definition.columns);
-                    let invalid = |reason| Error::InvalidSelection(format!("{name}: {reason}"));
-                    settings.shape(&table.definition, &wanted.options).map_err(invalid)?;
-                    let unknown = types
-                        .keys()
-                        .find(|key| wanted.is_named && columns.iter().all(|c| c.name != **key));
-                    if let Some(unknown) = unknown {
-                        return Err(invalid(format!(
-                            "`types` names the column {unknown:?}, which it does not have"
-                        )));
-                    }
-                    folders.push((
-                        name,
-                        Destination::new(Arc::clone(&owner), &self.pipeline.lake, target),
-                    ));
-                }
-                _ => {}
-            }
-        }
+        let tables = self.pipeline.check_options(self.sql).await?;
         if checkpoint.is_some() {
             return Ok(());
         }
-        let check = |(name, destination)| async move {
-            (name, blocking(move || check_ownership(&destination)).await)
-        };
-        for (name, checked) in
-            stream::iter(folders).map(check).buffered(16).collect::<Vec<_>>().await
-        {
+        let (fit, mut refused): (Vec<_>, Vec<_>) =
+            (tables.iter().filter(|table| table.table.is_ok()).collect(), Vec::new());
+        for Surveyed { wanted, table, .. } in &tables {
+            if let Err(Problem::Refused(reason)) = table {
+                refused.push((wanted.name.to_string(), reason.clone()));
+            }
+        }
+        let targets = fit.iter().map(|table| table.target.clone()).collect();
+        for (table, checked) in fit.iter().zip(
+            self.pipeline.check_folders(&self.new_epoch(id, 0, BTreeMap::new()), targets).await,
+        ) {
             match checked {
                 Err(WriterError::Storage(error)) => return Err(error.into()),
-                Err(error) => refused.push((name, error.to_string())),
+                Err(error) => refused.push((table.wanted.name.to_string(), error.to_string())),
                 Ok(()) => {}
             }
         }
         if refused.is_empty() { Ok(()) } else { Err(Error::TablesRefused(refused)) }
     }
 
-    async fn find_gap(
+    pub(crate) async fn find_gap(
         &self,
         checkpoint: &Checkpoint,
         slot: Option<&Slot>,
@@ -276,6 +246,7 @@ impl Attempt<'_> {
                 return Ok(Some(Gap::Diverged(newest)));
             }
         }
+        let lake = checkpoint.slot_limit().unwrap_or(lake);
         Ok(match slot {
             None => Some(Gap::SlotMissing),
             Some(Slot { invalidated: Some(reason), .. }) => {
@@ -320,16 +291,17 @@ impl Attempt<'_> {
             self.sql.drop_slot(&settings.name).await?;
         }
         let mut targets = old.targets;
-        for record in
-            targets.values_mut().filter(|record| matches!(record.status, Status::Streaming(_)))
-        {
-            record.status = Status::Copying { reason: gap.to_string() };
+        for record in targets.values_mut() {
+            record.retained.hold = None;
+            if matches!(record.status, Status::Streaming(_)) {
+                record.status = Status::Copying { reason: gap.to_string() };
+            }
         }
         let selection = old.selection;
         Ok(Checkpoint { selection, ..self.new_epoch(old.pipeline, old.epoch + 1, targets) })
     }
 
-    fn new_epoch(
+    pub(crate) fn new_epoch(
         &self,
         pipeline: Uuid,
         epoch: u32,

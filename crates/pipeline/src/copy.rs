@@ -10,18 +10,22 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 use waldelta_model::{
-    Cell, Lsn, Oid, RowKey, Shaping, TableDef, TableName, TableOptions, quote_identifier,
+    Cell, Mode, Oid, RowKey, Shaping, Stamp, TableDef, TableName, TableOptions, quote_identifier,
     quote_literal,
 };
-use waldelta_state::{ColumnRange, Hidden};
-use waldelta_wal_reader::{Catalog, Described, RowReader, Server, Snapshot, SourceError, Table};
+use waldelta_state::{ColumnRange, Consent, Hidden, Hold, Lapse};
+use waldelta_wal_reader::{
+    Catalog, DescribedFor, Operations, Progress, RowReader, Server, Snapshot, SourceError, Table,
+};
 use waldelta_writer::{
-    Destination, FileWriter, RowBuilder, Rows, Slice, TableWriter, WriterError, check_ownership,
+    Changes, CopyStamper, Destination, FileWriter, RowBuilder, Rows, Slice, StagedCopy,
+    TableWriter, WriterError, check_ownership,
 };
 
 use crate::filter::Kind;
+use crate::schema_change::was_streamed;
 use crate::shape::{Shape, hidden_columns};
-use crate::{Error, Settings, blocking};
+use crate::{Error, Pipeline, Settings, blocking};
 
 const ROWS_BYTES: usize = 2 << 20;
 
@@ -31,6 +35,8 @@ pub(crate) struct Order {
     pub(crate) name: TableName,
     pub(crate) options: TableOptions,
     pub(crate) hidden: Option<Hidden>,
+    pub(crate) hold: Option<Hold>,
+    pub(crate) consent: Option<Consent>,
     /// None for the whole table.
     pub(crate) range: Option<ColumnRange>,
     pub(crate) destination: Destination,
@@ -38,15 +44,21 @@ pub(crate) struct Order {
 }
 
 pub(crate) struct Copied {
-    pub(crate) snapshot: Lsn,
-    pub(crate) snapshot_time: i64,
+    pub(crate) snapshot: Stamp,
     pub(crate) table: Table,
     pub(crate) shape: Shape,
     pub(crate) staged: Staged,
 }
 
 pub(crate) enum Staged {
-    Table(Box<TableWriter>),
+    Table {
+        writer: Box<TableWriter>,
+        /// Set if it is still to be staged, after the target's backlog.
+        copy: Option<StagedCopy>,
+        /// Whether the table's earlier rows stay.
+        retains: bool,
+        lapse: Option<Lapse>,
+    },
     Slice(Slice),
 }
 
@@ -55,6 +67,42 @@ pub(crate) enum Staged {
 pub(crate) struct CopySource {
     pub(crate) definition: TableDef,
     pub(crate) shaping: Shaping,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) lapse: Option<Lapse>,
+}
+
+impl Order {
+    fn source(&self) -> (Oid, Operations) {
+        (self.oid, Operations::of(self.options.shaping.mode))
+    }
+
+    /// For a target whose rows stay: whether it needs the source's, and why changes may have gone unrecorded.
+    fn need(&self, table: &Table, shape: &Shape) -> Result<(bool, Option<&'static str>), Error> {
+        let (lapse, may_lack_rows) = match &self.hold {
+            None => (Some("the slot had not kept the table's changes"), true),
+            Some(hold) if !was_streamed(&hold.covered.definition, table) => {
+                (Some("the table, or a partition of it, was not published all the time"), true)
+            }
+            Some(hold) => (
+                None,
+                hold.may_lack_rows || hold.covered.shaping.filter != self.options.shaping.filter,
+            ),
+        };
+        let schema = &shape.schema;
+        match (schema.mode, may_lack_rows) {
+            (Mode::Append, false) => Ok((false, None)),
+            (Mode::Append, true) if schema.key == RowKey::WholeRow && schema.window.is_none() => {
+                match self.consent {
+                    Some(_) => Ok((
+                        false,
+                        lapse.or(Some("an operator had it go on without rows that it may lack")),
+                    )),
+                    None => Err(Error::AppendWithoutKey),
+                }
+            }
+            _ => Ok((true, lapse)),
+        }
+    }
 }
 
 pub(crate) type Outcome = (Uuid, Result<Box<Copied>, Arc<Error>>);
@@ -66,7 +114,8 @@ pub(crate) struct CopyJob {
 
 impl CopyJob {
     /// The tables must be published, and their changes spooled, before this is called.
-    pub(crate) fn start(settings: Arc<Settings>, primary: Server, orders: Vec<Order>) -> Self {
+    pub(crate) fn start(pipeline: &Pipeline, primary: Server, orders: Vec<Order>) -> Self {
+        let (settings, monitor) = (pipeline.settings.clone(), pipeline.monitor.clone());
         let (sender, outcomes) = mpsc::unbounded_channel();
         let task = tokio::spawn(async move {
             match prepare(&settings, &primary, &orders).await {
@@ -74,10 +123,13 @@ impl CopyJob {
                     let copy = |order: Order| {
                         let (settings, snapshot, tables, sender) =
                             (&settings, &snapshot, &tables, &sender);
+                        let progress = monitor.start_task(format!("copying {}", order.name));
                         async move {
                             let copied = order
                                 .cancelled
-                                .run_until_cancelled(copy_table(settings, snapshot, tables, &order))
+                                .run_until_cancelled(copy_table(
+                                    settings, snapshot, tables, &order, &progress,
+                                ))
                                 .await;
                             let _ = copied
                                 .map(|copied| sender.send((order.id, copied.map_err(Arc::new))));
@@ -107,11 +159,11 @@ async fn prepare(
     settings: &Settings,
     primary: &Server,
     orders: &[Order],
-) -> Result<(Snapshot, Described), Error> {
+) -> Result<(Snapshot, DescribedFor), Error> {
     let snapshot = take_snapshot(settings, primary).await?;
-    let oids: Vec<Oid> = orders.iter().map(|order| order.oid).collect();
-    let tables = Catalog { sql: &snapshot.sql, publications: &settings.publications() }
-        .describe(&oids)
+
+    let tables = Catalog::new(&snapshot.sql, &settings.publications())
+        .describe_each(orders.iter().map(Order::source).collect::<Vec<_>>())
         .await?;
     Ok((snapshot, tables))
 }
@@ -156,16 +208,18 @@ async fn take_snapshot(settings: &Settings, primary: &Server) -> Result<Snapshot
     tokio::select! { taken = take => taken, never = hasten => never }
 }
 
-/// Decodes a worker's rows, and passes them on a few at a time.
+/// Decodes a worker's rows, and passes them on a few at a time. Returns how many values were rescued.
 pub(crate) fn decode_rows(
     reader: &mut RowReader,
     shape: &Shape,
     mut consume: impl FnMut(&Rows) -> Result<(), WriterError>,
-) -> Result<(), Error> {
+) -> Result<u64, Error> {
     let mut rows = RowBuilder::new(&shape.schema.columns);
     let push = |rows: &mut RowBuilder, cells: &[Cell<'_>]| {
         if shape.admits(cells) {
-            shape.project(cells, |cells| rows.push(|column| cells[column]));
+            shape.project(cells, |cells| {
+                rows.push(|column| cells.get(column).copied().unwrap_or(Cell::Null))
+            });
         }
     };
     while reader.read(|cells| push(&mut rows, cells))? {
@@ -173,7 +227,8 @@ pub(crate) fn decode_rows(
             consume(&rows.finish()?)?;
         }
     }
-    Ok(consume(&rows.finish()?)?)
+    consume(&rows.finish()?)?;
+    Ok(rows.rescued_values())
 }
 
 /// The range for the lake's side, and as SQL for the source's. The error says why it cannot be used.
@@ -185,12 +240,15 @@ pub(crate) fn slice_of(
     use waldelta_model::ColumnType::{
         Date, Decimal, Integer, Long, Short, Timestamp, TimestampNtz,
     };
+    if !matches!(shape.schema.mode, Mode::Mirror | Mode::Append) {
+        return Err("--range is for mirrors without soft_delete, and for append. A resync of all of it keeps what it holds".into());
+    }
     if table.key == RowKey::WholeRow {
         return Err("--range needs a table with a key. Resync all of it".into());
     }
     let stored = shape
         .schema
-        .columns
+        .source_columns()
         .iter()
         .find(|column| column.source_name == range.column && column.mask.is_none());
     let stored = stored.filter(|c| {
@@ -224,19 +282,18 @@ pub(crate) fn slice_of(
 async fn copy_table(
     settings: &Settings,
     snapshot: &Snapshot,
-    tables: &Described,
+    tables: &DescribedFor,
     order: &Order,
+    progress: &Arc<Progress>,
 ) -> Result<Box<Copied>, Error> {
-    let table = tables.get(&order.oid).and_then(|table| table.as_ref().ok());
+    let table = tables.get(&order.source()).and_then(|table| table.as_ref().ok());
     let table = table.filter(|table| table.is_published && table.definition.name == order.name);
     let mut table = table.ok_or(SourceError::TableChanged)?.clone();
     // The next look at the catalog finds the same misfit, and explains it.
     let (definition, misfit) = (&table.definition, |_| SourceError::TableChanged);
     hidden_columns(definition, &order.options.shaping, order.hidden.as_ref()).map_err(misfit)?;
     let shape = settings.shape(definition, &order.options).map_err(misfit)?;
-    let for_workers = shape.clone();
-    let source =
-        CopySource { definition: definition.clone(), shaping: order.options.shaping.clone() };
+
     let slice;
     (slice, table.condition) = order
         .range
@@ -245,38 +302,85 @@ async fn copy_table(
         .transpose()
         .map_err(misfit)?
         .unzip();
-    let destination = order.destination.clone();
-    blocking(move || check_ownership(&destination)).await?;
+    let (destination, wanted) = (order.destination.clone(), shape.schema.mode);
+    let stored = blocking(move || check_ownership(&destination)).await?;
+    let retained =
+        stored.filter(|mode| mode.retains() && order.consent != Some(Consent::DiscardHistory));
+    let (needs_rows, lapse) = match retained {
+        Some(stored) if stored != wanted => {
+            return Err(
+                WriterError::WouldDiscard { stored: stored.name(), wanted: wanted.name() }.into()
+            );
+        }
+        Some(_) if slice.is_none() => order.need(&table, &shape)?,
+        _ => (true, order.hold.as_ref().map(|_| "the Delta table was gone")),
+    };
 
     tracing::info!(table = order.name.to_string(), snapshot = %snapshot.lsn, "copying");
-    let destination = order.destination.clone();
+    let stamp = Stamp { lsn: snapshot.lsn, time: snapshot.time };
+    let mut copy = StagedCopy { files: Vec::new(), snapshot: stamp, rescued_values: 0 };
+    let (destination, for_workers, stamper) =
+        (order.destination.clone(), shape.clone(), CopyStamper::new(shape.schema.clone(), stamp));
     let work = move |reader: &mut RowReader| {
-        let mut files = FileWriter::new(&destination, &for_workers.schema);
-        decode_rows(reader, &for_workers, |rows| files.write(rows))?;
-        Ok::<_, Error>(files.finish()?)
+        let mut files = FileWriter::for_copy(&destination, &for_workers.schema);
+        let rescued = decode_rows(reader, &for_workers, |rows| files.write(&stamper.stamp(rows)?))?;
+        Ok::<_, Error>((files.finish()?, rescued))
     };
-    let files = snapshot.read(&table, work).await?.into_iter().flatten().collect();
+    for (files, rescued) in
+        if needs_rows { snapshot.read(&table, progress, work).await? } else { Vec::new() }
+    {
+        copy.files.extend(files);
+        copy.rescued_values += rescued;
+    }
 
     let staged = match slice {
         Some(mut slice) => {
-            slice.files = files;
+            slice.files = copy.files;
             Staged::Slice(slice)
         }
         None => {
-            let source = serde_json::to_string(&source).unwrap_or_default();
-            let (destination, schema) = (order.destination.clone(), shape.schema.clone());
-            Staged::Table(
-                blocking(move || TableWriter::replace(&destination, schema, files, source))
-                    .await?
-                    .into(),
-            )
+            let lapse = lapse.map(|reason| Lapse {
+                until: stamp.lsn,
+                time: stamp.time,
+                reason: reason.into(),
+            });
+            stage(order, &table.definition, &shape, copy, retained.is_some(), lapse).await?
         }
     };
-    Ok(Box::new(Copied {
-        snapshot: snapshot.lsn,
-        snapshot_time: snapshot.time,
-        table,
-        shape,
-        staged,
-    }))
+    Ok(Box::new(Copied { snapshot: stamp, table, shape, staged }))
+}
+
+async fn stage(
+    order: &Order,
+    definition: &TableDef,
+    shape: &Shape,
+    copy: StagedCopy,
+    retains: bool,
+    lapse: Option<Lapse>,
+) -> Result<Staged, WriterError> {
+    let shaping = order.options.shaping.clone();
+    let reshaping = retains.then(|| shape.reshaping(definition, &shaping));
+    let source = serde_json::to_string(&CopySource {
+        definition: definition.clone(),
+        shaping,
+        lapse: lapse.clone(),
+    });
+    let (destination, schema, has_backlog) =
+        (order.destination.clone(), shape.schema.clone(), retains && order.hold.is_some());
+    blocking(move || {
+        let (mut writer, mut copy) = (
+            TableWriter::rebuild(
+                &destination,
+                schema.clone(),
+                reshaping,
+                source.unwrap_or_default(),
+            )?,
+            Some(copy),
+        );
+        if let Some(copy) = copy.take_if(|_| !has_backlog) {
+            writer.stage(Changes::copying(schema, copy))?;
+        }
+        Ok(Staged::Table { writer: writer.into(), copy, retains, lapse })
+    })
+    .await
 }

@@ -8,42 +8,28 @@
 //!
 //! Only a `Streaming` target whose copy is committed is *covered* by the checkpoint. The changes of
 //! any other may be dropped, because its way back is through a copy at a later snapshot.
+//!
+//! No copy brings back what a target that retains rows has missed. So it takes a *hold* on the slot
+//! as it stops being covered, and has its changes from a replay.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use foldhash::HashMap;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
-use waldelta_model::{Lsn, Oid, Partition, TableDef, TableName, TableOptions, Target};
-use waldelta_state::{ColumnRange, Covered, Hidden, Retry, Status, TargetRecord};
-use waldelta_wal_reader::Table;
-use waldelta_writer::{Changes, Destination, Head, TableWriter};
+use waldelta_model::{Lsn, Mode, Oid, Partition, TableName, TableOptions, Target};
+use waldelta_state::{
+    ColumnRange, Consent, Hidden, Hold, Lapse, Retained, Retry, Status, TargetRecord,
+};
+use waldelta_wal_reader::{Operations, Table};
+use waldelta_writer::{Destination, Head};
 
-use crate::copy::Order;
+use crate::copy::{Copied, Order};
 use crate::error::backoff;
-use crate::mapping::Layout;
-use crate::shape::Shape;
+use crate::mirror::Mirror;
 use crate::spool::Spool;
 
-/// Batches and upkeep take turns at a table's writer. Lock it only on blocking threads.
-#[derive(Clone)]
-pub(crate) struct SharedWriter(Arc<Mutex<TableWriter>>);
-
-impl SharedWriter {
-    pub(crate) fn new(writer: TableWriter) -> Self {
-        Self(Arc::new(Mutex::new(writer)))
-    }
-
-    /// A writer that a panic interrupted refuses further work by itself.
-    pub(crate) fn lock(&self) -> MutexGuard<'_, TableWriter> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(crate) fn is(&self, other: &SharedWriter) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
+const MOST_LAPSES: usize = 20;
 
 pub(crate) struct Entry {
     pub(crate) target: Target,
@@ -62,6 +48,13 @@ pub(crate) struct Entry {
     /// Attached partitions, and an LSN by which they were. Only Postgres 14 needs it.
     pub(crate) attached_by: Option<(Vec<Partition>, Lsn)>,
     pub(crate) state: State,
+    pub(crate) retained: Retained,
+    /// The checkpoint's LSN, which is where a hold would start.
+    pub(crate) checkpointed: Lsn,
+    /// All its changes since its hold, if this connection has been keeping them.
+    pub(crate) backlog: Option<Spool>,
+    /// Whether its table has gone or must not be published, so that no more changes will come.
+    pub(crate) has_ended: bool,
     pub(crate) attempts: Attempts,
 }
 
@@ -88,83 +81,11 @@ pub(crate) struct Copying {
     pub(crate) id: uuid::Uuid,
     /// The table as it was when spooling began.
     pub(crate) table: Arc<Table>,
+    /// Not used under a hold.
     pub(crate) spool: Spool,
+    /// A copy that waits for the backlog to reach its snapshot.
+    pub(crate) copied: Option<Box<Copied>>,
     pub(crate) _cancel: DropGuard,
-}
-
-pub(crate) struct Mirror {
-    pub(crate) definition: Arc<TableDef>,
-    pub(crate) shape: Shape,
-    /// What the checkpoint may say. None until the copy is committed.
-    pub(crate) covered: Option<Covered>,
-    /// It holds, or has staged, every transaction that ends at or before this.
-    pub(crate) position: Lsn,
-    /// Opened on the first change, so that an idle table costs no request.
-    pub(crate) writer: Option<SharedWriter>,
-    pub(crate) layouts: HashMap<Oid, Layout>,
-    /// Oldest first. There is more than one only if a column was added.
-    pub(crate) changes: Vec<Changes>,
-    /// Whether the open batch must commit it.
-    pub(crate) dirty: bool,
-    pub(crate) needs_upkeep: bool,
-    /// Whether the changes that now come may have been applied before.
-    pub(crate) is_replaying: bool,
-}
-
-impl Mirror {
-    pub(crate) fn new(definition: Arc<TableDef>, shape: Shape, position: Lsn) -> Box<Self> {
-        Box::new(Self {
-            definition,
-            shape,
-            is_replaying: false,
-            covered: None,
-            position,
-            writer: None,
-            layouts: HashMap::default(),
-            changes: Vec::new(),
-            dirty: false,
-            needs_upkeep: false,
-        })
-    }
-
-    pub(crate) fn stalled(&self) -> Option<&str> {
-        self.covered.as_ref()?.stalled.as_deref()
-    }
-
-    /// Whether the transaction is still to be applied.
-    pub(crate) fn wants(&self, commit_start: Lsn) -> bool {
-        !self.position.includes_commit_at(commit_start) && self.stalled().is_none()
-    }
-
-    pub(crate) fn open_changes(&mut self) -> (&mut Changes, &Shape) {
-        if self.changes.is_empty() {
-            self.changes.push(Changes::new(self.shape.schema.clone()));
-        }
-        self.dirty = true;
-        let last = self.changes.len() - 1;
-        if self.is_replaying {
-            self.changes[last].tolerate_absent_rows();
-            self.changes[last].forgo_old_rows();
-        }
-        (&mut self.changes[last], &self.shape)
-    }
-
-    /// Goes on with a definition under which the stored rows are still right.
-    pub(crate) fn adopt(&mut self, definition: &TableDef, shape: Shape) {
-        self.definition = Arc::new(definition.clone());
-        self.layouts.clear();
-        if std::mem::replace(&mut self.shape, shape).schema != self.shape.schema {
-            self.changes.push(Changes::new(self.shape.schema.clone()));
-            self.dirty = true;
-        }
-        // A definition with a new column waits for the next commit, which adds the column.
-        match &mut self.covered {
-            Some(covered) if covered.definition.columns.len() == definition.columns.len() => {
-                covered.definition = self.definition.clone()
-            }
-            _ => self.dirty = true,
-        }
-    }
 }
 
 impl Entry {
@@ -194,7 +115,11 @@ impl Entry {
     /// Whether it needs no more work to be the source at `position`.
     pub(crate) fn is_settled_at(&self, position: Lsn) -> bool {
         match &self.state {
-            State::Streaming(mirror) => mirror.position <= position && mirror.stalled().is_none(),
+            State::Streaming(mirror) => {
+                mirror.position <= position
+                    && mirror.stalled().is_none()
+                    && mirror.backlog.is_none()
+            }
             _ => !self.is_active(),
         }
     }
@@ -207,9 +132,20 @@ impl Entry {
                 let tables = self.live.iter().chain([&copying.table]);
                 tables.flat_map(|table| table.definition.relations()).collect()
             }
+            State::Waiting { .. } if self.backlog.is_some() => {
+                self.live.iter().flat_map(|table| table.definition.relations()).collect()
+            }
             _ => return Vec::new(),
         };
+        let lands = self.mirror().is_none_or(|mirror| mirror.backlog.is_some());
+        let held = self
+            .retained
+            .hold
+            .iter()
+            .filter(|_| lands)
+            .flat_map(|hold| hold.covered.definition.relations());
         own.into_iter()
+            .chain(held)
             .chain(self.kept_partitions.keys().copied())
             .collect::<BTreeSet<_>>()
             .into_iter()
@@ -227,19 +163,71 @@ impl Entry {
         let Self { name, options, hidden, destination, .. } = self;
         let (name, options, hidden, destination) =
             (name.clone(), options.clone(), hidden.clone(), destination.clone());
-        Order { id, oid, name, options, hidden, range, destination, cancelled }
+        let (hold, consent) = (self.retained.hold.clone(), self.retained.consent);
+        Order { id, oid, name, options, hidden, hold, consent, range, destination, cancelled }
     }
 
     pub(crate) fn note_commit(&mut self, head: Head, retention_ms: u64) {
         if self.version < Some(head.version) {
             (self.version, self.rows) = (Some(head.version), Some(head.rows));
+            self.retained.late_rows = head.late_rows;
             self.vacuum_due.get_or_insert(crate::now_millis().saturating_add(retention_ms));
+        }
+    }
+
+    pub(crate) fn note_checkpoint(&mut self, lsn: Lsn) {
+        self.checkpointed = lsn;
+        // For these, a partition that has left matters only while its changes may still come.
+        if self.mirror().is_some_and(|mirror| mirror.mode() == Mode::Append)
+            && self.retained.hold.is_none()
+        {
+            self.kept_partitions.retain(|_, left_by| *left_by > lsn);
+        }
+    }
+
+    /// Those that the catalog is to be asked about. A target that refused a new mode still has its old one.
+    pub(crate) fn operations(&self) -> Operations {
+        let held = self.retained.hold.as_ref().map(|hold| &hold.covered.shaping);
+        Operations::of(held.unwrap_or(&self.options.shaping).mode)
+    }
+
+    /// Every way out of being covered leads through here.
+    fn enter(&mut self, state: State) {
+        let covered = self.mirror().and_then(|mirror| mirror.covered.clone());
+        if let Some(covered) = covered.filter(|covered| covered.shaping.mode.retains()) {
+            let hold =
+                Hold { lsn: self.checkpointed, covered, needs_copy: false, may_lack_rows: false };
+            self.retained.hold.get_or_insert(hold);
+        }
+        self.backlog.take_if(|_| !matches!(state, State::Waiting { .. }));
+        self.state = state;
+    }
+
+    /// Call after leaving the covered state, if the target may lack rows that the stream will not bring.
+    pub(crate) fn doubt(&mut self) {
+        self.retained
+            .hold
+            .iter_mut()
+            .for_each(|hold| (hold.needs_copy, hold.may_lack_rows) = (true, true));
+    }
+
+    /// Gives the slot up. The next copy to land records what that cost.
+    pub(crate) fn let_go(&mut self) {
+        (self.retained.hold, self.backlog) = (None, None);
+    }
+
+    pub(crate) fn note_lapse(&mut self, lapse: Lapse) {
+        let lapses = &mut self.retained.lapses;
+        if lapses.iter().all(|known| (known.until, &known.reason) != (lapse.until, &lapse.reason)) {
+            tracing::warn!(table = self.name.to_string(), reason = lapse.reason, until = %lapse.until, "changes may have gone unrecorded");
+            lapses.push(lapse);
+            lapses.drain(..lapses.len().saturating_sub(MOST_LAPSES));
         }
     }
 
     /// Queues a copy, unless that would discard the rows of kept partitions.
     pub(crate) fn rebuild(&mut self, reason: String) {
-        if !self.kept_partitions.is_empty() {
+        if !self.kept_partitions.is_empty() && !self.options.shaping.mode.retains() {
             let reason = format!(
                 "it needs a rebuild ({reason}), which would discard the rows of the partitions that it kept. Save \
                  them if you need them, and run `waldelta resync`"
@@ -251,29 +239,42 @@ impl Entry {
         }
         let pause =
             if self.attempts.all > 0 { backoff(self.attempts.all) } else { Default::default() };
-        self.state = State::Waiting { reason, not_before: Instant::now() + pause };
+        self.enter(State::Waiting { reason, not_before: Instant::now() + pause });
+        self.retained.hold.iter_mut().for_each(|hold| hold.needs_copy = true);
     }
 
-    /// An operator's rebuild, which overrides every reason to hold back.
-    pub(crate) fn resync(&mut self) {
-        self.kept_partitions.clear();
-        self.hidden = None;
-        self.attempts = Attempts::default();
+    /// An operator's rebuild, which overrides every reason to hold back but that it would discard history.
+    pub(crate) fn resync(&mut self, consent: Option<Consent>) {
+        let held = self.retained.hold.as_ref().map(|hold| hold.covered.shaping.mode);
+        if consent != Some(Consent::DiscardHistory)
+            && held.is_some_and(|mode| mode != self.options.shaping.mode)
+        {
+            return;
+        }
+        if !self.options.shaping.mode.retains() {
+            self.kept_partitions.clear();
+        }
+        (self.hidden, self.attempts) = (None, Attempts::default());
+        self.retained.consent = consent.or(self.retained.consent);
         self.rebuild("resync was asked for".into());
+        self.doubt();
+        if consent == Some(Consent::DiscardHistory) {
+            self.let_go();
+        }
     }
 
     pub(crate) fn fail(&mut self, reason: String, retry: Retry) {
         if !matches!(&self.state, State::Failed { reason: known, .. } if *known == reason) {
             tracing::error!(table = self.name.to_string(), reason, "table failed");
         }
-        self.state = State::Failed { reason, retry };
+        self.enter(State::Failed { reason, retry });
     }
 
     pub(crate) fn skip(&mut self, reason: String) {
         if !matches!(&self.state, State::Skipped { reason: known } if *known == reason) {
             tracing::warn!(table = self.name.to_string(), reason, "table skipped");
         }
-        self.state = State::Skipped { reason };
+        self.enter(State::Skipped { reason });
     }
 
     pub(crate) fn record(&self) -> TargetRecord {
@@ -300,6 +301,7 @@ impl Entry {
             vacuum_due: *vacuum_due,
             kept_partitions,
             hidden: self.hidden.clone(),
+            retained: self.retained.clone(),
             status,
         }
     }

@@ -77,6 +77,13 @@ pub enum Error {
         "there is no cut at or before that moment whose versions still exist. Cuts last for lake.retention, or until a purge"
     )]
     NoCut,
+    #[error(
+        "it may lack rows, and has no key by which to tell which. Run `waldelta resync` on it to go on as it is, \
+         or first give it a primary key or `dedupe`, or add --discard-history to replace it by a fresh copy"
+    )]
+    AppendWithoutKey,
+    #[error("the pipeline is running. Stop it first")]
+    StillRunning,
     #[error("interrupted")]
     Interrupted,
 }
@@ -101,6 +108,8 @@ impl Error {
             Self::State(StateError::Damaged { .. } | StateError::Newer { .. })
             | Self::Gap(_)
             | Self::NoCut
+            | Self::StillRunning
+            | Self::AppendWithoutKey
             | Self::Export(ExportError::Removed(_))
             | Self::ForeignSlot { .. }
             | Self::TablesRefused(_)
@@ -141,9 +150,11 @@ pub(crate) fn remedy(error: &WriterError) -> Remedy {
         }
         RowsNotFound { .. } | ValueNotSent | Altered { .. } | Damaged { .. } => Remedy::Rebuild,
         ForeignWrite { .. } => Remedy::Fail(Retry::Never),
-        ForeignFolder { .. } | Unsupported { .. } | NewerFormat { .. } | InvalidValue { .. } => {
-            Remedy::Fail(Retry::OnRestart)
-        }
+        WouldDiscard { .. }
+        | ForeignFolder { .. }
+        | Unsupported { .. }
+        | NewerFormat { .. }
+        | InvalidValue { .. } => Remedy::Fail(Retry::OnRestart),
     }
 }
 

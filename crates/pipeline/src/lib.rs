@@ -2,32 +2,42 @@
 //! `docs/architecture.md` has the argument for why every change lands exactly once.
 
 mod acquire;
+mod backlog;
 mod commands;
 mod copy;
 mod entry;
 mod error;
 mod filter;
 mod mapping;
+mod metrics;
+mod mirror;
+mod monitor;
 mod schema_change;
 mod selection;
 mod service;
+mod serving;
 mod session;
 mod settings;
 mod shape;
 mod spool;
+mod survey;
 
 pub use commands::{
-    Bound, ChangesQuery, CutReport, Maintained, Moment, StatusReport, TableComparison, TableState,
-    TableStatus, VerifyReport,
+    Bound, ChangesQuery, CheckReport, CutReport, Maintained, Maintenance, Moment, StatusReport,
+    TableComparison, TableState, TableStatus, Teardown, VerifyReport, list_tables, setup_script,
 };
 pub use error::{Error, Gap};
+pub use monitor::{Standing, Task};
 pub use service::Pipeline;
+pub use serving::{Service, ServiceSettings};
 pub use settings::{OnGap, Settings};
 pub use shape::MaskKey;
 pub use waldelta_state::ColumnRange;
 pub use waldelta_storage::LakeSettings;
-pub use waldelta_wal_reader::{Address, CopyLimits};
+pub use waldelta_wal_reader::{Address, CopyLimits, Finding, Level};
 pub use waldelta_writer::{Difference, DifferenceKind, ExportFormat};
+
+const MICROS_BEFORE_2000: i64 = 946_684_800_000_000;
 
 fn now_millis() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64

@@ -1,7 +1,7 @@
 //! From a relation's tuples to its table's columns.
 
 use foldhash::HashSet;
-use waldelta_model::{Cell, ColumnDef, RowKey};
+use waldelta_model::{Cell, ColumnDef, Mode, RowKey};
 use waldelta_wal_reader::Table;
 use waldelta_wal_reader::pgoutput::Relation;
 
@@ -22,7 +22,12 @@ impl Layout {
     /// A Relation message describes the table at the stream's position, which may be before columns
     /// were added. Any other difference means DDL of which the catalog no longer shows a trace.
     /// The catalog has no column order for a partition that `has_left` the table.
-    pub(crate) fn new(relation: &Relation, table: &Table, has_left: bool) -> Option<Layout> {
+    pub(crate) fn new(
+        relation: &Relation,
+        table: &Table,
+        has_left: bool,
+        mode: Mode,
+    ) -> Option<Layout> {
         let (definition, width) = (&table.definition, relation.columns.len());
         let names = relation.columns.iter().map(|column| &column.name);
         if !has_left && !names.eq(table.layouts.get(&relation.oid)?.get(..width)?) {
@@ -37,6 +42,7 @@ impl Layout {
 
         let identity = (0..width).filter(|&column| relation.columns[places[column]].in_identity);
         let identifies = match &definition.key {
+            _ if mode == Mode::Append => true,
             // The root's message has the root's identity, but the leaves' decide what is sent.
             _ if table.via_root => true,
             // Under FULL, only a constraint that has lasted shows that the key was unique.

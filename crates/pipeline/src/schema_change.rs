@@ -5,7 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use waldelta_model::{ColumnDef, Oid, Storage, TableDef};
+use waldelta_model::{ColumnDef, Mode, Oid, Partition, Storage, TableDef};
+use waldelta_wal_reader::Table;
 
 const TEXT: Oid = 25;
 const VARCHAR: Oid = 1043;
@@ -72,7 +73,19 @@ fn added_column_change(old: &TableDef, added: &ColumnDef, rewritten: bool) -> Op
     Some(format!("column {:?} {what}", added.name))
 }
 
-pub(crate) fn compare(old: &TableDef, new: &TableDef) -> Verdict {
+/// Whether the stream has had every change of the table between the two readings.
+pub(crate) fn was_streamed(old: &TableDef, new: &Table) -> bool {
+    let is_streamed =
+        |now: &Partition| match old.partitions().iter().find(|then| then.oid == now.oid) {
+            Some(then) => (then.attached, &then.membership) == (now.attached, &now.membership),
+            None => now.membership.is_empty() && new.born_attached.contains(&now.oid),
+        };
+    let new = &new.definition;
+    (old.oid, &old.membership) == (new.oid, &new.membership)
+        && new.partitions().iter().all(is_streamed)
+}
+
+pub(crate) fn compare(old: &TableDef, new: &TableDef, mode: Mode) -> Verdict {
     if old.oid != new.oid {
         return Verdict::Altered("another table has taken its name".into());
     }
@@ -106,7 +119,7 @@ pub(crate) fn compare(old: &TableDef, new: &TableDef) -> Verdict {
                     return Verdict::Altered("a partition was detached and attached again".into());
                 }
                 // A spell of being UNLOGGED cannot be told from TRUNCATE or VACUUM FULL.
-                after if after.relfilenode != before.relfilenode => {
+                after if after.relfilenode != before.relfilenode && mode != Mode::Append => {
                     return Verdict::Altered("a partition was truncated or rewritten".into());
                 }
                 after => membership_changed |= after.membership != before.membership,
@@ -177,7 +190,7 @@ mod tests {
             let mut new = old.clone();
             steps.iter().for_each(|step| step(&mut new));
             assert_eq!(
-                matches!(compare(&old, &new), Verdict::InPlace { .. }),
+                matches!(compare(&old, &new, Mode::Mirror), Verdict::InPlace { .. }),
                 in_place,
                 "case {number}"
             );

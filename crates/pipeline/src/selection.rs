@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use waldelta_model::{Oid, Selection, TableName, TableOptions, TableRule, Target};
-use waldelta_wal_reader::{Listed, NamePattern};
+use waldelta_model::{Oid, Selection, Shard, TableName, TableOptions, TableRule, Target};
+use waldelta_wal_reader::{Listed, NamePattern, Operations};
 use wildmatch::WildMatch;
 
 /// A table's name or a glob, matched against `schema.table`. A name without a schema is in
@@ -94,6 +94,13 @@ pub(crate) struct Wanted {
     pub(crate) is_named: bool,
 }
 
+impl Wanted {
+    /// What to ask the catalog for.
+    pub(crate) fn source(&self) -> Option<(Oid, Operations)> {
+        Some((self.oid?, Operations::of(self.options.shaping.mode)))
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Resolved {
     pub(crate) wanted: BTreeMap<Target, Wanted>,
@@ -104,6 +111,7 @@ pub(crate) struct Resolved {
 pub(crate) struct Selector {
     rules: Vec<(Pattern, TableRule)>,
     exclude: Vec<Pattern>,
+    shard: Option<Shard>,
 }
 
 impl Selector {
@@ -115,6 +123,7 @@ impl Selector {
                 .map(|rule| (Pattern::new(&rule.name), rule.clone()))
                 .collect(),
             exclude: selection.exclude.iter().map(|text| Pattern::new(text)).collect(),
+            shard: selection.shard,
         }
     }
 
@@ -122,12 +131,15 @@ impl Selector {
         self.rules.iter().flat_map(|(pattern, _)| pattern.for_catalog()).collect()
     }
 
-    pub(crate) fn selects(&self, name: &TableName) -> bool {
-        !self.is_excluded(name) && self.rules.iter().any(|(pattern, _)| pattern.matches(name))
+    /// The options that a table of this name would have, if it is selected.
+    pub(crate) fn options_of(&self, name: &TableName) -> Option<&TableOptions> {
+        let rule = self.rules.iter().find(|(pattern, _)| pattern.matches(name));
+        rule.filter(|_| !self.is_excluded(name)).map(|(_, rule)| &rule.options)
     }
 
     fn is_excluded(&self, name: &TableName) -> bool {
         self.exclude.iter().any(|pattern| pattern.matches(name))
+            || self.shard.is_some_and(|shard| !shard.has(name))
     }
 
     /// A table that is named exactly is left alone by globs, and otherwise the first glob decides.

@@ -5,6 +5,7 @@
 //! from a crash are the same code.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::{OnceCell, watch};
 use tokio_util::sync::CancellationToken;
@@ -15,8 +16,9 @@ use waldelta_writer::{Lineage, Owner};
 
 use crate::acquire::Acquisition;
 use crate::error::backoff;
+use crate::monitor::Monitor;
 use crate::session::{Carried, Ending, Session};
-use crate::{Error, Settings};
+use crate::{Error, Settings, Standing, Task};
 
 /// A command that acts as the writer gives up after this many failures in a row.
 pub(crate) const COMMAND_ATTEMPTS: u32 = 5;
@@ -29,6 +31,7 @@ pub struct Pipeline {
     pub(crate) instance: Uuid,
     /// Marked whenever this process changes the state, or finds that another is the writer.
     pub(crate) state_changed: watch::Sender<()>,
+    pub(crate) monitor: Arc<Monitor>,
     prepared: OnceCell<()>,
 }
 
@@ -54,8 +57,27 @@ impl Pipeline {
             state,
             instance,
             state_changed: watch::Sender::new(()),
+            monitor: Monitor::new().into(),
             prepared: OnceCell::new(),
         })
+    }
+
+    /// The same writer of the same lake.
+    pub(crate) fn with_settings(&self, settings: Settings) -> Self {
+        Self {
+            settings: settings.into(),
+            lake: self.lake.clone(),
+            state: self.state.clone(),
+            instance: self.instance,
+            state_changed: self.state_changed.clone(),
+            monitor: self.monitor.clone(),
+            prepared: self.prepared.clone(),
+        }
+    }
+
+    /// The tables that are being copied or verified.
+    pub fn tasks(&self) -> Vec<Task> {
+        self.monitor.tasks()
     }
 
     pub(crate) fn owner(&self, checkpoint: &Checkpoint) -> Arc<Owner> {
@@ -67,6 +89,7 @@ impl Pipeline {
             cache_dir: self.settings.cache_dir.clone(),
             retention: self.settings.retention(),
             row_group_bytes: self.settings.row_group_bytes(),
+            activity: self.monitor.activity.clone(),
         })
     }
 
@@ -79,30 +102,28 @@ impl Pipeline {
         self.prepared.get_or_try_init(prepare).await.copied()
     }
 
-    /// Replicates until `stop` is cancelled, or until an error that trying again cannot mend.
-    pub async fn run(&self, stop: &CancellationToken) -> Result<(), Error> {
-        self.serve(Role::Service, stop).await
-    }
-
-    pub(crate) async fn serve(&self, role: Role, stop: &CancellationToken) -> Result<(), Error> {
+    /// Is the writer for a command, or stands by, until `stop` is cancelled.
+    pub(crate) async fn stand_in(&self, stop: &CancellationToken) -> Result<(), Error> {
         let mut carried = Carried::default();
-        let result = self.run_sessions(role, &mut carried, stop).await;
+        let result = self.run_sessions(Role::StandIn, &mut carried, stop).await;
         if let Some(copy) = carried.copy {
             copy.stop().await;
         }
         result
     }
 
-    async fn run_sessions(
+    pub(crate) async fn run_sessions(
         &self,
         role: Role,
         carried: &mut Carried,
         stop: &CancellationToken,
     ) -> Result<(), Error> {
-        let (mut known_gap, mut has_connected, mut is_standby) = (None, false, false);
+        let (mut known_gap, mut has_connected, mut is_standby) =
+            (None, *self.monitor.standing.borrow() != Standing::Starting, false);
         loop {
             let standing_by = || {
                 has_connected = true;
+                self.monitor.stand(Standing::Standby);
                 self.state_changed.send_replace(());
                 if !std::mem::replace(&mut is_standby, true) {
                     tracing::info!("another process holds the slot: standing by");
@@ -116,7 +137,10 @@ impl Pipeline {
                     (has_connected, is_standby) = (true, false);
                     match Session::run(self, role, *acquired, carried, stop).await {
                         Ok(Ending::Stopped) => return Ok(()),
-                        Ok(Ending::Replay) => continue,
+                        Ok(Ending::Replay) => {
+                            self.monitor.counters.replays.fetch_add(1, Relaxed);
+                            continue;
+                        }
                         Err(Error::Gap(gap)) => {
                             known_gap = Some(gap);
                             continue;
@@ -137,6 +161,8 @@ impl Pipeline {
             if !error.may_pass() || gives_up || stop.is_cancelled() {
                 return Err(error);
             }
+            self.monitor.stand(Standing::Retrying);
+            self.monitor.counters.retries.fetch_add(1, Relaxed);
             let pause = backoff(carried.failures);
             tracing::warn!(reason = %error, after = ?pause, "retrying; the slot keeps the WAL meanwhile");
             if stop.run_until_cancelled(tokio::time::sleep(pause)).await.is_none() {

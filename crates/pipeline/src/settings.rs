@@ -41,6 +41,10 @@ impl Settings {
         Shape::new(table, options, self.mask_key.as_ref())
     }
 
+    pub(crate) fn spool_error(&self, error: std::io::Error) -> crate::Error {
+        crate::Error::Spool { directory: self.cache_dir.display().to_string(), error }
+    }
+
     pub(crate) fn retention(&self) -> Duration {
         self.retention.unwrap_or(Duration::from_secs(7 * 86_400))
     }

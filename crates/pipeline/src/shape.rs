@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use aws_lc_rs::hmac;
 use waldelta_model::{
-    Cell, Column, ColumnDef, ColumnType, Mask, Oid, PartitionBy, Partitioning, RowKey, Shaping,
-    TableDef, TableLayout, TableOptions, TableSchema, TypeOverride, column_names,
+    Cell, Column, ColumnDef, ColumnType, Dedupe, Mask, Oid, Origin, PartitionBy, Partitioning,
+    Role, RowKey, Shaping, TableDef, TableLayout, TableOptions, TableSchema, TypeOverride, Window,
+    column_names,
 };
 use waldelta_state::Hidden;
 use waldelta_wal_reader::pgoutput::ChangeKind;
-use waldelta_writer::Changes;
+use waldelta_writer::{Changes, Reshaping};
 
 use crate::filter::Filter;
 
@@ -26,7 +27,7 @@ impl MaskKey {
         Self(hmac::Key::new(hmac::HMAC_SHA256, secret))
     }
 
-    fn hash(&self, text: &[u8]) -> [u8; 64] {
+    pub(crate) fn hash(&self, text: &[u8]) -> [u8; 64] {
         let tag = hmac::sign(&self.0, text);
         std::array::from_fn(|digit| {
             b"0123456789abcdef"[usize::from(tag.as_ref()[digit / 2] >> (4 - digit % 2 * 4) & 15)]
@@ -113,7 +114,10 @@ fn columns(table: &TableDef, shaping: &Shaping) -> Result<Vec<(usize, Column)>, 
         position(table, option, name)?;
     }
     let mut columns = Vec::new();
-    let names = column_names(table.columns.iter().map(|column| column.name.as_str()));
+    let names = column_names(
+        table.columns.iter().map(|column| column.name.as_str()),
+        &shaping.mode.added_columns(shaping.sync_columns),
+    );
     for (position, (source, name)) in table.columns.iter().zip(names).enumerate() {
         let (mask, is_left_out) =
             (shaping.mask.get(&source.name), shaping.leaves_out(&source.name));
@@ -139,20 +143,53 @@ fn columns(table: &TableDef, shaping: &Shaping) -> Result<Vec<(usize, Column)>, 
             Mask::Hash => format!("hash {}", shaping.mask_key.as_deref().unwrap_or_default()),
             Mask::Null => "null".into(),
         });
-        columns
-            .push((position, Column { name, source_name: source.name.clone(), column_type, mask }));
+        let origin =
+            shaping.mode.retains().then_some(Origin { table: table.oid, attnum: source.attnum });
+        columns.push((
+            position,
+            Column {
+                name,
+                source_name: source.name.clone(),
+                column_type,
+                mask,
+                role: Role::Source,
+                origin,
+            },
+        ));
     }
     Ok(columns)
+}
+
+fn find(columns: &[Column], option: &str, name: &str) -> Result<usize, String> {
+    let found = columns.iter().rposition(|column| column.source_name == name);
+    found.ok_or_else(|| format!("`{option}` names the column {name:?}, which the target does not have. Correct the option"))
+}
+
+fn window(columns: &[Column], dedupe: &Dedupe) -> Result<Window, String> {
+    let find = |name: &String| match find(columns, "dedupe", name)? {
+        position if columns[position].mask.as_deref() == Some("null") => {
+            Err(format!("`dedupe` cannot go by {name:?}, which is masked with NULL"))
+        }
+        position => Ok(position),
+    };
+    let (key, time) = (dedupe.key.iter().map(find).collect::<Result<_, _>>()?, find(&dedupe.time)?);
+    if !matches!(
+        columns[time].column_type,
+        ColumnType::Date | ColumnType::Timestamp | ColumnType::TimestampNtz
+    ) {
+        return Err(format!(
+            "the `time` of `dedupe` must be a date or a timestamp, and {:?} is neither",
+            dedupe.time
+        ));
+    }
+    Ok(Window { key, time, lookback: dedupe.lookback_ms as i64 * 1000 })
 }
 
 fn layout(columns: &mut [Column], options: &TableOptions) -> Result<TableLayout, String> {
     use ColumnType::{
         Boolean, Date, Integer, Long, NonEmptyString, Short, Timestamp, TimestampNtz,
     };
-    let find = |columns: &[Column], option: &str, name: &str| {
-        let found = columns.iter().position(|column| column.source_name == name);
-        found.ok_or_else(|| format!("`{option}` names the column {name:?}, which the target does not have. Correct the option"))
-    };
+
     let mut partition_by: Vec<Partitioning> = Vec::new();
     for PartitionBy { column: source_name, unit } in &options.shaping.partition_by {
         let column = find(columns, "partition_by", source_name)?;
@@ -191,7 +228,9 @@ fn layout(columns: &mut [Column], options: &TableOptions) -> Result<TableLayout,
         .iter()
         .map(|name| find(columns, "cluster_by", name))
         .collect::<Result<_, _>>()?;
-    let Shaping { copy_on_write, change_feed, .. } = options.shaping;
+    let Shaping { copy_on_write, change_feed, mode, .. } = options.shaping;
+    // Rows that are hardly ever removed are not worth shutting out the readers that lack deletion vectors.
+    let copy_on_write = copy_on_write || mode.only_grows();
     Ok(TableLayout { partition_by, cluster_by, copy_on_write, change_feed })
 }
 
@@ -236,6 +275,8 @@ impl Shape {
             ),
             RowKey::WholeRow => RowKey::WholeRow,
         };
+        let window = shaping.dedupe.as_ref().map(|dedupe| window(&columns, dedupe)).transpose()?;
+        columns.extend(shaping.mode.added_columns(shaping.sync_columns));
         let layout = layout(&mut columns, options)?;
         let filter =
             shaping.filter.as_ref().map(|text| Filter::parse(text, &table.columns)).transpose()?;
@@ -245,11 +286,51 @@ impl Shape {
         let hides_any = table.columns.iter().any(|column| shaping.hides(&column.name));
         let sources = hides_any.then(|| positions.iter().map(with_mask).collect());
         Ok(Self {
-            schema: TableSchema { columns, key, layout }.into(),
+            schema: TableSchema { columns, key, layout, mode: shaping.mode, window }.into(),
             filter,
             sources,
             mask_key: mask_key.cloned(),
         })
+    }
+
+    /// The same, for the source's columns alone.
+    pub(crate) fn plain(&self) -> Self {
+        Self { schema: self.schema.plain().into(), ..self.clone() }
+    }
+
+    /// The same, for rows of a table that is `width` wide, followed by the dropped columns of `stored`.
+    pub(crate) fn with_dropped(&self, stored: Arc<TableSchema>, width: usize) -> Self {
+        let own = self
+            .sources
+            .clone()
+            .unwrap_or_else(|| (0..width).map(|source| (source, None)).collect());
+        let added = stored.columns_that_are(Role::Added).map(|_| (usize::MAX, None));
+        let own_hash = self.mask_key.as_ref().map(|key| format!("hash {}", key.name()));
+        let mask = |column: &Column| {
+            column
+                .mask
+                .as_ref()
+                .map(|_| if column.mask == own_hash { Mask::Hash } else { Mask::Null })
+        };
+        let dropped = (width..).zip(stored.columns_that_are(Role::Dropped).map(mask));
+        Self {
+            sources: Some(own.into_iter().chain(added).chain(dropped).collect()),
+            schema: stored,
+            ..self.clone()
+        }
+    }
+
+    /// What rewriting retained rows must know.
+    pub(crate) fn reshaping(&self, table: &TableDef, shaping: &Shaping) -> Reshaping {
+        let left_out = table.columns.iter().filter(|column| shaping.leaves_out(&column.name));
+        Reshaping {
+            left_out: left_out
+                .map(|column| {
+                    (Origin { table: table.oid, attnum: column.attnum }, column.name.clone())
+                })
+                .collect(),
+            hash: self.mask_key.clone().map(|key| Box::new(move |text: &[u8]| key.hash(text)) as _),
+        }
     }
 
     /// For a row that has all its values.
@@ -311,13 +392,25 @@ impl Shape {
                 let old = Some(old).filter(|old| !old.is_empty());
                 match (had_old, has_new) {
                     (false, false) => {}
-                    (true, false) => changes.delete(old.unwrap_or(new)),
+                    (true, false) => match old {
+                        Some(old) => changes.delete(old),
+                        None => changes.delete(&self.key_alone(new)),
+                    },
                     (_, true) if again => self.upsert(old.filter(|_| had_old), new, changes),
                     (true, true) => changes.update(old, new),
                     (false, true) => changes.insert(new),
                 }
             });
         });
+    }
+
+    /// A changelog must not show the values with which a row left the filter.
+    fn key_alone<'c>(&self, row: &[Cell<'c>]) -> Vec<Cell<'c>> {
+        let key = self.schema.key_columns();
+        row.iter()
+            .enumerate()
+            .map(|(column, &cell)| if key.contains(&column) { cell } else { Cell::Null })
+            .collect()
     }
 
     /// Unchanged values can be taken from the stored row only if the key stayed: another row may

@@ -1,7 +1,7 @@
 //! A table's pgoutput messages, kept while the table is copied.
 //!
 //! The file has no name, so it goes with the process and nothing else can touch it. Losing it costs
-//! only the copy. Each record is the commit start of its transaction, a number, a length, and the message.
+//! only the copy. Each record is its transaction's [`Commit`], a number, a length, and the message.
 //! Messages have the text of masked columns, so they are encrypted under a key that is only in memory.
 
 use std::fs::File;
@@ -10,7 +10,15 @@ use std::path::Path;
 
 use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use foldhash::HashSet;
-use waldelta_model::{Lsn, Oid};
+use waldelta_model::{Lsn, Oid, Stamp};
+
+/// Of the transaction that a message is in.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Commit {
+    pub(crate) start: Lsn,
+    /// Its LSN is known only if the transaction was received whole before it was applied.
+    pub(crate) stamp: Stamp,
+}
 
 #[derive(Default)]
 pub(crate) struct Spool {
@@ -29,6 +37,11 @@ pub(crate) struct Spool {
 }
 
 impl Spool {
+    /// One for the transactions that end after `lsn`.
+    pub(crate) fn after(lsn: Lsn) -> Self {
+        Self { complete_to: lsn, ..Self::default() }
+    }
+
     pub(crate) fn bytes(&self) -> u64 {
         self.length
     }
@@ -36,7 +49,7 @@ impl Spool {
     pub(crate) fn append(
         &mut self,
         directory: &Path,
-        commit_start: Lsn,
+        commit: Commit,
         message: &[u8],
     ) -> io::Result<()> {
         let file = match self.file.take() {
@@ -51,15 +64,17 @@ impl Spool {
             }
         };
         let (file, key) = self.file.insert(file);
-        if self.newest.0 != commit_start {
-            self.newest = (commit_start, self.length);
+        if self.newest.0 != commit.start {
+            self.newest = (commit.start, self.length);
         }
         self.appended += 1;
         message.clone_into(&mut self.sealed);
-        let (lsn, number) = (commit_start.0.to_le_bytes(), self.appended.to_le_bytes());
-        key.seal_in_place_append_tag(nonce(number), Aad::from(lsn), &mut self.sealed)
+        let header =
+            [commit.start.0, commit.stamp.lsn.0, commit.stamp.time as u64].map(u64::to_le_bytes);
+        let (header, number) = (header.as_flattened(), self.appended.to_le_bytes());
+        key.seal_in_place_append_tag(nonce(number), Aad::from(header), &mut self.sealed)
             .map_err(io::Error::other)?;
-        for part in [&lsn[..], &number, &(self.sealed.len() as u32).to_le_bytes(), &self.sealed] {
+        for part in [header, &number, &(self.sealed.len() as u32).to_le_bytes(), &self.sealed] {
             file.write_all(part)?;
             self.length += part.len() as u64;
         }
@@ -93,23 +108,24 @@ fn nonce(number: [u8; 8]) -> Nonce {
 }
 
 impl SpoolReader {
-    /// Puts the next message into `message`, and returns its transaction's commit start.
-    pub(crate) fn next(&mut self, message: &mut Vec<u8>) -> io::Result<Option<Lsn>> {
+    /// Puts the next message into `message`.
+    pub(crate) fn next(&mut self, message: &mut Vec<u8>) -> io::Result<Option<Commit>> {
         let Some((file, key)) = self.0.as_mut().filter(|(file, _)| file.limit() > 0) else {
             return Ok(None);
         };
-        let (mut commit_start, mut number, mut length) = ([0; 8], [0; 8], [0; 4]);
-        file.read_exact(&mut commit_start)?;
+        let (mut header, mut number, mut length) = ([[0; 8]; 3], [0; 8], [0; 4]);
+        file.read_exact(header.as_flattened_mut())?;
         file.read_exact(&mut number)?;
         file.read_exact(&mut length)?;
         message.resize(u32::from_le_bytes(length) as usize, 0);
         file.read_exact(message)?;
         let opened = key
-            .open_in_place(nonce(number), Aad::from(commit_start), message)
+            .open_in_place(nonce(number), Aad::from(header.as_flattened()), message)
             .map_err(io::Error::other)?
             .len();
         message.truncate(opened);
-        Ok(Some(Lsn(u64::from_le_bytes(commit_start))))
+        let [start, end, time] = header.map(u64::from_le_bytes);
+        Ok(Some(Commit { start: Lsn(start), stamp: Stamp { lsn: Lsn(end), time: time as i64 } }))
     }
 }
 
@@ -121,7 +137,13 @@ mod tests {
     fn a_transaction_that_a_reconnection_cut_short_is_kept_once() {
         let (directory, mut spool) = (tempfile::tempdir().unwrap(), Spool::default());
         let append = |spool: &mut Spool, lsn, message: &str| {
-            spool.append(directory.path(), Lsn(lsn), message.as_bytes()).unwrap()
+            spool
+                .append(
+                    directory.path(),
+                    Commit { start: Lsn(lsn), ..Commit::default() },
+                    message.as_bytes(),
+                )
+                .unwrap()
         };
         append(&mut spool, 10, "whole");
         append(&mut spool, 20, "first, and longer than what follows");
@@ -131,8 +153,8 @@ mod tests {
 
         let (mut reader, mut message, mut found) =
             (spool.into_reader().unwrap(), Vec::new(), Vec::new());
-        while let Some(lsn) = reader.next(&mut message).unwrap() {
-            found.push((lsn.0, String::from_utf8(message.clone()).unwrap()));
+        while let Some(commit) = reader.next(&mut message).unwrap() {
+            found.push((commit.start.0, String::from_utf8(message.clone()).unwrap()));
         }
         assert_eq!(found, [(10, "whole".into()), (20, "again".into())]);
     }

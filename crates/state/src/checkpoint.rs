@@ -32,6 +32,25 @@ pub struct Checkpoint {
     pub targets: BTreeMap<Target, TargetRecord>,
 }
 
+impl Checkpoint {
+    /// How far the slot may go.
+    pub fn slot_limit(&self) -> Option<Lsn> {
+        let holds = self.targets.values().filter_map(|record| record.retained.hold.as_ref());
+        holds.map(|hold| hold.lsn).chain([self.lsn?]).min()
+    }
+
+    /// A release that knows only format 1 would let the slot pass a hold, or rebuild a history as a mirror.
+    pub(crate) fn format(&self) -> u64 {
+        let retains = |record: &TargetRecord| {
+            record.retained.hold.is_some()
+                || matches!(&record.status, Status::Streaming(covered) if covered.shaping.mode.retains())
+        };
+        let is_new = self.targets.values().any(retains)
+            || self.selection.rules.iter().any(|rule| rule.options.shaping.mode.retains());
+        if is_new { 2 } else { 1 }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Source {
     pub identity: SystemIdentity,
@@ -65,7 +84,61 @@ pub struct TargetRecord {
     pub kept_partitions: BTreeMap<Oid, Lsn>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hidden: Option<Hidden>,
+    #[serde(default, skip_serializing_if = "Retained::is_empty")]
+    pub retained: Retained,
     pub status: Status,
+}
+
+/// What there is to know only of a target that retains what its source no longer has.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Retained {
+    pub hold: Option<Hold>,
+    /// It lasts until the next copy has landed.
+    pub consent: Option<Consent>,
+    /// The newest ones.
+    pub lapses: Vec<Lapse>,
+    /// The `keep` that is in force.
+    pub keep_ms: Option<u64>,
+    /// When, in milliseconds since 1970, entries are next expired.
+    pub expiry_due: u64,
+    pub late_rows: Option<u64>,
+}
+
+impl Retained {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// Keeps the WAL for a target that the checkpoint has gone on without.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hold {
+    /// The target holds all transactions that end at or before this.
+    pub lsn: Lsn,
+    /// As it was last covered.
+    pub covered: Covered,
+    /// If not, the stream alone may bring it up to date.
+    pub needs_copy: bool,
+    /// Whether it may lack rows that the WAL from `lsn` on will not bring.
+    pub may_lack_rows: bool,
+}
+
+/// What an operator has accepted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Consent {
+    MissingRows,
+    DiscardHistory,
+}
+
+/// A stretch in which changes may have gone unrecorded.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lapse {
+    pub until: Lsn,
+    /// Of its end, in microseconds since 1970.
+    pub time: i64,
+    pub reason: String,
 }
 
 /// The columns that were masked or left out at the last look, by attribute number.

@@ -6,7 +6,8 @@ use serde_json::value::RawValue;
 
 use crate::StateError;
 
-const FORMAT: u64 = 1;
+/// Format 2 only adds fields to format 1.
+const NEWEST_FORMAT: u64 = 2;
 
 #[derive(Deserialize)]
 struct Versioned {
@@ -21,10 +22,14 @@ struct Envelope<'a> {
 }
 
 pub fn seal(value: &impl Serialize) -> String {
+    seal_as(1, value)
+}
+
+pub(crate) fn seal_as(format: u64, value: &impl Serialize) -> String {
     // Our types have only string keys, so this cannot fail. If it did, `open` would say "damaged".
     let body = serde_json::to_string(value).unwrap_or_default();
     format!(
-        "{{\"format\": {FORMAT}, \"crc32\": {}, \"body\": {body}}}\n",
+        "{{\"format\": {format}, \"crc32\": {}, \"body\": {body}}}\n",
         crc32fast::hash(body.as_bytes())
     )
 }
@@ -34,7 +39,7 @@ pub fn open<T: DeserializeOwned>(stored: &[u8], what: &str) -> Result<T, StateEr
     let damaged = |reason: String| StateError::Damaged { what: what.to_owned(), reason };
     let unparsable = |error: serde_json::Error| damaged(error.to_string());
     match serde_json::from_slice::<Versioned>(stored).map_err(unparsable)?.format {
-        FORMAT => {}
+        1..=NEWEST_FORMAT => {}
         0 => return Err(damaged("there is no format 0".into())),
         found => return Err(StateError::Newer { what: what.to_owned(), found }),
     }
@@ -63,7 +68,7 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_refused_whatever_else_it_holds() {
-        let opened = open::<u8>(br#"{"format": 2, "else": []}"#, "it");
-        assert!(matches!(opened, Err(StateError::Newer { found: 2, .. })));
+        let opened = open::<u8>(br#"{"format": 3, "else": []}"#, "it");
+        assert!(matches!(opened, Err(StateError::Newer { found: 3, .. })));
     }
 }

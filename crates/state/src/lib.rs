@@ -9,9 +9,10 @@ mod request;
 mod store;
 
 pub use checkpoint::{
-    Checkpoint, Covered, Hidden, Retry, Source, Status, TargetRecord, Transaction,
+    Checkpoint, Consent, Covered, Hidden, Hold, Lapse, Retained, Retry, Source, Status,
+    TargetRecord, Transaction,
 };
 pub use envelope::{open, seal};
-pub use records::{Consumer, Cut, CutId};
-pub use request::{Answer, Ask, ColumnRange, Request};
+pub use records::{Consumer, Cut, CutId, Verification};
+pub use request::{Answer, Ask, ColumnRange, Erasure, Request};
 pub use store::{Revision, StateError, StateStore};

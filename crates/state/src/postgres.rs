@@ -79,6 +79,20 @@ fn or_nothing<T>(read: Result<Vec<T>, SourceError>) -> Result<Vec<T>, SourceErro
 
 #[async_trait]
 impl Backend for InPostgres {
+    async fn may_prepare(&self) -> Result<(), StateError> {
+        let sql = self.connect().await?;
+        let grant = "SELECT format('GRANT CREATE ON DATABASE %I TO %I', current_database(), current_user)
+                     WHERE to_regnamespace('waldelta') IS NULL AND NOT has_database_privilege(current_database(), 'CREATE')";
+        let refusal = |grant| SourceError::Misconfigured {
+            problem: "the role may not create the schema waldelta".into(),
+            fix: format!("Run: {grant};"),
+        };
+        sql.values::<String>(grant, &[])
+            .await?
+            .pop()
+            .map_or(Ok(()), |grant| Err(refusal(grant).into()))
+    }
+
     async fn prepare(&self) -> Result<(), StateError> {
         let sql = self.connect().await?;
         if schema_version(&sql).await? == MIGRATIONS.len() {

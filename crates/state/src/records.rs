@@ -1,4 +1,4 @@
-//! Cuts, and the offsets of the change feed's consumers.
+//! Cuts, the offsets of the change feed's consumers, and the results of `verify`.
 
 use std::collections::BTreeMap;
 
@@ -51,4 +51,13 @@ impl Consumer {
     pub(crate) fn id(target: &Target, name: &str) -> String {
         format!("{}+{name}", target.as_str().replace('/', "+"))
     }
+}
+
+/// The last one of a target.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Verification {
+    pub target: Target,
+    /// Milliseconds since 1970.
+    pub time: u64,
+    pub equal: bool,
 }

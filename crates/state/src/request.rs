@@ -18,24 +18,24 @@ pub struct Request {
 #[serde(rename_all = "snake_case")]
 pub enum Ask {
     /// Has no answer: the writer deletes it once the checkpoint has the rebuilds.
-    Resync {
-        targets: Vec<Target>,
-    },
+    Resync { targets: Vec<Target> },
     /// As `Resync`, and also the operator's consent to go on after a gap.
     ResyncAll,
+    /// As `Resync`, and also the consent to replace all that the targets hold.
+    Discard { targets: Vec<Target> },
     /// As `Resync`, for the rows in a range.
-    ResyncRange {
-        target: Target,
-        range: ColumnRange,
-    },
+    ResyncRange { target: Target, range: ColumnRange },
     Maintain {
         targets: Vec<Target>,
         purge: bool,
+        /// The consent to a shorter `keep`.
+        #[serde(default)]
+        discard_history: bool,
+        #[serde(default)]
+        erase: Vec<Erasure>,
     },
     /// Close a batch exactly at `lsn`. Until that is known, do not move on.
-    Pin {
-        lsn: Option<Lsn>,
-    },
+    Pin { lsn: Option<Lsn> },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,4 +54,11 @@ pub struct ColumnRange {
     pub from: Option<String>,
     /// Exclusive.
     pub to: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Erasure {
+    pub target: Target,
+    /// A column, and a value as the target has it: hashed, if the column is. None to purge only.
+    pub matching: Option<(String, String)>,
 }

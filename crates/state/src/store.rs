@@ -7,10 +7,11 @@ use waldelta_wal_reader::{Address, SourceError};
 
 use crate::lake::InLake;
 use crate::postgres::InPostgres;
-use crate::{Checkpoint, Consumer, Cut, CutId, Request, envelope};
+use crate::{Checkpoint, Consumer, Cut, CutId, Request, Verification, envelope};
 
 const REQUESTS: &str = "requests";
 const CUTS: &str = "cuts";
+const VERIFICATIONS: &str = "verifications";
 const CONSUMERS: &str = "consumers";
 
 /// Counts a checkpoint's changes. The first is 1.
@@ -39,6 +40,10 @@ pub enum StateError {
 pub(crate) trait Backend: Send + Sync {
     /// Makes ready for writing. Reading works without it.
     async fn prepare(&self) -> Result<(), StateError>;
+    /// Whether [`Backend::prepare`] would be allowed. It changes nothing.
+    async fn may_prepare(&self) -> Result<(), StateError> {
+        Ok(())
+    }
     /// With a name for it in errors.
     async fn checkpoint(&self) -> Result<Option<(Revision, Vec<u8>, String)>, StateError>;
     /// Succeeds only if `next` directly follows the stored revision.
@@ -66,6 +71,11 @@ impl StateStore {
         self.0.prepare().await
     }
 
+    /// Whether [`StateStore::prepare`] would be allowed. It changes nothing.
+    pub async fn may_prepare(&self) -> Result<(), StateError> {
+        self.0.may_prepare().await
+    }
+
     pub async fn load(&self) -> Result<Option<(Revision, Checkpoint)>, StateError> {
         let Some((revision, body, place)) = self.0.checkpoint().await? else { return Ok(None) };
         Ok(Some((revision, envelope::open(&body, &format!("the checkpoint in {place}"))?)))
@@ -78,7 +88,8 @@ impl StateStore {
         current: Revision,
         checkpoint: &Checkpoint,
     ) -> Result<(Revision, usize), StateError> {
-        let (next, body) = (Revision(current.0 + 1), envelope::seal(checkpoint));
+        let (next, body) =
+            (Revision(current.0 + 1), envelope::seal_as(checkpoint.format(), checkpoint));
         let size = body.len();
         self.0.swap(next, body).await.map(|()| (next, size))
     }
@@ -136,6 +147,16 @@ impl StateStore {
 
     pub async fn delete_cuts(&self, ids: &[CutId]) -> Result<(), StateError> {
         self.0.delete(CUTS, &ids.iter().map(CutId::name).collect::<Vec<_>>()).await
+    }
+
+    pub async fn verifications(&self) -> Result<Vec<Verification>, StateError> {
+        self.records(VERIFICATIONS).await
+    }
+
+    pub async fn put_verification(&self, result: &Verification) -> Result<(), StateError> {
+        self.0
+            .put(VERIFICATIONS, &result.target.as_str().replace('/', "+"), envelope::seal(result))
+            .await
     }
 
     pub async fn consumers(&self) -> Result<Vec<Consumer>, StateError> {

@@ -4,16 +4,20 @@
 mod catalog;
 mod connection;
 mod copy;
+mod diagnosis;
 mod error;
 pub mod pgoutput;
+mod provider;
 mod publication;
+mod script;
 mod slot;
 mod stream;
 
-pub use catalog::{Catalog, Described, Listed, NamePattern, Table, Unfit};
+pub use catalog::{Catalog, Described, DescribedFor, Listed, NamePattern, Table, Unfit};
 pub use connection::{Address, Server, Sql};
-pub use copy::{CopyLimits, RowReader, Snapshot, split_row};
+pub use copy::{CopyLimits, Progress, RowReader, Snapshot, split_row};
+pub use diagnosis::{Finding, Level};
 pub use error::{ServerError, SourceError};
-pub use publication::Publications;
+pub use publication::{Operations, Publications};
 pub use slot::{Replication, Slot, SystemIdentity};
 pub use stream::{Chunk, Event, Stream};

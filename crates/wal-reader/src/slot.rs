@@ -24,6 +24,8 @@ pub struct Slot {
     /// Why the slot can no longer be read, if so.
     pub invalidated: Option<String>,
     pub retained_bytes: Option<u64>,
+    /// How much more WAL may be written before the server gives the slot up. None if there is no limit.
+    pub room_bytes: Option<u64>,
 }
 
 /// Which database of which cluster. A standby or a restored backup has its origin's.
@@ -56,7 +58,8 @@ impl Sql {
                 active, temporary, confirmed_flush_lsn AS confirmed,
                 coalesce(to_jsonb(s) ->> 'invalidation_reason', CASE wal_status WHEN 'lost' THEN 'wal_removed' END)
                     AS invalidated,
-                (pg_current_wal_lsn() - restart_lsn)::int8 AS retained_bytes
+                (pg_current_wal_lsn() - restart_lsn)::int8 AS retained_bytes,
+                CASE WHEN safe_wal_size < 0 THEN 0 ELSE safe_wal_size END AS room_bytes
             FROM pg_replication_slots s WHERE slot_name = $1::text";
         Ok(self.records(query, &[&name]).await?.pop())
     }
@@ -66,6 +69,11 @@ impl Sql {
             Err(error) if error.code() == Some("55006") => Err(SourceError::SlotInUse),
             dropped => dropped.map(drop),
         }
+    }
+
+    /// In microseconds since 1970.
+    pub async fn clock(&self) -> Result<i64, SourceError> {
+        self.value("SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::int8", &[]).await
     }
 
     /// How far the WAL is flushed.

@@ -1,27 +1,66 @@
 use std::sync::Arc;
 
-use waldelta_model::{Cell, TableSchema};
+use waldelta_model::{Cell, Mode, Stamp, TableSchema};
 
 use crate::fold::Operation;
-use crate::{RowBuilder, Slice};
+use crate::{RowBuilder, Slice, StagedFile};
 
 /// What keying, folding and probing take for each change, on top of its values.
 const BYTES_PER_CHANGE: usize = 96;
+
+/// A source table's rows at one snapshot.
+pub struct StagedCopy {
+    pub files: Vec<StagedFile>,
+    pub snapshot: Stamp,
+    pub rescued_values: u64,
+}
+
+/// How many rows came by each operation, and how many of their values were rescued.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    pub copied: u64,
+    pub inserted: u64,
+    pub updated: u64,
+    pub deleted: u64,
+    pub truncates: u64,
+    pub rescued_values: u64,
+}
+
+impl std::ops::AddAssign for Counts {
+    fn add_assign(&mut self, more: Self) {
+        self.copied += more.copied;
+        self.inserted += more.inserted;
+        self.updated += more.updated;
+        self.deleted += more.deleted;
+        self.truncates += more.truncates;
+        self.rescued_values += more.rescued_values;
+    }
+}
 
 /// One table's changes, in the order in which the source made them. Cells come in the order of the
 /// schema's columns; those missing at the end are NULL.
 pub struct Changes {
     pub(crate) schema: Arc<TableSchema>,
     key_columns: Vec<usize>,
-    /// Whether all earlier rows go before these changes apply.
-    pub(crate) truncate: bool,
+    /// Set if the source was emptied before these changes.
+    pub(crate) truncate: Option<Stamp>,
     pub(crate) operations: Vec<Operation>,
+    /// Of the transaction whose changes are being added.
+    pub stamp: Stamp,
+    /// For each operation, unless the table has no use for them.
+    pub(crate) stamps: Option<Vec<Stamp>>,
+    counts: Counts,
     pub(crate) new_rows: RowBuilder,
     pub(crate) old_keys: RowBuilder,
-    /// For the change feed: the whole of each old row, as long as the source has sent them all.
+    /// Each old row. The change feed has them as long as the source has sent them all whole, and a
+    /// changelog always.
     pub(crate) old_rows: Option<RowBuilder>,
     /// Whether a row that is updated or deleted may be absent, as under a filter.
     pub(crate) lenient: bool,
+    /// Whether these were made under another schema, so that rows and values may not be found.
+    pub(crate) is_loose: bool,
+    /// What the source held before these changes.
+    pub(crate) copy: Option<StagedCopy>,
     /// Swapped in before these changes apply.
     pub(crate) slice: Option<Slice>,
     /// Row and column of each cell in `new_rows` that its row's previous version must fill.
@@ -38,13 +77,22 @@ impl Changes {
     pub fn new(schema: Arc<TableSchema>) -> Self {
         let key_columns = schema.key_columns();
         let key: Vec<_> = key_columns.iter().map(|&c| schema.columns[c].clone()).collect();
+        let has_stamps =
+            schema.window.is_some() || schema.source_columns().len() < schema.columns.len();
+        let has_old_rows =
+            schema.mode == Mode::Changelog || schema.layout.change_feed && schema.is_plain();
         Self {
             key_columns,
-            truncate: false,
+            truncate: None,
+            stamp: Stamp::default(),
+            stamps: has_stamps.then(Vec::new),
+            counts: Counts::default(),
+            is_loose: false,
+            copy: None,
             operations: Vec::new(),
             new_rows: RowBuilder::new(&schema.columns),
             old_keys: RowBuilder::new(&key),
-            old_rows: schema.layout.change_feed.then(|| RowBuilder::new(&schema.columns)),
+            old_rows: has_old_rows.then(|| RowBuilder::new(&schema.columns)),
             lenient: false,
             slice: None,
             unchanged: Vec::new(),
@@ -58,6 +106,42 @@ impl Changes {
         Self { slice: Some(slice), ..Self::new(schema) }
     }
 
+    /// Changes that start by bringing the table into line with `copy`.
+    pub fn copying(schema: Arc<TableSchema>, copy: StagedCopy) -> Self {
+        let copied = copy.files.iter().map(|file| u64::from(file.rows)).sum();
+        let counts = Counts { copied, rescued_values: copy.rescued_values, ..Counts::default() };
+        Self { copy: Some(copy), counts, ..Self::new(schema) }
+    }
+
+    /// For changes that the source made under another schema. They are recorded as well as they can be.
+    pub fn loosen(&mut self) {
+        self.is_loose = true;
+    }
+
+    /// Sets the values that the next new row has for no column. They go to its `_rescued`.
+    pub fn set_strays(&mut self, strays: impl IntoIterator<Item = (String, String)>) {
+        self.new_rows.strays = strays.into_iter().collect();
+    }
+
+    pub(crate) fn counts(&self) -> Counts {
+        Counts {
+            rescued_values: self.counts.rescued_values + self.new_rows.rescued_values(),
+            ..self.counts
+        }
+    }
+
+    fn push_operation(&mut self, operation: Operation) {
+        self.operations.push(operation);
+        if let Some(stamps) = &mut self.stamps {
+            stamps.push(self.stamp);
+        }
+        *match operation {
+            Operation::Insert => &mut self.counts.inserted,
+            Operation::Update | Operation::Replace => &mut self.counts.updated,
+            Operation::Delete => &mut self.counts.deleted,
+        } += 1;
+    }
+
     /// Lets rows that are updated or deleted be absent from the table.
     pub fn tolerate_absent_rows(&mut self) {
         self.lenient = true;
@@ -65,7 +149,9 @@ impl Changes {
 
     /// Call if the next old row has only its key.
     pub fn forgo_old_rows(&mut self) {
-        self.old_rows = None;
+        if self.schema.mode != Mode::Changelog {
+            self.old_rows = None;
+        }
     }
 
     /// A change could not be applied for lack of an unchanged value. Staging will fail.
@@ -76,7 +162,7 @@ impl Changes {
     pub fn insert(&mut self, new: &[Cell<'_>]) {
         self.incomplete |= new.contains(&Cell::Unchanged);
         self.new_rows.push(|column| at(new, column));
-        self.operations.push(Operation::Insert);
+        self.push_operation(Operation::Insert);
     }
 
     /// `old` is needed only if the key changed. Its NULLs outside the key mean "not sent".
@@ -94,16 +180,23 @@ impl Changes {
         if let Some(old) = old {
             self.push_old_key(old);
         }
-        self.operations.push(if old.is_some() { Operation::Replace } else { Operation::Update });
+        self.push_operation(if old.is_some() { Operation::Replace } else { Operation::Update });
     }
 
     pub fn delete(&mut self, old: &[Cell<'_>]) {
         self.push_old_key(old);
-        self.operations.push(Operation::Delete);
+        self.push_operation(Operation::Delete);
     }
 
+    /// Forgets the changes so far. A table that records them needs a new `Changes` for this.
     pub fn truncate(&mut self) {
-        *self = Self { truncate: true, ..Self::new(self.schema.clone()) };
+        let counts = Counts { truncates: self.counts.truncates + 1, ..self.counts() };
+        *self = Self {
+            truncate: Some(self.stamp),
+            counts,
+            is_loose: self.is_loose,
+            ..Self::new(self.schema.clone())
+        };
     }
 
     fn push_old_key(&mut self, old: &[Cell<'_>]) {

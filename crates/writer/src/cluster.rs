@@ -7,8 +7,8 @@ use deltalake::arrow::compute::{
 };
 use waldelta_model::{Column, TableSchema};
 
-use crate::compaction::Input;
 use crate::data_file::{FILE_ROWS, FileKind};
+use crate::files::FileView;
 use crate::rows::arrow_schema;
 use crate::{Destination, FileWriter, Rows, StagedFile, WriterError, scan};
 
@@ -19,7 +19,7 @@ const SAMPLED_ROWS: usize = 256;
 /// `columns` of the live rows whose number among all live rows passes `is_wanted`.
 fn fetch(
     destination: &Destination,
-    inputs: &[Input],
+    inputs: &[FileView],
     columns: &[Column],
     is_wanted: impl Fn(usize) -> bool,
     go_on: &impl Fn() -> Result<(), WriterError>,
@@ -46,7 +46,7 @@ fn fetch(
 pub(crate) fn sort(
     destination: &Destination,
     schema: &TableSchema,
-    inputs: &[Input],
+    inputs: &[FileView],
     go_on: &impl Fn() -> Result<(), WriterError>,
 ) -> Result<(Vec<StagedFile>, Vec<u32>), WriterError> {
     let by: Vec<Column> =

@@ -11,8 +11,7 @@ use roaring::RoaringBitmap;
 use waldelta_model::TableSchema;
 
 use crate::data_file::{FILE_BYTES, FILE_ROWS, FileKind};
-use crate::files::Files;
-use crate::log::Add;
+use crate::files::{FileView, Files};
 use crate::{Destination, FileWriter, StagedFile, WriterError, cluster, scan};
 
 /// Files in a tier before it is merged, and the ratio of one tier's sizes to the next's.
@@ -83,30 +82,15 @@ fn choose(files: &[Size], effort: Effort, sort_at: Option<u64>) -> Vec<usize> {
     (0..files.len()).filter(|&position| wanted(files[position])).collect()
 }
 
-pub(crate) struct Input {
-    pub(crate) add: Add,
-    pub(crate) rows: u32,
-    /// When the compaction was planned.
-    pub(crate) deleted: RoaringBitmap,
-}
-
-impl Input {
-    pub(crate) fn live(&self) -> RoaringBitmap {
-        let mut all = RoaringBitmap::new();
-        all.insert_range(0..self.rows);
-        all - &self.deleted
-    }
-}
-
 pub struct Compaction {
     destination: Destination,
     schema: Arc<TableSchema>,
     /// Files that are merged together. They share a partition.
-    groups: Vec<Vec<Input>>,
+    groups: Vec<Vec<FileView>>,
 }
 
 struct Merged {
-    inputs: Vec<Input>,
+    inputs: Vec<FileView>,
     outputs: Vec<StagedFile>,
     /// After sorting: where among the outputs' rows each of the inputs' live rows went.
     places: Option<Vec<u32>>,
@@ -163,10 +147,7 @@ impl Compaction {
         files: &Files,
         chosen: &[Vec<usize>],
     ) -> Self {
-        let input = |&position: &usize| {
-            let file = &files.live[position];
-            Input { add: file.add.clone(), rows: file.rows, deleted: file.deleted.clone() }
-        };
+        let input = |&position: &usize| files.live[position].view();
         let groups = chosen.iter().map(|group| group.iter().map(input).collect()).collect();
         Self { destination: destination.clone(), schema, groups }
     }
@@ -180,23 +161,21 @@ impl Compaction {
 
     fn merge(
         &self,
-        inputs: Vec<Input>,
+        inputs: Vec<FileView>,
         go_on: &impl Fn() -> Result<(), WriterError>,
     ) -> Result<Merged, WriterError> {
         let (destination, schema) = (&self.destination, &*self.schema);
-        let miscount = |add: &Add| {
-            WriterError::damaged(format!("{} has other rows than the log says", add.path))
-        };
+
         let (outputs, places) = if schema.layout.cluster_by.is_empty() {
             let mut output = FileWriter::new(destination, schema);
-            for Input { add, rows, deleted } in &inputs {
+            for FileView { add, rows, deleted } in &inputs {
                 let mut seen = deleted.len();
                 scan::read_live_rows(destination, add, deleted, &schema.columns, |live| {
                     seen += live.len() as u64;
                     go_on().and_then(|()| output.write(&live))
                 })?;
                 if seen != u64::from(*rows) {
-                    return Err(miscount(add));
+                    return Err(WriterError::miscount(add));
                 }
             }
             (output.finish()?, None)
@@ -208,7 +187,7 @@ impl Compaction {
         if let Some(stray) =
             outputs.iter().find(|file| file.add.partition_values != outputs[0].add.partition_values)
         {
-            return Err(miscount(&stray.add));
+            return Err(WriterError::miscount(&stray.add));
         }
         Ok(Merged { inputs, outputs, places })
     }

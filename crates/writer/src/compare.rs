@@ -120,12 +120,22 @@ pub enum DifferenceKind {
     Extra,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Difference {
     pub kind: DifferenceKind,
     pub key: BTreeMap<String, String>,
     /// Those that differ in a changed row.
     pub columns: Vec<String>,
+}
+
+/// A value of a key, for people to read.
+pub(crate) fn key_text(rows: &Rows, column: usize, row: usize) -> String {
+    let text = match rows.rescued(row).remove(rows.0.schema_ref().field(column).name()) {
+        Some(text) => text,
+        None if rows.0.column(column).is_null(row) => "NULL".into(),
+        None => array_value_to_string(rows.0.column(column), row).unwrap_or_default(),
+    };
+    text.chars().take(SHOWN_CHARACTERS).collect()
 }
 
 impl Sample {
@@ -139,17 +149,12 @@ impl Sample {
             let hash =
                 |c: usize| xxh3_64_with_seed(encoder.encode(row, c..c + 1, &mut bytes), *seed);
             let hashes = (0..schema.columns.len()).map(hash).collect();
-            let text = |column: usize| {
-                let text = match rows.rescued(row).remove(&schema.columns[column].name) {
-                    Some(text) => text,
-                    None if rows.0.column(column).is_null(row) => "NULL".into(),
-                    None => array_value_to_string(rows.0.column(column), row).unwrap_or_default(),
-                };
-                text.chars().take(SHOWN_CHARACTERS).collect()
+
+            let texts = || {
+                schema.key_columns().into_iter().map(|column| key_text(rows, column, row)).collect()
             };
-            let key_text = || schema.key_columns().into_iter().map(text).collect();
             let sampled = self.rows.entry((key, hashes));
-            sampled.or_insert_with(|| SampledRow { key_text: key_text(), copies: 0 }).copies += 1;
+            sampled.or_insert_with(|| SampledRow { key_text: texts(), copies: 0 }).copies += 1;
         }
         Ok(())
     }

@@ -36,7 +36,7 @@ pub(crate) fn is_data_file_name(name: &str) -> bool {
 pub struct StagedFile {
     pub(crate) add: Add,
     pub(crate) rows: u32,
-    /// None for a file of the change feed.
+    /// None for a file of the change feed, or of a table that only grows.
     pub(crate) run: Option<Run>,
     pub(crate) has_rescued: bool,
     pub(crate) reservation: Reservation,
@@ -88,7 +88,10 @@ struct OpenFile {
 pub struct FileWriter {
     destination: Destination,
     kind: FileKind,
-    keys: KeyDeriver,
+    /// None if the files need no runs.
+    keys: Option<KeyDeriver>,
+    /// Has statistics wherever it lies.
+    time_column: Option<String>,
     unique_column: Option<String>,
     partition_by: Vec<Partitioning>,
     /// Rows that wait for more of their partition, so that files are not tiny, and their bytes.
@@ -125,7 +128,14 @@ fn properties(schema: &Schema, unique_column: Option<&String>) -> WriterProperti
 }
 
 impl FileWriter {
-    pub fn new(destination: &Destination, schema: &TableSchema) -> Self {
+    /// `dedupe` needs a copy's rows in their order, so they are partitioned only afterwards.
+    pub fn for_copy(destination: &Destination, schema: &TableSchema) -> Self {
+        let mut writer = Self::new(destination, schema);
+        writer.partition_by.retain(|_| schema.window.is_none());
+        writer
+    }
+
+    pub(crate) fn new(destination: &Destination, schema: &TableSchema) -> Self {
         Self::of_kind(destination, schema, FileKind::Plain)
     }
 
@@ -139,7 +149,12 @@ impl FileWriter {
         Self {
             destination: destination.clone(),
             kind,
-            keys: KeyDeriver::new(schema, destination.owner.pipeline),
+            keys: (kind != FileKind::Changes && !schema.mode.only_grows())
+                .then(|| KeyDeriver::new(schema, destination.owner.pipeline)),
+            time_column: schema
+                .window
+                .as_ref()
+                .map(|window| schema.columns[window.time].name.clone()),
             unique_column,
             partition_by: schema.layout.partition_by.clone(),
             waiting: BTreeMap::new(),
@@ -183,9 +198,10 @@ impl FileWriter {
                 rows.0.slice(start, slice_rows.min(FILE_ROWS - file.rows).min(rows.len() - start)),
             );
             start += slice.len();
-            if self.kind != FileKind::Changes {
-                file.keys.extend(self.keys.of_rows(&slice)?);
+            if let Some(keys) = &self.keys {
+                file.keys.extend(keys.of_rows(&slice)?);
             }
+            self.destination.note_progress();
             file.parquet.write(&slice.0.project(&file.stored)?)?;
             file.rows += slice.len();
             file.row_group_bytes += slice.len() * row_bytes;
@@ -254,11 +270,11 @@ impl FileWriter {
         let metadata = file.parquet.finish()?;
         let size = file.parquet.inner_mut().finish()?;
         let name = &file.reservation.name;
-        let stats = statistics::of_file(&file.schema, &metadata);
+        let stats = statistics::of_file(&file.schema, &metadata, self.time_column.as_deref());
         let mut add = Add::new(name.clone(), size, millis(SystemTime::now()), stats);
         add.partition_values = file.partition;
-        let run = (self.kind != FileKind::Changes)
-            .then(|| Run::create(&self.destination, name, &self.keys, &file.keys));
+        let run =
+            self.keys.as_ref().map(|keys| Run::create(&self.destination, name, keys, &file.keys));
         self.finished.push(StagedFile {
             add,
             rows: file.rows as u32,

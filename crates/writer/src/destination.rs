@@ -1,5 +1,6 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use uuid::Uuid;
 use waldelta_model::{Lsn, Target};
 use waldelta_storage::Folder;
 
+use crate::WriterError;
 use crate::log::Provenance;
 
 /// The pipeline that writes, and its settings that all its tables share.
@@ -23,6 +25,16 @@ pub struct Owner {
     pub retention: Duration,
     /// Decoded bytes in one row group, which is the most that reading a file holds at a time.
     pub row_group_bytes: usize,
+    pub activity: Arc<Activity>,
+}
+
+/// What a process's writers let others see of their work.
+#[derive(Debug, Default)]
+pub struct Activity {
+    /// Goes up with each few rows that are read or written.
+    pub steps: AtomicU64,
+    /// Of the lookups, whose files have no name.
+    pub lookup_bytes: AtomicU64,
 }
 
 /// The history of the source that a writer follows. A later one compares greater.
@@ -59,6 +71,14 @@ impl Destination {
     pub fn new(owner: Arc<Owner>, lake: &Folder, target: &Target) -> Self {
         let cache = owner.cache_dir.join(owner.pipeline.to_string()).join(target.as_str()).into();
         Self { owner, folder: lake.child(target.as_str()), cache, staged: Arc::default() }
+    }
+
+    pub(crate) fn note_progress(&self) {
+        self.owner.activity.steps.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn cache_error(&self, error: &std::io::Error) -> WriterError {
+        WriterError::Cache { path: self.cache.to_path_buf(), reason: error.to_string() }
     }
 
     pub(crate) fn staged(&self) -> MutexGuard<'_, HashSet<String>> {

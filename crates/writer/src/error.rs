@@ -53,11 +53,21 @@ pub enum WriterError {
          UTF-8. Mend the value in the source, then run `waldelta resync`"
     )]
     InvalidValue { column: String, reason: String },
+    #[error(
+        "the lake has this target as {stored}, with rows that the source no longer has, and {wanted} would discard \
+         them. Restore the option, or give the new mode another `target`, or confirm with `waldelta resync \
+         --discard-history`"
+    )]
+    WouldDiscard { stored: &'static str, wanted: &'static str },
 }
 
 impl WriterError {
     pub(crate) fn damaged(reason: impl ToString) -> Self {
         Self::Damaged { reason: reason.to_string() }
+    }
+
+    pub(crate) fn miscount(file: &crate::log::Add) -> Self {
+        Self::damaged(format!("{} has other rows than the log says", file.path))
     }
 
     /// For a file that the log names.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use deltalake::arrow::array::{RecordBatch, StringArray, UInt32Array, new_null_array};
 use deltalake::arrow::compute::take_record_batch;
 use roaring::RoaringBitmap;
-use waldelta_model::{Column, ColumnType, RowKey, TableSchema};
+use waldelta_model::{Column, ColumnType, Mode, RowKey, TableSchema};
 
 use crate::data_file::FileKind;
 use crate::files::{Files, RowAddress};
@@ -60,11 +60,12 @@ fn hides_more(old: &Column, new: &Column) -> bool {
 impl Feed<'_> {
     /// The committed rows that are going, by file.
     fn ended(&self) -> Vec<(&Add, RoaringBitmap)> {
-        let removed = self.files.removed.iter().filter(|file| !file.is_staged()).map(|file| {
-            let mut all = RoaringBitmap::new();
-            all.insert_range(0..file.rows);
-            (&file.add, (all - &file.deleted) | &file.ended)
-        });
+        let removed = self
+            .files
+            .removed
+            .iter()
+            .filter(|file| !file.is_staged())
+            .map(|file| (&file.add, file.view().live() | &file.ended));
         let kept = self
             .files
             .live
@@ -104,9 +105,12 @@ impl Feed<'_> {
 
         let keys = KeyDeriver::new(self.schema, self.destination.owner.pipeline);
         let mut paired = vec![RoaringBitmap::new(); self.files.live.len()];
+        // In a history, a key has many rows.
+        let has_updates = self.schema.key != RowKey::WholeRow
+            && matches!(self.schema.mode, Mode::Mirror | Mode::SoftDelete);
         let mut write_old = |rows: Rows| {
             // After a rebuild that changed the key's columns, old rows may have none.
-            let keys = keys.of_rows(&rows).ok().filter(|_| self.schema.key != RowKey::WholeRow);
+            let keys = keys.of_rows(&rows).ok().filter(|_| has_updates);
             let is_update = keys.map_or_else(
                 || vec![false; rows.len()],
                 |keys| self.files.pair(&keys, &mut paired),

@@ -9,9 +9,10 @@ use waldelta_model::TableSchema;
 use crate::data_file::FileKind;
 use crate::deletion_vector::{self, VectorFile};
 use crate::destination::Reservation;
-use crate::index::{Offer, Run, run_path, sorted_order};
+use crate::index::{Offer, Run, run_path, sorted};
 use crate::key::{Key, KeyDeriver};
 use crate::log::{Action, Add};
+use crate::lookup::Entry;
 use crate::{Destination, FileWriter, StagedFile, WriterError, scan, statistics};
 
 /// Threads that rebuild lost runs. Each holds the keys of one file.
@@ -37,7 +38,33 @@ pub(crate) struct DataFile {
     staged: Option<Reservation>,
 }
 
+/// A file as it was at one moment, for work that goes on beside the writer.
+#[derive(Clone)]
+pub(crate) struct FileView {
+    pub(crate) add: Add,
+    pub(crate) rows: u32,
+    pub(crate) deleted: RoaringBitmap,
+}
+
+impl FileView {
+    pub(crate) fn live(&self) -> RoaringBitmap {
+        let mut all = RoaringBitmap::new();
+        all.insert_range(0..self.rows);
+        all - &self.deleted
+    }
+}
+
 impl DataFile {
+    pub(crate) fn view(&self) -> FileView {
+        FileView { add: self.add.clone(), rows: self.rows, deleted: self.deleted.clone() }
+    }
+
+    /// Call after [`Files::load_vectors`].
+    pub(crate) fn end(&mut self, rows: &RoaringBitmap) {
+        self.ended |= rows - &self.deleted;
+        self.deleted |= rows;
+    }
+
     pub(crate) fn is_staged(&self) -> bool {
         self.staged.is_some()
     }
@@ -56,6 +83,8 @@ pub(crate) struct Files {
     /// Oldest first, as far as we know.
     pub(crate) live: Vec<DataFile>,
     pub(crate) removed: Vec<DataFile>,
+    /// Whether a file that was added has `_rescued`.
+    pub(crate) have_rescued: bool,
     vectors_loaded: bool,
     /// Whether every run has been checked whole since it was opened.
     runs_checked: bool,
@@ -82,7 +111,14 @@ impl Files {
             });
         }
         let (destination, removed) = (destination.clone(), Vec::new());
-        let files = Self { destination, live, removed, vectors_loaded: false, runs_checked: false };
+        let files = Self {
+            destination,
+            live,
+            removed,
+            have_rescued: false,
+            vectors_loaded: false,
+            runs_checked: false,
+        };
         files.sweep_cache();
         Ok(files)
     }
@@ -103,7 +139,17 @@ impl Files {
         self.live.iter().map(DataFile::live_rows).sum()
     }
 
+    pub(crate) fn views(&mut self) -> Result<Vec<FileView>, WriterError> {
+        self.load_vectors()?;
+        Ok(self.live.iter().map(DataFile::view).collect())
+    }
+
+    pub(crate) fn extend(&mut self, files: Vec<StagedFile>) {
+        files.into_iter().for_each(|file| self.add(file, RoaringBitmap::new()));
+    }
+
     pub(crate) fn add(&mut self, file: StagedFile, deleted: RoaringBitmap) {
+        self.have_rescued |= file.has_rescued;
         let StagedFile { add, rows, run, reservation, .. } = file;
         self.live.push(DataFile {
             add,
@@ -117,6 +163,23 @@ impl Files {
 
     pub(crate) fn remove_where(&mut self, mut unwanted: impl FnMut(&DataFile) -> bool) {
         self.removed.extend(self.live.extract_if(.., |file| unwanted(file)));
+    }
+
+    pub(crate) fn remove_all(&mut self, schema: &TableSchema) -> Result<(), WriterError> {
+        if schema.layout.change_feed {
+            self.load_vectors()?;
+        }
+        self.remove_where(|_| true);
+        Ok(())
+    }
+
+    /// Each live file, with its position.
+    pub(crate) fn numbered(&self) -> impl Iterator<Item = (&Add, u32)> {
+        self.live.iter().map(|file| &file.add).zip(0..)
+    }
+
+    pub(crate) fn has(&self, entry: &Entry) -> bool {
+        !self.live[entry.file as usize].deleted.contains(entry.row)
     }
 
     pub(crate) fn load_vectors(&mut self) -> Result<(), WriterError> {
@@ -153,14 +216,11 @@ impl Files {
             let _runtime = runtime.enter();
             while let Some(file) = queue.lock().ok().and_then(|mut queue| queue.pop()) {
                 let mut row_keys = Vec::new();
-                scan::read_file(destination, &file.add, &keys.columns, None, |rows| {
+                scan::read_file(destination, &file.add, &keys.columns_to_read(), None, |rows| {
                     keys.of_keys(&rows).map(|batch| row_keys.extend(batch))
                 })?;
                 if row_keys.len() != file.rows as usize {
-                    let path = &file.add.path;
-                    return Err(WriterError::damaged(format!(
-                        "{path} has other rows than the log says"
-                    )));
+                    return Err(WriterError::miscount(&file.add));
                 }
                 file.run = Some(Run::create(destination, &file.add.path, keys, &row_keys)?);
             }
@@ -214,8 +274,7 @@ impl Files {
 
     /// For each key, whether a live staged row has it. Those rows are added to `paired`, by file.
     pub(crate) fn pair(&self, wanted: &[Key], paired: &mut [RoaringBitmap]) -> Vec<bool> {
-        let (order, mut found) = (sorted_order(wanted), vec![false; wanted.len()]);
-        let sorted: Vec<Key> = order.iter().map(|&position| wanted[position as usize]).collect();
+        let ((order, sorted), mut found) = (sorted(wanted), vec![false; wanted.len()]);
         for (file, paired) in self.live.iter().zip(paired).filter(|(file, _)| file.is_staged()) {
             let Some(run) = file.run.as_ref().filter(|run| !run.was_truncated()) else { continue };
             run.probe(&sorted, |position, row| match &mut found[order[position] as usize] {
@@ -230,13 +289,12 @@ impl Files {
         found
     }
 
-    /// Replaces each of these files that has deleted rows by one without them.
+    /// Replaces each of these files by new ones with its live rows.
     pub(crate) fn rewrite(
         &mut self,
         schema: &TableSchema,
-        chosen: impl Fn(&DataFile) -> bool,
+        is_chosen: impl Fn(&DataFile) -> bool,
     ) -> Result<(), WriterError> {
-        let is_chosen = |file: &DataFile| !file.ended.is_empty() && chosen(file);
         let mut rewritten = Vec::new();
         for file in self.live.iter().filter(|file| is_chosen(file) && file.live_rows() > 0) {
             let mut output =
@@ -250,15 +308,12 @@ impl Files {
             )?;
             let files = output.finish()?;
             if files.iter().map(|file| u64::from(file.rows)).sum::<u64>() != file.live_rows() {
-                return Err(WriterError::damaged(format!(
-                    "{} has other rows than the log says",
-                    file.add.path
-                )));
+                return Err(WriterError::miscount(&file.add));
             }
             rewritten.extend(files);
         }
         self.remove_where(is_chosen);
-        rewritten.into_iter().for_each(|file| self.add(file, RoaringBitmap::new()));
+        self.extend(rewritten);
         Ok(())
     }
 
@@ -275,8 +330,7 @@ impl Files {
         }
         self.load_vectors()?;
         self.load_runs(keys)?;
-        let order = sorted_order(wanted);
-        let sorted: Vec<Key> = order.iter().map(|&position| wanted[position as usize]).collect();
+        let (order, sorted) = sorted(wanted);
         for (number, file) in self.live.iter_mut().enumerate().rev() {
             let Some(run) = file.run.as_ref().filter(|_| open > 0) else { break };
             run.probe(&sorted, |position, row| {

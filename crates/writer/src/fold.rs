@@ -35,12 +35,39 @@ pub(crate) struct Folded {
     pub(crate) survives: Vec<bool>,
     /// For each new row.
     pub(crate) previous: Vec<Previous>,
+    /// For each delete.
+    deleted: Vec<Previous>,
     /// Keys of stored rows that must be found and deleted.
     pub(crate) ended: Vec<Key>,
     /// For each of those, its position among the old keys, if it was one.
     pub(crate) ended_as: Vec<Option<u32>>,
     /// Inserted keys that the changes had not met before.
     pub(crate) fresh: Vec<Key>,
+}
+
+/// One operation, with the numbers of its new row and its old key, and the row that it ends.
+#[derive(Clone, Copy)]
+pub(crate) struct Step {
+    pub(crate) new: Option<usize>,
+    pub(crate) old: Option<usize>,
+    pub(crate) ends: Previous,
+}
+
+impl Folded {
+    pub(crate) fn steps(&self, operations: &[Operation]) -> Vec<Step> {
+        let (mut new, mut old, mut deleted) = (0.., 0.., self.deleted.iter());
+        let step = |operation: &Operation| {
+            let has_old = matches!(operation, Operation::Replace | Operation::Delete);
+            let new = if *operation == Operation::Delete { None } else { new.next() };
+            let ends = new.map_or_else(|| deleted.next(), |row| self.previous.get(row));
+            Step {
+                new,
+                old: if has_old { old.next() } else { None },
+                ends: *ends.unwrap_or(&Previous::None),
+            }
+        };
+        operations.iter().map(step).collect()
+    }
 }
 
 /// With `upsert`, an insert ends any row that has its key.
@@ -81,7 +108,9 @@ pub(crate) fn fold(operations: &[Operation], new: &[Key], old: &[Key], upsert: b
                 Previous::Stored(folded.ended.len() as u32 - 1)
             }
         };
-        if operation != Operation::Delete {
+        if operation == Operation::Delete {
+            folded.deleted.push(previous);
+        } else {
             folded.previous[row] = previous;
             below.push(top.insert(new[row], row as u32));
         }

@@ -70,7 +70,7 @@ pub(crate) fn run_path(destination: &Destination, data_file: &str) -> PathBuf {
 }
 
 #[allow(unsafe_code)]
-fn map(file: &File) -> io::Result<Mmap> {
+pub(crate) fn map(file: &File) -> io::Result<Mmap> {
     // SAFETY: waldelta replaces runs by rename and never changes one in place. If something else
     // does, the bytes are only ever read as integers and checked before use.
     unsafe { Mmap::map(file) }
@@ -98,10 +98,7 @@ impl Run {
             let _ = file.persist(&path);
             Ok(mapped)
         };
-        let map = write().or_else(|_| write()).map_err(|error| WriterError::Cache {
-            path: destination.cache.to_path_buf(),
-            reason: error.to_string(),
-        })?;
+        let map = write().or_else(|_| write()).map_err(|error| destination.cache_error(&error))?;
         Ok(Run { map, path, layout })
     }
 
@@ -178,7 +175,7 @@ pub(crate) enum Offer {
 }
 
 /// The positions of `keys`, in the order of the keys.
-pub(crate) fn sorted_order(keys: &[Key]) -> Vec<u32> {
+fn sorted_order(keys: &[Key]) -> Vec<u32> {
     let mut order: Vec<(u64, u32)> = keys.iter().map(|key| key.high).zip(0..).collect();
     order.sort_unstable_by_key(|&(high, _)| high);
     for tied in order.chunk_by_mut(|a, b| a.0 == b.0).filter(|tied| tied.len() > 1) {
@@ -187,8 +184,15 @@ pub(crate) fn sorted_order(keys: &[Key]) -> Vec<u32> {
     order.into_iter().map(|(_, position)| position).collect()
 }
 
+/// As [`sorted_order`], and the keys in that order.
+pub(crate) fn sorted(keys: &[Key]) -> (Vec<u32>, Vec<Key>) {
+    let order = sorted_order(keys);
+    let sorted = order.iter().map(|&position| keys[position as usize]).collect();
+    (order, sorted)
+}
+
 /// The first position after `start` that is not `before`, in time logarithmic in the distance.
-fn gallop(start: usize, end: usize, before: impl Fn(usize) -> bool) -> usize {
+pub(crate) fn gallop(start: usize, end: usize, before: impl Fn(usize) -> bool) -> usize {
     let (mut low, mut step) = (start, 1);
     while low + step < end && before(low + step) {
         low += step;

@@ -19,9 +19,18 @@ pub(crate) struct Key {
     pub(crate) low: u64,
 }
 
+impl Key {
+    /// The key of a closed version or a tombstone, which changes to the row must not find.
+    pub(crate) fn closed(self) -> Self {
+        Self { low: !self.low, ..self }
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct KeyDeriver {
     positions: Vec<usize>,
+    /// The column that marks closed rows, and its position.
+    closing: Option<(usize, Column)>,
     pub(crate) columns: Vec<Column>,
     pub(crate) is_integer: bool,
     /// The same for two derivers that give each stored row the same key.
@@ -32,33 +41,60 @@ pub(crate) struct KeyDeriver {
 impl KeyDeriver {
     pub(crate) fn new(schema: &TableSchema, secret: Uuid) -> Self {
         use ColumnType::{Integer, Long, Short};
-        let positions = schema.key_columns();
+        let mut keys = Self::over(schema, schema.key_columns(), secret);
+        // Rows that were retained under another key may have NULL in this one.
+        if schema.mode.is_mirror() {
+            keys.is_integer = schema.key != RowKey::WholeRow
+                && matches!(
+                    &keys.columns[..],
+                    [Column { column_type: Short | Integer | Long, .. }]
+                );
+            keys.signature = match &schema.key {
+                RowKey::Unique(positions) => format!("{secret} {positions:?}"),
+                RowKey::WholeRow => secret.to_string(),
+            };
+        }
+        keys
+    }
+
+    /// Hashes of these columns.
+    pub(crate) fn over(schema: &TableSchema, positions: Vec<usize>, secret: Uuid) -> Self {
         let columns: Vec<Column> = positions.iter().map(|&c| schema.columns[c].clone()).collect();
-        let is_integer = schema.key != RowKey::WholeRow
-            && matches!(&columns[..], [Column { column_type: Short | Integer | Long, .. }]);
-        let signature = match &schema.key {
-            RowKey::Unique(positions) => format!("{secret} {positions:?}"),
-            RowKey::WholeRow => secret.to_string(),
-        };
+        let closing = (schema.columns.iter().cloned().enumerate())
+            .find(|(_, column)| Some(&*column.name) == schema.mode.closing_column());
+        let signature = format!("{secret} {:?}", Vec::from_iter(columns.iter().map(|c| &c.name)));
         let hasher = SipHasher13::new_with_key(secret.as_bytes());
-        Self { positions, columns, is_integer, signature, hasher }
+        Self { positions, closing, columns, is_integer: false, signature, hasher }
+    }
+
+    /// What [`KeyDeriver::of_keys`] needs of a stored row.
+    pub(crate) fn columns_to_read(&self) -> Vec<Column> {
+        self.columns.iter().chain(self.closing.iter().map(|(_, column)| column)).cloned().collect()
     }
 
     /// For rows with all of the table's columns.
     pub(crate) fn of_rows(&self, rows: &Rows) -> Result<Vec<Key>, WriterError> {
-        let positions = self.positions.iter().copied().chain([rows.0.num_columns() - 1]);
+        let positions = self
+            .positions
+            .iter()
+            .copied()
+            .chain(self.closing.as_ref().map(|&(position, _)| position))
+            .chain([rows.0.num_columns() - 1]);
         self.of_keys(&Rows(rows.0.project(&positions.collect::<Vec<_>>())?))
     }
 
-    /// For rows with only the key's columns.
+    /// For rows that start with the key's columns.
     pub(crate) fn of_keys(&self, keys: &Rows) -> Result<Vec<Key>, WriterError> {
         if self.is_integer {
             return integer_keys(keys.0.column(0));
         }
         let (encoder, mut bytes) = (RowEncoder::new(keys), Vec::new());
+        let closing =
+            self.closing.as_ref().and_then(|(_, column)| keys.0.column_by_name(&column.name));
         let hash = |row| {
             let hash = self.hasher.hash(encoder.encode(row, 0..self.columns.len(), &mut bytes));
-            Key { high: hash.h1, low: hash.h2 }
+            let key = Key { high: hash.h1, low: hash.h2 };
+            if closing.is_some_and(|closing| closing.is_valid(row)) { key.closed() } else { key }
         };
         Ok((0..keys.len()).map(hash).collect())
     }

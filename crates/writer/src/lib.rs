@@ -21,25 +21,31 @@ mod fold;
 mod index;
 mod key;
 mod log;
+mod lookup;
+mod modes;
 mod partition;
+mod removal;
+mod reshape;
 mod rows;
 mod scan;
 mod sink;
 mod slice;
+mod stamps;
 mod statistics;
 mod table;
 mod unchanged;
 mod vacuum;
 mod values;
+mod version;
 
 #[cfg(test)]
 mod tests;
 
-pub use changes::Changes;
+pub use changes::{Changes, Counts, StagedCopy};
 pub use compaction::{Compacted, Compaction, Effort};
 pub use compare::{Difference, DifferenceKind, Sample, Tally};
 pub use data_file::{FileWriter, StagedFile};
-pub use destination::{Destination, Lineage, Owner};
+pub use destination::{Activity, Destination, Lineage, Owner};
 pub use error::WriterError;
 pub use export::{ChangeLog, ExportError, Extent};
 #[cfg(fuzzing)]
@@ -47,12 +53,15 @@ pub use index::damage::check_damaged_run;
 pub use log::{
     LandedCopy, check_ownership, has_version, landed_copy, stored_position, write_checkpoint,
 };
+pub use removal::{Doomed, Removal, Survey};
+pub use reshape::Reshaping;
 pub use rows::{RowBuilder, Rows};
-pub use scan::TableVersion;
 pub use sink::ExportFormat;
 pub use slice::Slice;
+pub use stamps::CopyStamper;
 pub use table::{Head, TableWriter};
 pub use vacuum::Vacuum;
+pub use version::{KeySet, TableVersion};
 
 fn block_on<F: Future>(future: F) -> F::Output {
     tokio::runtime::Handle::current().block_on(future)

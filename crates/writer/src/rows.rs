@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use deltalake::arrow::array::{Array, AsArray, RecordBatch, StringArray};
-use deltalake::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use deltalake::arrow::array::{Array, AsArray, BooleanArray, Int64Array, RecordBatch, StringArray};
+use deltalake::arrow::compute::{cast, filter_record_batch};
+use deltalake::arrow::datatypes::{DataType, Date32Type, Field, Schema, SchemaRef};
 use waldelta_model::{Cell, Column, ColumnType, RESCUED};
 
 use crate::WriterError;
@@ -27,8 +28,12 @@ pub(crate) fn rescued_to_json(rescued: &Rescued) -> Option<String> {
 pub struct Rows(pub(crate) RecordBatch);
 
 impl Rows {
-    pub(crate) fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.0.num_rows()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
     }
 
     fn rescued_column(&self) -> Option<&StringArray> {
@@ -46,6 +51,19 @@ impl Rows {
             .unwrap_or_default()
     }
 
+    /// A column of times, of dates or of longs, as numbers. Times and dates are in microseconds.
+    pub(crate) fn numbers(&self, name: &str) -> Result<Int64Array, WriterError> {
+        let column = self.0.column(self.0.schema_ref().index_of(name)?);
+        Ok(match column.as_primitive_opt::<Date32Type>() {
+            Some(days) => days.unary(|days| i64::from(days).saturating_mul(86_400_000_000)),
+            None => cast(column, &DataType::Int64)?.as_primitive().clone(),
+        })
+    }
+
+    pub(crate) fn filter(&self, is_kept: impl Into<BooleanArray>) -> Result<Rows, WriterError> {
+        Ok(Rows(filter_record_batch(&self.0, &is_kept.into())?))
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         let size = |column: &Arc<dyn Array>| column.to_data().get_slice_memory_size().unwrap_or(0);
         self.0.columns().iter().map(size).sum()
@@ -60,6 +78,9 @@ pub struct RowBuilder {
     invalid: Option<usize>,
     rows: usize,
     bytes: usize,
+    /// Goes into the next row's `_rescued`.
+    pub(crate) strays: Rescued,
+    rescued_values: u64,
 }
 
 impl RowBuilder {
@@ -71,12 +92,13 @@ impl RowBuilder {
             invalid: None,
             rows: 0,
             bytes: 0,
+            strays: Rescued::new(),
+            rescued_values: 0,
         }
     }
 
     /// Appends the row whose cell in each column `cell` gives. An unchanged cell is left NULL.
     pub fn push<'a>(&mut self, mut cell: impl FnMut(usize) -> Cell<'a>) {
-        let mut rescued = Rescued::new();
         for (position, column) in self.columns.iter_mut().enumerate() {
             let Cell::Text(text) = cell(position) else {
                 column.push_null();
@@ -86,15 +108,16 @@ impl RowBuilder {
             if column.push(text) == Fit::Lossy {
                 match String::from_utf8(text.to_vec()) {
                     Ok(text) => {
-                        drop(rescued.insert(self.schema.field(position).name().clone(), text))
+                        drop(self.strays.insert(self.schema.field(position).name().clone(), text))
                     }
                     Err(_) => self.invalid = Some(position),
                 }
             }
         }
-        if rescued.is_empty() {
+        self.rescued_values += self.strays.len() as u64;
+        if self.strays.is_empty() {
             self.rescued.push_null();
-        } else if let Some(json) = rescued_to_json(&rescued) {
+        } else if let Some(json) = rescued_to_json(&std::mem::take(&mut self.strays)) {
             self.bytes += json.len();
             self.rescued.push(json.as_bytes());
         }
@@ -104,6 +127,11 @@ impl RowBuilder {
 
     pub(crate) fn len(&self) -> usize {
         self.rows
+    }
+
+    /// Since it was made.
+    pub fn rescued_values(&self) -> u64 {
+        self.rescued_values
     }
 
     /// An estimate of the memory in use.

@@ -5,9 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use deltalake::arrow::array::{ArrayRef, BooleanArray, RecordBatch, StringArray, new_null_array};
-use deltalake::arrow::compute::{
-    CastOptions, can_cast_types, cast_with_options, filter_record_batch,
-};
+use deltalake::arrow::compute::{CastOptions, can_cast_types, cast_with_options};
 use deltalake::arrow::datatypes::{FieldRef, SchemaRef};
 use deltalake::parquet::arrow::arrow_reader::{ArrowReaderOptions, RowSelection};
 use deltalake::parquet::arrow::async_reader::AsyncFileReader;
@@ -17,12 +15,12 @@ use deltalake::parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, Parqu
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryStreamExt};
 use roaring::RoaringBitmap;
-use waldelta_model::{Column, TableSchema};
+use waldelta_model::Column;
 use waldelta_storage::Folder;
 
-use crate::log::{self, Add, Commit, Definition, Snapshot};
+use crate::log::{self, Add};
 use crate::rows::arrow_schema;
-use crate::{Destination, Rows, WriterError, block_on, deletion_vector};
+use crate::{Destination, Rows, WriterError, block_on};
 
 const BATCH_BYTES: i64 = 4 << 20;
 const BATCH_ROWS: i64 = 8192;
@@ -176,6 +174,7 @@ fn read(
     let batch_rows = (BATCH_BYTES / row_bytes.max(1)).clamp(1, BATCH_ROWS) as usize;
     let mut batches = file.with_projection(mask).with_batch_size(batch_rows).build()?;
     while let Some(batch) = block_on(batches.try_next())? {
+        destination.note_progress();
         consume(conform(&batch, add, &schema, strict)?)?;
     }
     Ok(())
@@ -196,70 +195,26 @@ pub(crate) fn read_live_rows(
         if deleted.range_cardinality(range.clone()) > 0 {
             let mut live = vec![true; rows.len()];
             deleted.range(range.clone()).for_each(|row| live[(row - range.start) as usize] = false);
-            rows = Rows(filter_record_batch(&rows.0, &BooleanArray::from(live))?);
+            rows = rows.filter(live)?;
         }
         consume(rows)
     })
 }
 
-/// One version of a table, for reading.
-pub struct TableVersion {
-    pub version: u64,
-    /// Set if a file has another size than the log says. It is still read, as it is.
-    pub damage: Option<String>,
-    destination: Destination,
-    definition: Definition,
-    files: Vec<Add>,
-}
-
-impl TableVersion {
-    /// `version`, with whatever other engines committed directly after it: readers see that too.
-    pub fn open(destination: &Destination, version: Option<u64>) -> Result<Self, WriterError> {
-        let mut version = version;
-        while let Some(next) = version.map(|version| version + 1)
-            && block_on(Commit::read(destination, next))?.is_some_and(|c| c.provenance.is_none())
-        {
-            version = Some(next);
-        }
-        let snapshot = Snapshot::load(destination, version)?;
-        let snapshot = snapshot.ok_or_else(|| WriterError::damaged("there is no Delta log"))?;
-        let listed = block_on(destination.folder.list())?;
-        let mut files: Vec<Add> = snapshot.files.into_iter().map(|(add, _)| add).collect();
-        let mut damage = None;
-        for add in &mut files {
-            let name = log::stored_name(&add.path);
-            if let Ok(found) = listed.binary_search_by(|entry| entry.name.cmp(&name))
-                && std::mem::replace(&mut add.size, listed[found].size) != add.size
-            {
-                damage = Some(format!("{name} has been overwritten"));
-            }
-        }
-        Ok(Self {
-            version: snapshot.version,
-            damage,
-            destination: destination.clone(),
-            definition: snapshot.definition,
-            files,
-        })
-    }
-
-    pub fn has_columns_of(&self, schema: &TableSchema) -> bool {
-        self.definition.columns_short_of(schema) == Some(0)
-    }
-
-    pub fn file_count(&self) -> usize {
-        self.files.len()
-    }
-
-    /// Passes the rows of one of the files to `consume`.
-    pub fn read(
-        &self,
-        file: usize,
-        schema: &TableSchema,
-        consume: impl FnMut(Rows) -> Result<(), WriterError>,
-    ) -> Result<(), WriterError> {
-        let add = &self.files[file];
-        let deleted = deletion_vector::read(&self.destination, &[add.deletion_vector.as_ref()])?;
-        read_live_rows(&self.destination, add, &deleted[0], &schema.columns, consume)
-    }
+/// The numbers of the file's rows for which `test`, given `columns`, is true. Deleted ones are among them.
+pub(crate) fn select(
+    destination: &Destination,
+    add: &Add,
+    columns: &[Column],
+    test: impl Fn(&Rows) -> Result<BooleanArray, WriterError>,
+) -> Result<RoaringBitmap, WriterError> {
+    let (mut selected, mut numbers) = (RoaringBitmap::new(), 0..);
+    read_file(destination, add, columns, None, |rows| {
+        let passed = test(&rows)?;
+        selected.extend(
+            passed.iter().zip(&mut numbers).filter_map(|(passes, row)| passes?.then_some(row)),
+        );
+        Ok(())
+    })?;
+    Ok(selected)
 }

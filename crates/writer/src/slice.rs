@@ -60,21 +60,10 @@ impl Slice {
     ) -> Result<Vec<StagedFile>, WriterError> {
         files.load_vectors()?;
         for file in files.live.iter_mut().filter(|_| !by_key_only) {
-            let mut numbers = 0..file.rows;
-            scan::read_file(
-                destination,
-                &file.add,
-                std::slice::from_ref(&self.column),
-                None,
-                |rows| {
-                    for (inside, row) in self.contains(rows.0.column(0))?.iter().zip(&mut numbers) {
-                        if inside == Some(true) && file.deleted.insert(row) {
-                            file.ended.insert(row);
-                        }
-                    }
-                    Ok(())
-                },
-            )?;
+            let column = std::slice::from_ref(&self.column);
+            file.end(&scan::select(destination, &file.add, column, |rows| {
+                self.contains(rows.0.column(0))
+            })?);
         }
         let keys = KeyDeriver::new(schema, destination.owner.pipeline);
         for file in &self.files {

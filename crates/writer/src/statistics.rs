@@ -68,10 +68,18 @@ fn to_json(bound: Bound, data_type: &DataType, round_up: bool) -> Option<Box<Raw
     RawValue::from_string(json).ok()
 }
 
-pub(crate) fn of_file(schema: &Schema, metadata: &ParquetMetaData) -> Option<String> {
+/// For the first columns, those that modes add, and `also`.
+pub(crate) fn of_file(
+    schema: &Schema,
+    metadata: &ParquetMetaData,
+    also: Option<&str>,
+) -> Option<String> {
     let (mut minima, mut maxima, mut null_counts) = (Object::new(), Object::new(), Object::new());
-    for (position, field) in schema.fields().iter().enumerate().take(INDEXED_COLUMNS) {
+    for (position, field) in schema.fields().iter().enumerate() {
         let (name, data_type) = (field.name(), field.data_type());
+        if position >= INDEXED_COLUMNS && !name.starts_with('_') && also != Some(name) {
+            continue;
+        }
         let groups = metadata.row_groups().iter().map(|group| {
             let statistics = group.column(position).statistics()?;
             Some((statistics, statistics.null_count_opt()?, group.num_rows() as u64))
@@ -100,6 +108,18 @@ pub(crate) fn of_file(schema: &Schema, metadata: &ParquetMetaData) -> Option<Str
         ("nullCount", to_raw_value(&null_counts).ok()?),
     ]);
     serde_json::to_string(&statistics).ok()
+}
+
+/// No value of this date or time column is later than the result, in microseconds.
+pub(crate) fn latest(statistics: &str, column: &str) -> Option<i64> {
+    let all: Object = serde_json::from_str(statistics).ok()?;
+    let maxima: Object = serde_json::from_str(all.get("maxValues")?.get()).ok()?;
+    let text: String = serde_json::from_str(maxima.get(column)?.get()).ok()?;
+    let time =
+        deltalake::arrow::compute::kernels::cast_utils::string_to_datetime(&chrono::Utc, &text)
+            .ok()?;
+    // Other engines cut times down to milliseconds.
+    Some(time.timestamp_micros() + 1000)
 }
 
 /// The statistics for the same file under a deletion vector: they may describe deleted rows.

@@ -10,17 +10,19 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use roaring::RoaringBitmap;
-use waldelta_model::{Lsn, LsnRange, RowKey, TableSchema};
+use waldelta_model::{Lsn, LsnRange, Role, RowKey, TableSchema};
 
 use crate::compaction::{Compacted, Compaction, Effort};
 use crate::feed::{Feed, SentRows};
 use crate::files::Files;
-use crate::fold::fold;
-use crate::key::KeyDeriver;
-use crate::log::{self, Action, Commit, CommitInfo, CommitKind, Definition, Provenance, Snapshot};
-use crate::unchanged::Survivors;
-use crate::{Changes, Destination, FileWriter, StagedFile, WriterError, block_on};
+use crate::log::{
+    self, Action, Commit, CommitInfo, CommitKind, Definition, Ledger, Provenance, Snapshot,
+};
+use crate::modes::{Recall, Stager};
+use crate::reshape;
+use crate::{
+    Changes, Counts, Destination, Doomed, Reshaping, StagedFile, Survey, WriterError, block_on,
+};
 
 const COMMITS_PER_CHECKPOINT: u64 = 25;
 
@@ -31,12 +33,19 @@ pub struct Head {
     /// The table holds exactly the transactions that end at or before this.
     pub position: Lsn,
     pub rows: u64,
+    /// None without `dedupe`.
+    pub late_rows: Option<u64>,
 }
 
 pub struct TableWriter {
     destination: Destination,
+    /// With the dropped columns, which only the table itself knows of.
     schema: Arc<TableSchema>,
     files: Files,
+    ledger: Ledger,
+    recall: Recall,
+    /// Of what has been staged since they were last taken.
+    counts: Counts,
     /// None until the table exists.
     committed: Option<(Head, Definition)>,
     checkpointed: u64,
@@ -58,21 +67,25 @@ impl TableWriter {
         schema: Arc<TableSchema>,
         snapshot: Option<Snapshot>,
     ) -> Result<Self, WriterError> {
-        let (stored, committed) = match snapshot {
-            Some(Snapshot { version, definition, position, files }) => {
-                (files, Some((version, position.unwrap_or_default(), definition)))
+        let (stored, ledger, committed) = match snapshot {
+            Some(Snapshot { version, definition, position, ledger, files }) => {
+                (files, ledger, Some((version, position.unwrap_or_default(), definition)))
             }
-            None => (Vec::new(), None),
+            None => Default::default(),
         };
         block_on(log::folder(destination).make_durable())?;
         let files = Files::new(destination, stored)?;
-        let rows = files.rows();
-        let committed = committed
-            .map(|(version, position, definition)| (Head { version, position, rows }, definition));
+        let (rows, late_rows) = (files.rows(), schema.window.as_ref().map(|_| ledger.late_rows));
+        let committed = committed.map(|(version, position, definition)| {
+            (Head { version, position, rows, late_rows }, definition)
+        });
         Ok(Self {
             destination: destination.clone(),
             schema,
             files,
+            ledger,
+            recall: Recall::default(),
+            counts: Counts::default(),
             checkpointed: log::last_checkpoint(destination)?,
             has_rescued: committed.as_ref().is_some_and(|(_, table)| table.has_rescued()),
             committed,
@@ -118,15 +131,20 @@ impl TableWriter {
         }
         let short = snapshot.definition.columns_short_of(&schema);
         let short = short.ok_or_else(|| altered("its columns are not the source's"))?;
+        let schema = match schema.mode.retains() {
+            true => with_dropped(&schema, snapshot.definition.own_columns()?)?,
+            false => schema,
+        };
         Ok(Self { columns_changed: short > 0, ..Self::new(destination, schema, Some(snapshot))? })
     }
 
-    /// Opens or creates a table, and stages `copy` in place of all its rows. `source` goes into the
-    /// commit, for [`crate::landed_copy`].
-    pub fn replace(
+    /// Opens or creates a table for a copy, which [`Changes::copying`] brings. With `retained` the
+    /// table's rows stay, in the new shape, and else they go. `source` goes into the commit, for
+    /// [`crate::landed_copy`].
+    pub fn rebuild(
         destination: &Destination,
         schema: Arc<TableSchema>,
-        copy: Vec<StagedFile>,
+        retained: Option<Reshaping>,
         source: String,
     ) -> Result<Self, WriterError> {
         let mut snapshot = Snapshot::load_own(destination)?;
@@ -150,15 +168,30 @@ impl TableWriter {
             }
         }
         let mut writer = Self::new(destination, schema, snapshot)?;
-        match writer.remove_all() {
-            // The old rows cannot be shown in the change feed, which must not keep them from going.
-            Err(WriterError::Damaged { .. }) => writer.files.remove_where(|_| true),
-            removed => removed?,
+        if let Some((reshaping, (_, before))) = retained.zip(writer.committed.as_ref()) {
+            let origins_hold = writer.ledger.epoch == Some(destination.owner.lineage.epoch);
+            let plan = reshape::Plan::new(before, origins_hold, &writer.schema, reshaping)?;
+            writer.has_rescued &= !plan.apply(destination, &mut writer.files)?;
+            writer.schema = plan.schema;
+        } else {
+            match writer.files.remove_all(&writer.schema) {
+                // The old rows cannot be shown in the change feed, which must not keep them from going.
+                Err(WriterError::Damaged { .. }) => writer.files.remove_where(|_| true),
+                removed => removed?,
+            }
+            (writer.has_rescued, writer.ledger) = (false, Ledger::default());
         }
-        (writer.has_rescued, writer.columns_changed, writer.has_staged) = (false, true, true);
-        writer.copy_source = Some(source);
-        writer.add(copy);
+        (writer.columns_changed, writer.has_staged, writer.copy_source) =
+            (true, true, Some(source));
         Ok(writer)
+    }
+
+    pub fn schema(&self) -> Arc<TableSchema> {
+        self.schema.clone()
+    }
+
+    pub fn take_counts(&mut self) -> Counts {
+        std::mem::take(&mut self.counts)
     }
 
     /// None until the first commit.
@@ -178,22 +211,6 @@ impl TableWriter {
     /// From now on an insert replaces any row with its key: the lake has rows that the source lost.
     pub fn insert_replaces(&mut self) {
         self.upsert = self.schema.key != RowKey::WholeRow;
-    }
-
-    fn add(&mut self, files: Vec<StagedFile>) {
-        for file in files {
-            self.columns_changed |= file.has_rescued && !self.has_rescued;
-            self.has_rescued |= file.has_rescued;
-            self.files.add(file, RoaringBitmap::new());
-        }
-    }
-
-    fn remove_all(&mut self) -> Result<(), WriterError> {
-        if self.schema.layout.change_feed {
-            self.files.load_vectors()?;
-        }
-        self.files.remove_where(|_| true);
-        Ok(())
     }
 
     /// Writes the change feed's files for what is staged, and then rewrites what may keep no deletion vector.
@@ -218,7 +235,8 @@ impl TableWriter {
         let adds_are_changes =
             schema.layout.change_feed && change_files.is_empty() && kind != CommitKind::Compact;
         self.files.rewrite(schema, |file| {
-            schema.layout.copy_on_write || adds_are_changes && file.is_staged()
+            !file.ended.is_empty()
+                && (schema.layout.copy_on_write || adds_are_changes && file.is_staged())
         })?;
         Ok(change_files)
     }
@@ -235,54 +253,42 @@ impl TableWriter {
         Ok(result)
     }
 
-    /// The schema of `changes` is the table's, or that with columns added at the end.
-    pub fn stage(&mut self, mut changes: Changes) -> Result<(), WriterError> {
+    /// The source's columns in `changes` are the table's, or the first of them, or those and more.
+    pub fn stage(&mut self, changes: Changes) -> Result<(), WriterError> {
         self.attempt(|writer| {
             writer.has_staged = true;
-            if changes.incomplete {
-                return Err(WriterError::ValueNotSent);
+            writer.counts += changes.counts();
+            if changes.schema.source_columns().len() > writer.schema.source_columns().len() {
+                writer.schema = with_dropped(&changes.schema, writer.schema.columns.clone())?;
+                writer.columns_changed = true;
             }
-            if changes.schema.columns.len() > writer.schema.columns.len() {
-                (writer.schema, writer.columns_changed) = (changes.schema.clone(), true);
-            }
-            if changes.truncate {
-                writer.remove_all()?;
-            }
-            if let Some(slice) = changes.slice.take() {
-                let files = slice.clear_way(
-                    &writer.destination,
-                    &writer.schema,
-                    &mut writer.files,
-                    writer.upsert,
-                )?;
-                writer.add(files);
-            }
-            let (schema, destination) = (&*changes.schema, &writer.destination);
-            let keys = KeyDeriver::new(schema, destination.owner.pipeline);
-            let rows = changes.new_rows.finish()?;
-            let old_keys = keys.of_keys(&changes.old_keys.finish()?)?;
-            let folded = fold(&changes.operations, &keys.of_rows(&rows)?, &old_keys, writer.upsert);
-
-            // Stored rows are read with all the columns that they may have.
-            let keys = KeyDeriver::new(&writer.schema, destination.owner.pipeline);
-            let addresses = &match changes.lenient {
-                true => writer.files.delete_if_present(&keys, &folded.ended)?,
-                false => writer.files.delete(&keys, &folded.ended)?,
-            };
-            let old_rows =
-                changes.old_rows.filter(|_| schema.columns.len() == writer.schema.columns.len());
-            let sent = old_rows
-                .map(|mut rows| SentRows::new(&rows.finish()?, &folded, addresses, &writer.files));
-            writer.sent_rows = sent.transpose()?;
-            writer.files.delete_if_present(&keys, &folded.fresh)?;
-
-            let unchanged = &changes.unchanged;
-            let survivors =
-                Survivors { schema, rows: &rows, folded: &folded, unchanged, addresses };
-            let mut output = FileWriter::new(destination, schema);
-            survivors.complete(destination, &writer.files, |rows| output.write(rows))?;
-            writer.add(output.finish()?);
+            let Self { destination, schema, files, ledger, recall, upsert, .. } = writer;
+            let mut stager =
+                Stager { destination, stored: schema, files, ledger, recall, upsert: *upsert };
+            writer.sent_rows = stager.stage(changes)?;
             Ok(())
+        })
+    }
+
+    /// Call while the writer is clean.
+    pub fn survey(&mut self) -> Result<Survey, WriterError> {
+        let (destination, schema, ledger) =
+            (self.destination.clone(), self.schema(), self.ledger.clone());
+        Ok(Survey { destination, schema, ledger, files: self.files.views()? })
+    }
+
+    /// Commits the removal of rows that a survey found. Call while the writer is clean, and no
+    /// compaction has been finished since the survey. Returns how many went.
+    pub fn remove(&mut self, Doomed(doomed): Doomed) -> Result<u64, WriterError> {
+        let Some(Head { position, rows, .. }) = self.head().filter(|_| !doomed.is_empty()) else {
+            return Ok(0);
+        };
+        self.attempt(|writer| {
+            let doomed = std::collections::HashMap::<_, _>::from_iter(doomed);
+            for file in &mut writer.files.live {
+                doomed.get(&file.add.path).inspect(|rows| file.end(rows));
+            }
+            Ok(rows - writer.write_commit(CommitKind::Batch, position, position)?.rows)
         })
     }
 
@@ -310,21 +316,24 @@ impl TableWriter {
 
     fn write_commit(&mut self, kind: CommitKind, from: Lsn, to: Lsn) -> Result<Head, WriterError> {
         let change_files = self.finish_files(kind)?;
-        if change_files.iter().any(|file| file.has_rescued) && !self.has_rescued {
+        if (self.files.have_rescued || change_files.iter().any(|file| file.has_rescued))
+            && !self.has_rescued
+        {
             (self.has_rescued, self.columns_changed) = (true, true);
         }
         let (files, _reservations) = self.files.settle(kind != CommitKind::Compact)?;
         let version = self.head().map_or(0, |head| head.version + 1);
-        let head = Head { version, position: to, rows: self.files.rows() };
+        let late_rows = self.schema.window.as_ref().map(|_| self.ledger.late_rows);
+        let head = Head { version, position: to, rows: self.files.rows(), late_rows };
         let (app_id, lineage) = (self.destination.owner.app_id(), self.destination.owner.lineage);
         let source = self.copy_source.take();
-        let provenance = Provenance { kind, lineage, from, to, rows: head.rows, source };
+        let provenance = Provenance { kind, lineage, from, to, rows: head.rows, late_rows, source };
         let mut actions = vec![Action::CommitInfo(commit_info(provenance))];
 
         let before = self.committed.as_ref().map(|(_, definition)| definition);
         let mut definition = before.cloned().unwrap_or_else(|| Definition::new(&self.destination));
         if std::mem::take(&mut self.columns_changed) {
-            definition = definition.with_columns(&self.schema, self.has_rescued);
+            definition = definition.with_columns(&self.schema, self.has_rescued, &self.ledger);
             definition.validate()?;
         }
         if before.is_none_or(|before| before.protocol != definition.protocol) {
@@ -333,7 +342,8 @@ impl TableWriter {
         if before.is_none_or(|before| before.metadata != definition.metadata) {
             actions.push(Action::MetaData(definition.metadata.clone()));
         }
-        actions.push(Action::Txn { app_id, version: to.0 });
+        actions.push(Action::Txn { app_id, version: to.0 as i64 });
+        actions.extend(late_rows.iter().flat_map(|_| self.ledger.actions()));
         actions.extend(files);
         for action in actions.iter_mut().filter(|_| kind == CommitKind::Copy) {
             if let Action::Remove(remove) = action {
@@ -406,6 +416,23 @@ impl TableWriter {
             Ok(Some(head))
         })
     }
+}
+
+/// `schema`, and after its columns the dropped ones among `stored`.
+fn with_dropped(
+    schema: &TableSchema,
+    stored: Vec<waldelta_model::Column>,
+) -> Result<Arc<TableSchema>, WriterError> {
+    let mut all = schema.clone();
+    for column in stored.into_iter().filter(|column| column.role == Role::Dropped) {
+        if reshape::is_taken(schema, &column.name) {
+            return Err(WriterError::Altered {
+                reason: format!("a new column has the name of the dropped {:?}", column.name),
+            });
+        }
+        all.columns.push(column);
+    }
+    Ok(all.into())
 }
 
 fn commit_info(provenance: Provenance) -> CommitInfo {

@@ -105,14 +105,21 @@ impl Rig {
             cache_dir: directory.path().join("cache"),
             retention: Duration::ZERO,
             row_group_bytes: 1,
+            activity: Arc::default(),
         };
         let destination =
             Destination::new(owner.into(), &lake, &Target::try_from("t".to_owned()).unwrap());
         let columns = [("k", key_type), ("v", ColumnType::Long), ("large", ColumnType::Date)]
             .map(|(name, column_type)| Column::new(name, column_type));
-        let schema = Arc::new(TableSchema { columns: columns.into(), key, layout });
+        let schema = Arc::new(TableSchema {
+            columns: columns.into(),
+            key,
+            layout,
+            mode: Default::default(),
+            window: None,
+        });
         let mut writer =
-            TableWriter::replace(&destination, schema.clone(), vec![], String::new()).unwrap();
+            TableWriter::rebuild(&destination, schema.clone(), None, String::new()).unwrap();
         writer.commit(LsnRange { from: Lsn(0), to: Lsn(1) }).unwrap();
         let (changes, committed, rows) = (Changes::new(schema.clone()), vec![], vec![]);
         Self {

@@ -7,10 +7,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use deltalake::arrow::array::{
-    Array, ArrayRef, BooleanArray, RecordBatch, StringArray, UInt32Array,
-};
-use deltalake::arrow::compute::{filter_record_batch, interleave, take};
+use deltalake::arrow::array::{Array, ArrayRef, RecordBatch, StringArray, UInt32Array};
+use deltalake::arrow::compute::{interleave, take};
+use deltalake::arrow::datatypes::DataType;
 use waldelta_model::{Column, TableSchema};
 
 use crate::files::{Files, RowAddress};
@@ -28,6 +27,28 @@ pub(crate) struct Survivors<'a> {
     pub(crate) unchanged: &'a [(u32, u32)],
     /// Where the rows in `folded.ended` were found.
     pub(crate) addresses: &'a [Option<RowAddress>],
+    /// Whether a cell that nothing can fill may stay NULL.
+    pub(crate) is_loose: bool,
+}
+
+/// About the size of the largest value.
+fn widest(column: &ArrayRef) -> usize {
+    let data = column.to_data();
+    let element = data
+        .child_data()
+        .first()
+        .map_or(1, |all| all.get_slice_memory_size().unwrap_or(0) / all.len().max(1) + 1);
+    match data.data_type() {
+        DataType::Utf8 | DataType::Binary | DataType::List(_) => {
+            let offsets = &data.buffer::<i32>(0)[..=data.len()];
+            offsets.windows(2).map(|ends| (ends[1] - ends[0]) as usize).max().unwrap_or(0) * element
+        }
+        _ => 0,
+    }
+}
+
+fn rows_at_a_time(widest: usize) -> usize {
+    (32 << 20) / (widest + 1) + 1
 }
 
 impl Survivors<'_> {
@@ -39,8 +60,7 @@ impl Survivors<'_> {
         mut consume: impl FnMut(&Rows) -> Result<(), WriterError>,
     ) -> Result<(), WriterError> {
         if self.unchanged.is_empty() {
-            let survives = BooleanArray::from(self.folded.survives.clone());
-            return consume(&Rows(filter_record_batch(&self.rows.0, &survives)?));
+            return consume(&self.rows.filter(self.folded.survives.clone())?);
         }
         let sources = self.sources()?;
         let (mut whole, mut partial) = (Vec::new(), Vec::new());
@@ -49,27 +69,38 @@ impl Survivors<'_> {
             match origin.filter(|_| needs_stored) {
                 _ if !self.folded.survives[row] => {}
                 Some(address) => partial.push((address, row as u32)),
-                None if needs_stored => return Err(WriterError::ValueNotSent),
+                None if needs_stored && !self.is_loose => return Err(WriterError::ValueNotSent),
                 None => whole.push(row as u32),
             }
         }
-        consume(&self.assemble(&whole, &sources, None)?)?;
+        // Many versions of a row can repeat one large value.
+        let widest_new: usize =
+            sources.keys().map(|&column| widest(self.rows.0.column(column))).sum();
+        for rows in whole.chunks(rows_at_a_time(widest_new)) {
+            consume(&self.assemble(rows, &sources, None)?)?;
+        }
 
         partial.sort_unstable();
         let columns: Vec<Column> =
             sources.keys().map(|&c| self.schema.columns[c].clone()).collect();
         for group in partial.chunk_by(|a, b| a.0.file == b.0.file) {
-            let (stored_rows, new_rows): (Vec<u32>, Vec<u32>) =
-                group.iter().map(|(address, row)| (address.row, *row)).unzip();
-            let (add, mut rest) = (&files.live[group[0].0.file as usize].add, &new_rows[..]);
-            let miscount =
-                || WriterError::damaged(format!("{} has other rows than it says", add.path));
+            let add = &files.live[group[0].0.file as usize].add;
+            let mut descendants = group.chunk_by(|a, b| a.0 == b.0);
+            let stored_rows: Vec<u32> = descendants.clone().map(|rows| rows[0].0.row).collect();
             scan::read_file(destination, add, &columns, Some(&stored_rows), |stored| {
-                let rows = rest.split_off(..stored.len()).ok_or_else(miscount)?;
-                consume(&self.assemble(rows, &sources, Some(&stored))?)
+                let numbered = (0..stored.len()).zip(&mut descendants);
+                let (origins, rows): (Vec<_>, Vec<_>) = numbered
+                    .flat_map(|(n, rows)| rows.iter().map(move |&(_, row)| (n, row)))
+                    .unzip();
+                let step = rows_at_a_time(
+                    widest_new + stored.0.columns().iter().map(widest).sum::<usize>(),
+                );
+                rows.chunks(step).zip(origins.chunks(step)).try_for_each(|(rows, origins)| {
+                    consume(&self.assemble(rows, &sources, Some((&stored, origins)))?)
+                })
             })?;
-            if !rest.is_empty() {
-                return Err(miscount());
+            if descendants.next().is_some() {
+                return Err(WriterError::miscount(add));
             }
         }
         Ok(())
@@ -84,6 +115,7 @@ impl Survivors<'_> {
             column[row as usize] = match self.folded.previous[row as usize] {
                 Previous::New(earlier) => column[earlier as usize],
                 Previous::Stored(_) => None,
+                Previous::None if self.is_loose => Some(row),
                 Previous::None => return Err(WriterError::ValueNotSent),
             };
         }
@@ -103,15 +135,15 @@ impl Survivors<'_> {
         origins
     }
 
-    /// `stored` has the columns of `sources`, and one row for each of `rows`.
+    /// `stored` has the columns of `sources`, and says which of its rows each of `rows` descends from.
     fn assemble(
         &self,
         rows: &[u32],
         sources: &BTreeMap<usize, Vec<Source>>,
-        stored: Option<&Rows>,
+        stored: Option<(&Rows, &[usize])>,
     ) -> Result<Rows, WriterError> {
         let indices = UInt32Array::from(rows.to_vec());
-        let mut stored_columns = stored.iter().flat_map(|stored| stored.0.columns());
+        let mut stored_columns = stored.iter().flat_map(|(stored, _)| stored.0.columns());
         let mut columns: Vec<ArrayRef> = Vec::new();
         for (position, new) in self.rows.0.columns()[..self.schema.columns.len()].iter().enumerate()
         {
@@ -120,8 +152,9 @@ impl Survivors<'_> {
                 continue;
             };
             let arrays: [&dyn Array; 2] = [new, stored_columns.next().unwrap_or(new)];
-            let pick = |(n, &row): (usize, &u32)| {
-                sources[row as usize].map_or((1, n), |r| (0, r as usize))
+            let pick = |(n, &row): (usize, &u32)| match sources[row as usize] {
+                Some(earlier) => (0, earlier as usize),
+                None => stored.map_or((0, row as usize), |(_, origins)| (1, origins[n])),
             };
             columns
                 .push(interleave(&arrays, &rows.iter().enumerate().map(pick).collect::<Vec<_>>())?);
@@ -132,7 +165,9 @@ impl Survivors<'_> {
             for (&column, sources) in sources {
                 let mut earlier = match sources[row as usize] {
                     Some(earlier) => self.rows.rescued(earlier as usize),
-                    None => stored.map(|stored| stored.rescued(n)).unwrap_or_default(),
+                    None => stored
+                        .map(|(stored, origins)| stored.rescued(origins[n]))
+                        .unwrap_or_default(),
                 };
                 rescued.extend(earlier.remove_entry(&self.schema.columns[column].name));
             }

@@ -1,19 +1,21 @@
 //! Turns the configuration into the pipeline's settings. `docs/configuration.md` describes each key.
 
 mod sources;
+mod tables;
 
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sources::Section;
-use waldelta_model::{
-    Mask, NewTables, OnPartitionDrop, OnSchemaChange, PartitionBy, Selection, Shaping,
-    TableOptions, TableRule, Target, TypeOverride,
+use waldelta_pipeline::{
+    Address, CopyLimits, LakeSettings, MaskKey, OnGap, ServiceSettings, Settings,
 };
-use waldelta_pipeline::{Address, CopyLimits, LakeSettings, MaskKey, OnGap, Settings};
 
-use crate::arguments::Location;
+use self::sources::Section;
+use crate::arguments::{Location, LogFormat};
 
+const RELOADED_KEYS: [&str; 5] = ["tables", "defaults", "exclude", "new_tables", "mask_key_file"];
 const MIB: u64 = 1 << 20;
 const SHORTEST_MASK_KEY: usize = 16;
 const LONGEST_DURATION: Duration = Duration::from_secs(100 * 366 * 86_400);
@@ -93,97 +95,66 @@ fn mask_key(path: &str) -> Result<MaskKey, String> {
     }
 }
 
-/// A table's `types` and `mask` add to the defaults'. Each other option replaces its default.
-fn shaping(
-    table: &Section,
-    defaults: &Section,
-    key: Option<&MaskKey>,
-) -> Result<Shaping, ConfigError> {
-    let list = |option| table.or(defaults, option).list(option);
-    let switch = |option| table.or(defaults, option).parsed(option, yes_or_no);
-    let mut shaping = Shaping {
-        columns: list("columns")?.into_iter().collect(),
-        exclude_columns: list("exclude_columns")?.into_iter().collect(),
-        filter: table.or(defaults, "filter").parsed("filter", non_empty)?,
-        partition_by: list("partition_by")?.iter().map(|text| PartitionBy::parse(text)).collect(),
-        copy_on_write: switch("deletion_vectors")? == Some(false),
-        change_feed: switch("change_feed")? == Some(true),
-        ..Shaping::default()
-    };
-    for section in [defaults, table] {
-        for (column, wanted) in section.map("types")? {
-            let wanted = TypeOverride::try_from(wanted)
-                .map_err(|problem| section.invalid(&format!("types.{column}"), problem))?;
-            shaping.types.insert(column, wanted);
-        }
-        for (column, mask) in section.map("mask")? {
-            let mask = one_of(&[("hash", Mask::Hash), ("null", Mask::Null)])(&mask);
-            shaping.mask.insert(
-                column.clone(),
-                mask.map_err(|problem| section.invalid(&format!("mask.{column}"), problem))?,
-            );
-        }
+fn at_least(seconds: u64) -> impl Fn(&str) -> Result<Duration, String> {
+    move |text| {
+        Some(duration(text)?)
+            .filter(|length| length.as_secs() >= seconds)
+            .ok_or_else(|| format!("it must be at least {seconds}s"))
     }
-    if !shaping.columns.is_empty() && !shaping.exclude_columns.is_empty() {
-        return Err(table.invalid("exclude_columns", "give either this or `columns`"));
-    }
-    if shaping.mask.values().any(|&mask| mask == Mask::Hash) {
-        let missing = || table.invalid("mask", "\"hash\" needs a secret key: set mask_key_file");
-        shaping.mask_key = Some(key.ok_or_else(missing)?.name());
-    }
-    Ok(shaping)
 }
 
-fn table_options(
-    table: &Section,
-    defaults: &Section,
-    key: Option<&MaskKey>,
-) -> Result<TableOptions, ConfigError> {
-    let on_change = one_of(&[("rebuild", OnSchemaChange::Rebuild), ("stop", OnSchemaChange::Stop)]);
-    let on_drop = one_of(&[("delete", OnPartitionDrop::Delete), ("keep", OnPartitionDrop::Keep)]);
-    let section = |option| table.or(defaults, option);
-    Ok(TableOptions {
-        shaping: shaping(table, defaults, key)?,
-        cluster_by: section("cluster_by").list("cluster_by")?,
-        on_schema_change: section("on_schema_change")
-            .parsed("on_schema_change", on_change)?
-            .unwrap_or_default(),
-        on_partition_drop: section("on_partition_drop")
-            .parsed("on_partition_drop", on_drop)?
-            .unwrap_or_default(),
-    })
+/// A port alone is on loopback.
+fn listen(text: &str) -> Result<SocketAddr, String> {
+    let port = text.trim_start_matches("localhost").trim_start_matches(':').parse();
+    let address =
+        port.map(|port: u16| (Ipv4Addr::LOCALHOST, port).into()).or_else(|_| text.parse());
+    address.map_err(|_| format!("{text:?} is not a port or an address. Write 9464, or \"0.0.0.0:9464\" for all interfaces"))
 }
 
-fn selection(top: &Section, key: Option<&MaskKey>) -> Result<Selection, ConfigError> {
-    let defaults = top.section("defaults")?;
-    let default_options = table_options(&defaults, &defaults, key)?;
-    let mut rules = Vec::new();
-    for table in top.sections("tables")? {
-        let name = table.text("name")?.filter(|name| !name.is_empty());
-        let name = name.ok_or_else(|| {
-            table.invalid("name", "each [[tables]] needs one, such as \"public.orders\"")
-        })?;
-        let target = table.parsed("target", |path| Target::try_from(path.to_owned()))?;
-        if target.is_some() && name.contains(['*', '?']) && !name.contains('"') {
-            return Err(table
-                .invalid("target", format!("a target holds one table, and {name:?} is a glob")));
-        }
-        rules.push(TableRule { name, target, options: table_options(&table, &defaults, key)? });
-    }
-    if rules.is_empty() {
-        rules.push(TableRule { name: "*.*".into(), target: None, options: default_options });
-    }
-    let new_tables = top
-        .parsed("new_tables", one_of(&[("add", NewTables::Add), ("ignore", NewTables::Ignore)]))?;
-    Ok(Selection {
-        rules,
-        exclude: top.list("exclude")?,
-        new_tables: new_tables.unwrap_or_default(),
-    })
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Logging {
+    pub(crate) format: Option<LogFormat>,
+    pub(crate) level: Option<&'static str>,
 }
 
-pub(crate) fn load(location: &Location) -> Result<Settings, ConfigError> {
+pub(crate) struct Configuration {
+    pub(crate) pipeline: Settings,
+    pub(crate) service: ServiceSettings,
+    pub(crate) listen: Option<SocketAddr>,
+    pub(crate) logging: Logging,
+    /// The keys that a reload does not take. Their values may be secret.
+    pub(crate) fixed: BTreeMap<String, serde_json::Value>,
+}
+
+pub(crate) fn load(location: &Location) -> Result<Configuration, ConfigError> {
     let top = sources::merge(location)?;
+    let (listen, log) = (top.section("http")?.parsed("listen", listen)?, top.section("log")?);
+    Ok(Configuration {
+        pipeline: pipeline(&top)?,
+        service: ServiceSettings {
+            health_timeout: top
+                .section("health")?
+                .parsed("timeout", at_least(3))?
+                .unwrap_or(Duration::from_secs(300)),
+            verify_interval: top.section("verify")?.parsed("interval", at_least(1))?,
+            is_watched: listen.is_some(),
+        },
+        listen,
+        logging: Logging {
+            format: log.parsed(
+                "format",
+                one_of(&[("text", LogFormat::Text), ("json", LogFormat::Json)]),
+            )?,
+            level: log.parsed(
+                "level",
+                one_of(&["error", "warn", "info", "debug"].map(|level| (level, level))),
+            )?,
+        },
+        fixed: top.without(&RELOADED_KEYS),
+    })
+}
+
+fn pipeline(top: &Section) -> Result<Settings, ConfigError> {
     let (source, lake, batch, copy) =
         (top.section("source")?, top.section("lake")?, top.section("batch")?, top.section("copy")?);
     let password_file = source.parsed("password_file", non_empty)?.map(PathBuf::from);
@@ -218,7 +189,7 @@ pub(crate) fn load(location: &Location) -> Result<Settings, ConfigError> {
             bytes_per_second: copy.parsed("max_rate", rate)?,
         },
         max_spool: copy.parsed("max_spool", |text| size(text, 1))?.unwrap_or(20 << 30),
-        selection: selection(&top, mask_key.as_ref())?,
+        selection: tables::selection(top, mask_key.as_ref())?,
         mask_key,
     })
 }

@@ -11,7 +11,7 @@ use super::ConfigError;
 use crate::arguments::Location;
 
 /// All but the first two can be defaults.
-const TABLE_KEYS: [&str; 13] = [
+const TABLE_KEYS: [&str; 19] = [
     "name",
     "target",
     "types",
@@ -25,10 +25,16 @@ const TABLE_KEYS: [&str; 13] = [
     "cluster_by",
     "deletion_vectors",
     "change_feed",
+    "mode",
+    "soft_delete",
+    "sync_columns",
+    "keep",
+    "dedupe",
+    "paused",
 ];
 
 /// Each section, and its keys.
-const KEYS: [(&str, &[&str]); 8] = [
+const KEYS: [(&str, &[&str]); 13] = [
     (
         "",
         &[
@@ -37,11 +43,16 @@ const KEYS: [(&str, &[&str]); 8] = [
             "exclude",
             "new_tables",
             "mask_key_file",
+            "shard",
             "source",
             "lake",
             "state",
             "batch",
             "copy",
+            "http",
+            "health",
+            "verify",
+            "log",
             "defaults",
             "tables",
         ],
@@ -51,8 +62,13 @@ const KEYS: [(&str, &[&str]); 8] = [
     ("state", &["url"]),
     ("batch", &["interval", "memory"]),
     ("copy", &["workers", "max_rate", "max_spool"]),
+    ("http", &["listen"]),
+    ("health", &["timeout"]),
+    ("verify", &["interval"]),
+    ("log", &["format", "level"]),
     ("defaults", TABLE_KEYS.split_at(2).1),
     ("tables", &TABLE_KEYS),
+    ("dedupe", &["key", "time", "lookback"]),
 ];
 
 /// One table of the configuration. Its errors name the key, and quote no value that could be secret.
@@ -93,7 +109,16 @@ impl Section {
 
     /// This section if it has the key, and else `defaults`.
     pub(super) fn or<'a>(&'a self, defaults: &'a Section, key: &str) -> &'a Section {
-        if self.values.contains_key(key) { self } else { defaults }
+        if self.has(key) { self } else { defaults }
+    }
+
+    /// All but these keys, for telling whether anything else has changed.
+    pub(super) fn without(&self, keys: &[&str]) -> BTreeMap<String, Value> {
+        self.values.clone().into_iter().filter(|(key, _)| !keys.contains(&key.as_str())).collect()
+    }
+
+    pub(super) fn has(&self, key: &str) -> bool {
+        self.values.contains_key(key)
     }
 
     pub(super) fn text(&self, key: &str) -> Result<Option<String>, ConfigError> {
@@ -245,7 +270,10 @@ pub(super) fn merge(location: &Location) -> Result<Section, ConfigError> {
     for (name, _) in &KEYS[1..] {
         let sections =
             if *name == "tables" { top.sections(name)? } else { vec![top.section(name)?] };
-        sections.iter().try_for_each(|section| section.check_keys(&file))?;
+        for section in sections {
+            section.check_keys(&file)?;
+            section.section("dedupe")?.check_keys(&file)?;
+        }
     }
     Ok(top)
 }

@@ -2,16 +2,21 @@
 //! writer for as long as they last.
 
 mod changes;
+mod check;
 mod cut;
+mod maintain;
+mod setup;
 mod status;
 mod verify;
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 pub use changes::{Bound, ChangesQuery};
+pub use check::CheckReport;
 pub use cut::{CutReport, Moment};
-use serde::Serialize;
+pub use maintain::{Maintained, Maintenance};
+pub use setup::{Teardown, list_tables, setup_script};
+pub(crate) use status::{Records, SourceStatus};
 pub use status::{StatusReport, TableState, TableStatus};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -23,19 +28,12 @@ use waldelta_wal_reader::Sql;
 
 use crate::copy::slice_of;
 use crate::selection::Pattern;
-use crate::service::Role;
 use crate::session::{MARKER_PREFIX, Marker};
 use crate::{Error, MaskKey, Pipeline, Settings, now_millis};
 
 const LONGEST_POLL: Duration = Duration::from_secs(1);
 /// How long a command that is waiting bears with a state store that fails.
 const BEAR_FAULTS_FOR: Duration = Duration::from_secs(60);
-
-#[derive(Debug, Serialize)]
-pub struct Maintained {
-    pub target: Target,
-    pub files_deleted: usize,
-}
 
 fn failed_tables(checkpoint: &Checkpoint) -> Result<(), Error> {
     let failed = checkpoint.targets.values().filter_map(|record| match &record.status {
@@ -81,7 +79,7 @@ impl Pipeline {
             .ok_or_else(|| Error::NeverRun(self.settings.name.clone()))
     }
 
-    async fn connect(&self) -> Result<Sql, Error> {
+    pub(crate) async fn connect(&self) -> Result<Sql, Error> {
         Ok(self.settings.source.primary().await?.sql().await?)
     }
 
@@ -106,7 +104,12 @@ impl Pipeline {
         }
         let retention = self.settings.retention.or(Some(Duration::from_millis(retention_ms)));
         let publication = source.publication;
-        Pipeline::open(Settings { selection, retention, publication, ..(*self.settings).clone() })
+        Ok(self.with_settings(Settings {
+            selection,
+            retention,
+            publication,
+            ..(*self.settings).clone()
+        }))
     }
 
     /// Runs `command` beside a writer that stands by while another process is the writer.
@@ -116,8 +119,7 @@ impl Pipeline {
         command: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
         let done = stop.child_token();
-        let writer =
-            async { self.serve(Role::StandIn, &done).await.inspect_err(|_| done.cancel()) };
+        let writer = async { self.stand_in(&done).await.inspect_err(|_| done.cancel()) };
         let command = async {
             // Whatever is wrong with source or lake, the writer finds it and explains it best.
             let mut started = self.state_changed.subscribe();
@@ -160,7 +162,7 @@ impl Pipeline {
     }
 
     /// Waits for a cut that holds `lsn`, or else all that is committed now.
-    async fn await_cut(
+    pub(crate) async fn await_cut(
         &self,
         lsn: Option<Lsn>,
         timeout: Option<Duration>,
@@ -226,6 +228,7 @@ impl Pipeline {
         &self,
         names: Option<&[String]>,
         range: Option<&ColumnRange>,
+        discard_history: bool,
     ) -> Result<Vec<Target>, Error> {
         let is_replicated =
             |status: &Status| !matches!(status, Status::Skipped { .. } | Status::Ignored);
@@ -252,6 +255,10 @@ impl Pipeline {
             (_, Some(range)) => {
                 targets.iter().map(|target| ask_range(target, range)).collect::<Result<_, _>>()?
             }
+            (Some(_), None) if discard_history => vec![Ask::Discard { targets: targets.clone() }],
+            (None, None) if discard_history => {
+                vec![Ask::Discard { targets: targets.clone() }, Ask::ResyncAll]
+            }
             (Some(_), None) => vec![Ask::Resync { targets: targets.clone() }],
             (None, None) => vec![Ask::ResyncAll],
         };
@@ -264,31 +271,5 @@ impl Pipeline {
             tracing::warn!(reason = %error, "the request is filed, but a running service may take a minute to see it");
         }
         Ok(targets)
-    }
-
-    /// Compacts and vacuums now.
-    pub async fn maintain(
-        &self,
-        names: &[String],
-        purge: bool,
-        stop: &CancellationToken,
-    ) -> Result<Vec<Maintained>, Error> {
-        let pipeline = self.as_last_run().await?;
-        let command = async {
-            let checkpoint = pipeline.await_cut(None, None).await?;
-            let targets =
-                choose(&checkpoint, names, |status| matches!(status, Status::Streaming(_)))?;
-            let request = pipeline.file(Ask::Maintain { targets, purge }).await?;
-            pipeline.mark(&pipeline.connect().await?, Marker::Requests).await?;
-            match pipeline.await_answer(request.id).await? {
-                Answer::Maintained { results } => Ok(results),
-                Answer::Pinned { .. } => Ok(BTreeMap::new()),
-            }
-        };
-        let report = |(target, result): (Target, Result<usize, String>)| match result {
-            Ok(files_deleted) => Ok(Maintained { target, files_deleted }),
-            Err(reason) => Err(Error::Stalled { table: target.to_string(), reason }),
-        };
-        pipeline.with_writer(stop, command).await?.into_iter().map(report).collect()
     }
 }

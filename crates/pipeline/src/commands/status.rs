@@ -1,8 +1,9 @@
 use serde::Serialize;
 use waldelta_model::{Lsn, TableName, Target};
-use waldelta_state::{Consumer, Status, TargetRecord};
+use waldelta_state::{Checkpoint, Consumer, Status, TargetRecord, Verification};
+use waldelta_wal_reader::{Slot, Sql};
 
-use crate::{Error, Pipeline};
+use crate::{Error, Gap, MICROS_BEFORE_2000, Pipeline};
 
 #[derive(Debug, Serialize)]
 pub struct StatusReport {
@@ -12,6 +13,12 @@ pub struct StatusReport {
     pub running: Option<bool>,
     pub lag_bytes: Option<u64>,
     pub retained_wal_bytes: Option<u64>,
+    /// None too if the server sets no limit.
+    pub wal_room_bytes: Option<u64>,
+    /// When the source committed the last transaction that the lake has.
+    pub last_commit: Option<String>,
+    /// What stops the whole pipeline, and what to do.
+    pub problem: Option<String>,
     pub tables: Vec<TableStatus>,
 }
 
@@ -36,8 +43,51 @@ pub struct TableStatus {
     pub reason: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub consumers: Vec<ConsumerStatus>,
+    /// The slot keeps the WAL from here on for this table.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub holds_wal_from: Option<Lsn>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gaps: Vec<GapStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub late_rows: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verified: Option<Verified>,
     #[serde(skip)]
     pub source: TableName,
+}
+
+#[derive(Debug, Serialize)]
+pub struct GapStatus {
+    pub until: Lsn,
+    pub time: String,
+    pub reason: String,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Verified {
+    pub time: String,
+    pub equal: bool,
+    #[serde(skip)]
+    pub(crate) millis: u64,
+}
+
+#[derive(Clone)]
+pub(crate) struct SourceStatus {
+    pub(crate) slot: Option<Slot>,
+    pub(crate) flushed: Lsn,
+}
+
+/// What the state has besides the checkpoint.
+#[derive(Clone, Default)]
+pub(crate) struct Records {
+    consumers: Vec<Consumer>,
+    verifications: Vec<Verification>,
+}
+
+fn time_text(micros: i64) -> String {
+    chrono::DateTime::from_timestamp_micros(micros)
+        .unwrap_or_default()
+        .to_rfc3339_opts(chrono::SecondsFormat::Micros, true)
 }
 
 #[derive(Debug, Serialize)]
@@ -52,34 +102,71 @@ impl Pipeline {
     /// Works whether or not the service runs, and without the source.
     pub async fn status(&self) -> Result<StatusReport, Error> {
         let checkpoint = self.state.load().await?.map(|(_, checkpoint)| checkpoint);
-        let lsn = checkpoint.as_ref().and_then(|checkpoint| checkpoint.lsn);
-        let source = async {
-            let sql = self.connect().await?;
-            Ok::<_, Error>((sql.slot(&self.settings.name).await?, sql.flushed_lsn().await?))
-        };
+        let source = async { self.source_status(&self.connect().await?).await };
         let source = source
             .await
             .inspect_err(|error| tracing::warn!(reason = %error, "showing the lake's side only"))
             .ok();
+        Ok(self.report(checkpoint, source, &self.records().await?))
+    }
+
+    pub(crate) async fn source_status(&self, sql: &Sql) -> Result<SourceStatus, Error> {
+        Ok(SourceStatus {
+            slot: sql.slot(&self.settings.name).await?,
+            flushed: sql.flushed_lsn().await?,
+        })
+    }
+
+    pub(crate) async fn records(&self) -> Result<Records, Error> {
+        let (consumers, verifications) =
+            tokio::try_join!(self.state.consumers(), self.state.verifications())?;
+        Ok(Records { consumers, verifications })
+    }
+
+    pub(crate) fn report(
+        &self,
+        checkpoint: Option<Checkpoint>,
+        source: Option<SourceStatus>,
+        records: &Records,
+    ) -> StatusReport {
+        let (lsn, slot) = (
+            checkpoint.as_ref().and_then(|checkpoint| checkpoint.lsn),
+            source.as_ref().map(|source| source.slot.as_ref()),
+        );
+        let gap = match slot.filter(|_| lsn.is_some()) {
+            Some(None) => Some(Gap::SlotMissing),
+            Some(Some(slot)) => slot.invalidated.clone().map(Gap::SlotInvalidated),
+            None => None,
+        };
+        let last = checkpoint.as_ref().and_then(|checkpoint| checkpoint.last_transaction);
+        let undecodable = checkpoint
+            .as_ref()
+            .and_then(|checkpoint| checkpoint.undecodable.clone())
+            .map(Gap::Undecodable);
         let targets = checkpoint.map(|checkpoint| checkpoint.targets).unwrap_or_default();
-        let consumers = self.state.consumers().await?;
-        Ok(StatusReport {
+        StatusReport {
             lsn,
-            running: source.as_ref().map(|(slot, _)| slot.as_ref().is_some_and(|slot| slot.active)),
-            lag_bytes: source.as_ref().zip(lsn).map(|((_, now), lsn)| now.bytes_since(lsn)),
-            retained_wal_bytes: source.and_then(|(slot, _)| slot?.retained_bytes),
+            running: slot.map(|slot| slot.is_some_and(|slot| slot.active)),
+            lag_bytes: source
+                .as_ref()
+                .zip(lsn)
+                .map(|(source, lsn)| source.flushed.bytes_since(lsn)),
+            retained_wal_bytes: slot.and_then(|slot| slot?.retained_bytes),
+            wal_room_bytes: slot.and_then(|slot| slot?.room_bytes),
+            last_commit: last.map(|last| time_text(last.time + MICROS_BEFORE_2000)),
+            problem: gap.or(undecodable).map(|gap| Error::Gap(gap).to_string()),
             tables: targets
                 .into_iter()
-                .map(|(target, record)| self.table_status(target, record, &consumers))
+                .map(|(target, record)| self.table_status(target, record, records))
                 .collect(),
-        })
+        }
     }
 
     fn table_status(
         &self,
         target: Target,
         record: TargetRecord,
-        consumers: &[Consumer],
+        Records { consumers, verifications }: &Records,
     ) -> TableStatus {
         let ignored = "it appeared later, and new_tables is \"ignore\". Name it in [[tables]], or run `waldelta resync` on it";
         let (state, reason) = match record.status {
@@ -103,6 +190,25 @@ impl Pipeline {
                 .filter(|consumer| consumer.target == target)
                 .map(status)
                 .collect(),
+            holds_wal_from: record.retained.hold.map(|hold| hold.lsn),
+            gaps: record
+                .retained
+                .lapses
+                .into_iter()
+                .map(|lapse| GapStatus {
+                    until: lapse.until,
+                    time: time_text(lapse.time),
+                    reason: lapse.reason,
+                })
+                .collect(),
+            late_rows: record.retained.late_rows,
+            verified: verifications.iter().find(|last| last.target == target).map(|last| {
+                Verified {
+                    time: time_text(last.time as i64 * 1000),
+                    equal: last.equal,
+                    millis: last.time,
+                }
+            }),
             source: record.name,
             name,
             target,

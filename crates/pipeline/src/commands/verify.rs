@@ -7,9 +7,11 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
-use waldelta_model::{Lsn, Target};
-use waldelta_state::{Answer, Ask, Checkpoint, Request, Status, TargetRecord};
-use waldelta_wal_reader::{Catalog, NamePattern, RowReader, Server, Snapshot, SourceError, Table};
+use waldelta_model::{Lsn, Mode, Target};
+use waldelta_state::{Answer, Ask, Checkpoint, Request, Status, TargetRecord, Verification};
+use waldelta_wal_reader::{
+    Catalog, NamePattern, Progress, RowReader, Server, Snapshot, SourceError, Table,
+};
 use waldelta_writer::{
     Destination, Difference, DifferenceKind, Rows, Sample, TableVersion, Tally, WriterError,
 };
@@ -20,7 +22,7 @@ use crate::schema_change::{Verdict, compare};
 use crate::selection::Selector;
 use crate::session::Marker;
 use crate::shape::Shape;
-use crate::{Error, Pipeline, blocking};
+use crate::{Error, Pipeline, blocking, now_millis};
 
 const LISTED_DIFFERENCES: usize = 100;
 /// Snapshots to try for a table that DDL or a rebuild keeps taking away.
@@ -82,6 +84,7 @@ impl Accumulator for Sample {
 struct Sides<'a> {
     snapshot: &'a Snapshot,
     table: &'a Table,
+    progress: &'a Arc<Progress>,
     shape: Shape,
     lake: Arc<TableVersion>,
 }
@@ -94,10 +97,11 @@ impl Sides<'_> {
             all
         };
         let (start, shape) = (empty.clone(), self.shape.clone());
-        let source = self.snapshot.read(self.table, move |reader: &mut RowReader| {
-            let mut part = start.clone();
-            decode_rows(reader, &shape, |rows| part.add(rows)).map(|()| part)
-        });
+        let source =
+            self.snapshot.read(self.table, self.progress, move |reader: &mut RowReader| {
+                let mut part = start.clone();
+                decode_rows(reader, &shape, |rows| part.add(rows)).map(|_| part)
+            });
         let read_file = |file| {
             let (lake, schema, mut part) =
                 (self.lake.clone(), self.shape.schema.clone(), empty.clone());
@@ -128,6 +132,35 @@ impl Sides<'_> {
         report.equal = report.differences.is_empty() && report.damage.is_none();
         Ok(())
     }
+
+    /// For `append`, which rightly has rows that the source has since changed or removed.
+    async fn find_missing(&self, report: &mut TableComparison) -> Result<(), Error> {
+        let (lake, shape) = (self.lake.clone(), self.shape.clone());
+        let schema = shape.schema.clone();
+        let keys = blocking(move || lake.keys(&schema)).await?;
+        let work = move |reader: &mut RowReader| {
+            let (mut count, mut missing) = (0, Vec::new());
+            decode_rows(reader, &shape, |rows| {
+                count += rows.len() as u64;
+                keys.iter().try_for_each(|keys| {
+                    keys.missing(rows, LISTED_DIFFERENCES - missing.len())
+                        .map(|more| missing.extend(more))
+                })
+            })?;
+            Ok::<_, Error>((count, missing, keys.is_some()))
+        };
+        let mut has_keys = true;
+        for (count, missing, by_key) in self.snapshot.read(self.table, self.progress, work).await? {
+            (report.source_rows, has_keys) = (report.source_rows + count, by_key);
+            report.differences.extend(missing);
+        }
+        report.differences.truncate(LISTED_DIFFERENCES);
+        report.lake_rows = self.lake.rows();
+        report.equal = report.differences.is_empty()
+            && report.damage.is_none()
+            && (has_keys || report.lake_rows >= report.source_rows);
+        Ok(())
+    }
 }
 
 impl Pipeline {
@@ -145,7 +178,7 @@ impl Pipeline {
             let differing: Vec<String> = differing.map(|table| table.target.to_string()).collect();
             if !differing.is_empty() {
                 tracing::info!(tables = ?differing, "repairing");
-                pipeline.resync(Some(&differing), None).await?;
+                pipeline.resync(Some(&differing), None, false).await?;
                 let again = pipeline.verify_tables(&differing).await?;
                 report.tables.retain(|table| table.equal);
                 report.tables.extend(
@@ -162,7 +195,7 @@ impl Pipeline {
         pipeline.with_writer(stop, command).await
     }
 
-    async fn verify_tables(&self, names: &[String]) -> Result<VerifyReport, Error> {
+    pub(crate) async fn verify_tables(&self, names: &[String]) -> Result<VerifyReport, Error> {
         let (mut report, mut left) = (VerifyReport::default(), None::<Vec<Target>>);
         for attempt in 1.. {
             let checkpoint = self.await_cut(None, None).await?;
@@ -186,7 +219,16 @@ impl Pipeline {
                     )
                     .await
                 {
-                    Ok(comparison) => report.tables.push(comparison),
+                    Ok(comparison) => {
+                        self.state
+                            .put_verification(&Verification {
+                                target,
+                                time: now_millis(),
+                                equal: comparison.equal,
+                            })
+                            .await?;
+                        report.tables.push(comparison);
+                    }
                     Err(Error::Source(SourceError::TableChanged | SourceError::GaveWay { .. }))
                         if attempt < ATTEMPTS =>
                     {
@@ -249,13 +291,18 @@ impl Pipeline {
             return Err(cannot());
         }
         let publications = self.settings.publications();
-        let catalog = Catalog { sql: &snapshot.sql, publications: &publications };
+        let catalog = Catalog::new(&snapshot.sql, &publications);
         let listed = catalog.list(&[NamePattern::Exact(name.clone())]).await?;
         let wanted = Selector::new(&self.settings.selection).resolve(&listed).wanted.remove(target);
-        let (oid, options) =
-            wanted.and_then(|wanted| Some((wanted.oid?, wanted.options))).ok_or_else(cannot)?;
-        let table =
-            catalog.describe(&[oid]).await?.remove(&oid).and_then(Result::ok).ok_or_else(cannot)?;
+        let ((oid, operations), options) = wanted
+            .and_then(|wanted| Some((wanted.source()?, wanted.options)))
+            .ok_or_else(cannot)?;
+        let table = catalog
+            .describe(&[oid], operations)
+            .await?
+            .remove(&oid)
+            .and_then(Result::ok)
+            .ok_or_else(cannot)?;
         let shape = self.settings.shape(&table.definition, &options).map_err(|_| cannot())?;
 
         let destination = Destination::new(self.owner(checkpoint), &self.lake, target);
@@ -273,12 +320,25 @@ impl Pipeline {
             damage: lake.as_ref().ok().and_then(|lake| lake.damage.clone()),
             differences: Vec::new(),
         };
+        let (mode, progress) =
+            (shape.schema.mode, &self.monitor.start_task(format!("verifying {name}")));
         let compared = match lake {
             Ok(_) if report.columns_differ => Ok(()),
-            Ok(lake) => {
-                Sides { snapshot, table: &table, shape, lake: lake.into() }
-                    .compare(&mut report, !kept_partitions.is_empty())
+            Ok(lake) if mode == Mode::Append => {
+                Sides { snapshot, table: &table, progress, shape, lake: lake.into() }
+                    .find_missing(&mut report)
                     .await
+            }
+            Ok(lake) => {
+                let (schema, shape) = (shape.schema.clone(), shape.plain());
+                match blocking(move || lake.current_rows(&schema)).await {
+                    Ok(lake) => {
+                        Sides { snapshot, table: &table, progress, shape, lake: lake.into() }
+                            .compare(&mut report, !kept_partitions.is_empty())
+                            .await
+                    }
+                    Err(error) => Err(error.into()),
+                }
             }
             Err(error) => Err(error.into()),
         };
@@ -295,13 +355,11 @@ impl Pipeline {
         // Some DDL is not MVCC-safe, and the lake may have a column that is newer than the snapshot.
         if !report.equal {
             let sql = server.sql().await?;
-            let now = Catalog { sql: &sql, publications: &publications }
-                .describe(&[oid])
-                .await?
-                .remove(&oid);
+            let now =
+                Catalog::new(&sql, &publications).describe(&[oid], operations).await?.remove(&oid);
             let unchanged = Verdict::InPlace { added: Vec::new(), removed: Default::default() };
             let is_same = |now: &Table| {
-                compare(&table.definition, &now.definition) == unchanged
+                compare(&table.definition, &now.definition, mode) == unchanged
                     && now.definition.columns.len() == table.definition.columns.len()
             };
             if !now.is_some_and(|now| now.as_ref().is_ok_and(is_same)) {

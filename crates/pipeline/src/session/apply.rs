@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use waldelta_model::{Cell, Lsn, Oid, RowKey};
+use waldelta_model::{Cell, Lsn, Mode, Oid, RowKey, Stamp};
 use waldelta_state::Transaction;
 use waldelta_wal_reader::pgoutput::{self, Change, Message, Relation};
 use waldelta_wal_reader::{Chunk, Event, SourceError};
@@ -11,11 +11,12 @@ use waldelta_writer::TableWriter;
 
 use super::Session;
 use super::slices::SliceTask;
-use crate::entry::{Entry, Mirror, SharedWriter, State};
+use crate::entry::{Entry, State};
 use crate::mapping::Layout;
+use crate::mirror::{Mirror, SharedWriter};
 use crate::shape::RowChange;
-use crate::spool::Spool;
-use crate::{Error, Gap, blocking};
+use crate::spool::{Commit, Spool};
+use crate::{Error, Gap, MICROS_BEFORE_2000, blocking};
 
 pub(super) struct KnownRelation {
     relation: Arc<Relation>,
@@ -53,13 +54,13 @@ impl Session<'_> {
         for event in chunk.events() {
             // These errors lie in the WAL, and will come again at every attempt.
             let event = event.inspect_err(|e| {
-                self.batch.is_undecodable = e.is_bad_encoding() || e.code() == Some("42704")
+                self.is_undecodable = e.is_bad_encoding() || e.code() == Some("42704")
             })?;
             match event {
-                Event::Data(bytes) => match pgoutput::decode(bytes)? {
-                    Message::Change(change) => self.on_change(&change, bytes, &mut tuples).await?,
-                    other => Box::pin(self.on_message(other, bytes)).await?,
-                },
+                Event::Data(bytes) if self.deferred.is_some() && self.transaction.is_some() => {
+                    self.defer(bytes).await?
+                }
+                Event::Data(bytes) => self.on_data(bytes, &mut tuples).await?,
                 Event::Keepalive(position) if self.transaction.is_none() => {
                     Box::pin(self.reach(position)).await?;
                     self.position = self.position.max(position);
@@ -70,6 +71,17 @@ impl Session<'_> {
         Ok(())
     }
 
+    pub(super) async fn on_data<'m>(
+        &mut self,
+        bytes: &'m [u8],
+        tuples: &mut Tuples<'m>,
+    ) -> Result<(), Error> {
+        match pgoutput::decode(bytes)? {
+            Message::Change(change) => self.on_change(&change, bytes, tuples).await,
+            other => Box::pin(self.on_message(other, bytes)).await,
+        }
+    }
+
     /// All transactions that end at or before `position` have been received, and no other.
     async fn reach(&mut self, position: Lsn) -> Result<(), Error> {
         if let Some(audit) = self.audit.take_if(|audit| audit.until <= position) {
@@ -78,7 +90,7 @@ impl Session<'_> {
                 self.audit = Some(audit);
                 return Err(Error::Gap(gap));
             }
-            self.stream.confirm(audit.until);
+            self.stream.confirm(self.checkpoint.slot_limit().unwrap_or_default());
             self.take_requests().await?;
         }
         self.answer_pins(position).await
@@ -92,6 +104,9 @@ impl Session<'_> {
                     Box::pin(self.reach(commit_start)).await?;
                 }
                 self.transaction = Some((Transaction { commit_start, xid, time }, false));
+                let stamp =
+                    Stamp { lsn: Lsn::default(), time: time.saturating_add(MICROS_BEFORE_2000) };
+                self.commit = Commit { start: commit_start, stamp };
             }
             Message::Commit { end } => self.on_commit(end).await?,
             Message::Relation(relation) => Box::pin(self.on_relation(relation, bytes)).await?,
@@ -107,12 +122,16 @@ impl Session<'_> {
 
     async fn on_commit(&mut self, end: Lsn) -> Result<(), Error> {
         let (transaction, had_work) = self.transaction.take().ok_or(OUT_OF_PLACE)?;
-        self.batch.last_described = None;
+        self.last_described = None;
         if let Some(audit) = &mut self.audit {
             audit.seen = Some(transaction).filter(|_| had_work).or(audit.seen);
             return Box::pin(self.reach(end)).await;
         }
         self.position = self.position.max(end);
+        if self.batch.opened.is_some() && !std::mem::replace(&mut self.batch.has_transaction, true)
+        {
+            self.pipeline.monitor.seen().lag.note_pending(end, self.commit.stamp.time);
+        }
         self.last_transaction = Some(transaction).filter(|_| had_work).or(self.last_transaction);
         if std::mem::take(&mut self.batch.has_requests) {
             Box::pin(self.take_requests()).await?;
@@ -123,29 +142,36 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// The current transaction's commit start, unless the checkpoint has it already.
-    fn begin_work(&mut self) -> Result<Option<Lsn>, Error> {
-        let (transaction, had_work) = self.transaction.as_mut().ok_or(OUT_OF_PLACE)?;
-        *had_work = true;
-        Ok(self.audit.is_none().then_some(transaction.commit_start))
+    fn begin_work(&mut self) -> Result<Commit, Error> {
+        self.transaction.as_mut().ok_or(OUT_OF_PLACE)?.1 = true;
+        Ok(self.commit)
+    }
+
+    /// Whether the checkpoint has the arriving transaction already, and speaks for this entry.
+    fn has_passed(&self, index: usize) -> bool {
+        self.audit.is_some() && self.entries[index].retained.hold.is_none()
     }
 
     async fn on_relation(&mut self, relation: Relation, bytes: &[u8]) -> Result<(), Error> {
         let (oid, (transaction, _)) = (relation.oid, self.transaction.ok_or(OUT_OF_PLACE)?);
+        let relation = Arc::new(relation);
         self.relations
-            .insert(oid, KnownRelation { relation: relation.into(), message: bytes.to_vec() });
+            .insert(oid, KnownRelation { relation: relation.clone(), message: bytes.to_vec() });
         if self.unseen_xids.last() != Some(&transaction.xid) {
             self.unseen_xids.push(transaction.xid);
         }
         if !self.routes.contains_key(&oid) && self.audit.is_none() {
             self.look_for_partitions().await?;
         }
+        if !self.routes.contains_key(&oid) {
+            self.look_for_lost_partition(&relation).await?;
+        }
         for &index in self.routes.get(&oid).into_iter().flatten() {
             self.entries[index].mirror_mut().map(|mirror| mirror.layouts.remove(&oid));
             spool_of(&mut self.entries, &mut self.slices, index)
                 .map(|spool| spool.described.remove(&oid));
         }
-        self.batch.last_described = Some(oid);
+        self.last_described = Some(oid);
         Ok(())
     }
 
@@ -155,10 +181,11 @@ impl Session<'_> {
         bytes: &[u8],
         tuples: &mut Tuples<'m>,
     ) -> Result<(), Error> {
-        let described = self.batch.last_described.take();
-        let Some(commit_start) = self.begin_work()? else { return Ok(()) };
+        let described = self.last_described.take();
+        let commit @ Commit { start: commit_start, .. } = self.begin_work()?;
         // Where a root's name is used for its leaves, a leaf is described before its first change.
-        if let Some(leaf) = described.filter(|&oid| oid != change.relation) {
+        if let Some(leaf) = described.filter(|&oid| oid != change.relation && self.audit.is_none())
+        {
             Box::pin(self.check_leaf(change.relation, leaf, commit_start)).await?;
         }
         // Applying to one entry can change the routes, but never the order of those that remain.
@@ -166,24 +193,29 @@ impl Session<'_> {
         while let Some(index) = self.next_route(change.relation, next) {
             next = index + 1;
             let left_by = self.entries[index].kept_partitions.get(&change.relation);
-            if left_by.is_some_and(|lsn| !lsn.includes_commit_at(commit_start)) {
+            if self.has_passed(index)
+                || left_by.is_some_and(|lsn| !lsn.includes_commit_at(commit_start))
+            {
                 continue;
             }
-            self.spool(index, commit_start, Some(change.relation), bytes);
+            self.spool(index, commit, Some(change.relation), bytes);
             match &mut self.entries[index].state {
-                State::Streaming(mirror) if !mirror.wants(commit_start) => {}
-                State::Streaming(mirror) => match try_apply(mirror, change, tuples)? {
-                    Some(bytes) => self.batch.add(bytes),
-                    None => {
-                        let relation = self
-                            .relations
-                            .get(&change.relation)
-                            .ok_or(OUT_OF_PLACE)?
-                            .relation
-                            .clone();
-                        Box::pin(self.apply_slowly(index, commit_start, &relation, change)).await?;
+                State::Streaming(mirror)
+                    if !mirror.wants(commit_start) || mirror.ignores(change.kind) => {}
+                State::Streaming(mirror) => {
+                    match try_apply(mirror, change, commit.stamp, tuples)? {
+                        Some(bytes) => self.batch.add(bytes),
+                        None => {
+                            let relation = self
+                                .relations
+                                .get(&change.relation)
+                                .ok_or(OUT_OF_PLACE)?
+                                .relation
+                                .clone();
+                            Box::pin(self.apply_slowly(index, commit, &relation, change)).await?;
+                        }
                     }
-                },
+                }
                 _ => {}
             }
         }
@@ -195,61 +227,65 @@ impl Session<'_> {
 
     fn next_route(&mut self, relation: Oid, from: usize) -> Option<usize> {
         let Some(indexes) = self.routes.get(&relation) else {
-            self.unrouted.insert(relation);
+            self.unrouted.extend(self.audit.is_none().then_some(relation));
             return None;
         };
         indexes.iter().copied().find(|&index| index >= from)
     }
 
     async fn on_truncate(&mut self, oids: &[Oid], bytes: &[u8]) -> Result<(), Error> {
-        self.batch.last_described = None;
-        let Some(commit_start) = self.begin_work()? else { return Ok(()) };
+        self.last_described = None;
+        let commit = self.begin_work()?;
         let mut indexes: Vec<usize> =
             oids.iter().filter_map(|oid| self.routes.get(oid)).flatten().copied().collect();
         indexes.sort_unstable();
         indexes.dedup();
+        indexes.retain(|&index| !self.has_passed(index));
         for index in indexes {
-            self.spool(index, commit_start, None, bytes);
-            self.truncate(index, commit_start, oids).await;
+            self.spool(index, commit, None, bytes);
+            self.truncate(index, commit, oids).await;
         }
         Ok(())
     }
 
     /// Empties the table if all of it is among `oids`. Of a partitioned one we cannot tell that.
-    pub(super) async fn truncate(&mut self, index: usize, commit_start: Lsn, oids: &[Oid]) {
-        self.open_writer_for(index, commit_start).await;
-        let entry = &mut self.entries[index];
-        let Some(mirror) = entry.mirror_mut().filter(|mirror| mirror.wants(commit_start)) else {
-            return;
-        };
-        if oids.contains(&mirror.definition.oid) {
-            mirror.open_changes().0.truncate();
+    pub(super) async fn truncate(&mut self, index: usize, commit: Commit, oids: &[Oid]) {
+        self.open_writer_for(index, commit.start).await;
+        let is_affected =
+            |mirror: &&mut Mirror| mirror.wants(commit.start) && mirror.mode() != Mode::Append;
+        let Some(mirror) = self.entries[index].mirror_mut().filter(is_affected) else { return };
+        if oids.contains(&mirror.definition.oid)
+            || mirror.backlog.as_ref().is_some_and(|(backlog, _)| backlog.is_among(oids))
+        {
+            mirror.truncate(commit.stamp);
             self.batch.add(0);
-        } else if mirror.definition.relations().any(|oid| oids.contains(&oid)) {
+        } else if mirror.backlog.is_none()
+            && mirror.definition.relations().any(|oid| oids.contains(&oid))
+        {
             self.rebuild(index, "a partition was truncated".into());
         }
     }
 
-    fn spool(&mut self, index: usize, commit_start: Lsn, relation: Option<Oid>, message: &[u8]) {
+    fn spool(&mut self, index: usize, commit: Commit, relation: Option<Oid>, message: &[u8]) {
         let Some(spool) = spool_of(&mut self.entries, &mut self.slices, index) else { return };
         let directory = &self.pipeline.settings.cache_dir;
-        if spool.complete_to.includes_commit_at(commit_start) {
+        if spool.complete_to.includes_commit_at(commit.start) {
             return;
         }
         let before = spool.bytes();
         let described = relation
             .filter(|&oid| spool.described.insert(oid))
             .and_then(|oid| self.relations.get(&oid));
-        let mut append = |message| spool.append(directory, commit_start, message);
+        let mut append = |message| spool.append(directory, commit, message);
         let appended =
             described.map_or(Ok(()), |known| append(&known.message)).and_then(|()| append(message));
-        self.batch.spooled += spool.bytes() - before;
+        self.spooled += spool.bytes() - before;
         if let Err(error) = appended {
-            let directory = directory.display().to_string();
-            let error = Error::Spool { directory, error };
+            let error = self.pipeline.settings.spool_error(error);
             if self.entries[index].is_covered() {
                 self.slice_failed(error.to_string())
             } else {
+                self.entries[index].backlog = None;
                 self.copy_failed(index, &error)
             }
         }
@@ -291,7 +327,7 @@ impl Session<'_> {
     pub(super) async fn apply_slowly(
         &mut self,
         index: usize,
-        commit_start: Lsn,
+        Commit { start: commit_start, stamp }: Commit,
         relation: &Relation,
         change: &Change<'_>,
     ) -> Result<(), Error> {
@@ -307,9 +343,13 @@ impl Session<'_> {
             else {
                 return Ok(());
             };
-            let layout = live.and_then(|live| Layout::new(relation, &live, is_kept));
+            if mirror.backlog.is_some() {
+                self.batch.add(mirror.apply_to_backlog(relation, change, stamp)?);
+                return Ok(());
+            }
+            let layout = live.and_then(|live| Layout::new(relation, &live, is_kept, mirror.mode()));
             mirror.layouts.extend(layout.map(|layout| (relation.oid, layout)));
-            if let Some(bytes) = try_apply(mirror, change, &mut Tuples::default())? {
+            if let Some(bytes) = try_apply(mirror, change, stamp, &mut Tuples::default())? {
                 self.batch.add(bytes);
                 return Ok(());
             }
@@ -328,7 +368,9 @@ pub(super) fn spool_of<'s>(
     slices: &'s mut VecDeque<SliceTask>,
     index: usize,
 ) -> Option<&'s mut Spool> {
-    match &mut entries[index].state {
+    let Entry { state, retained, backlog, .. } = &mut entries[index];
+    match state {
+        State::Waiting { .. } | State::Copying(_) if retained.hold.is_some() => backlog.as_mut(),
         State::Copying(copying) => Some(&mut copying.spool),
         _ => Some(
             &mut slices.front_mut().filter(|task| task.index == index)?.attempt.as_mut()?.spool,
@@ -340,6 +382,7 @@ pub(super) fn spool_of<'s>(
 pub(super) fn try_apply<'m>(
     mirror: &mut Mirror,
     change: &Change<'m>,
+    stamp: Stamp,
     tuples: &mut Tuples<'m>,
 ) -> Result<Option<usize>, Error> {
     let (Some(layout), Tuples { old, new }) = (mirror.layouts.get(&change.relation), tuples) else {
@@ -356,6 +399,7 @@ pub(super) fn try_apply<'m>(
     let (changes, shape) = mirror.open_changes();
     let (before, old_is_whole) =
         (changes.bytes(), is_marked_whole || shape.schema.key == RowKey::WholeRow);
+    changes.stamp = stamp;
     shape.apply(RowChange { kind: change.kind, old, old_is_whole, new }, again, changes);
     Ok(Some(changes.bytes() - before))
 }

@@ -3,9 +3,11 @@
 //! change to the table from before, the partition's changes are never sent.
 //!
 //! So a table with attached partitions is copied only on a connection that starts after we saw them.
+//! While a target holds the slot no connection does, and a change to the publications has to make it forget.
 
 use waldelta_model::{Lsn, Partition};
-use waldelta_wal_reader::Table;
+use waldelta_state::Retry;
+use waldelta_wal_reader::{Publications, Table};
 
 use super::{MARKER_PREFIX, Marker, Session};
 use crate::Error;
@@ -41,6 +43,21 @@ impl Session<'_> {
             (0..self.entries.len()).take_while(|_| self.forgets_attachments()).collect::<Vec<_>>()
         {
             match (self.needs_new_stream(&self.entries[index]), self.entries[index].live.clone()) {
+                (Some(_), Some(table))
+                    if self.entries.iter().any(|entry| entry.retained.hold.is_some()) =>
+                {
+                    match Publications::unsettle(&self.sql).await {
+                        Err(error) if error.code() == Some("42501") => {
+                            let reason = "on Postgres 14, copying attached partitions while a table holds the slot needs CREATE on the database. Grant that, and restart";
+                            self.fail(index, reason.into(), Retry::OnRestart);
+                        }
+                        unsettled => {
+                            unsettled?;
+                            self.entries[index].attached_by =
+                                Some((self.doubtful_partitions(&table), Lsn::default()));
+                        }
+                    }
+                }
                 (Some(Some(lsn)), _) if self.checkpoint.lsn >= Some(lsn) => return Ok(true),
                 (Some(None), Some(table)) => {
                     let marker = Marker::Cut.content(&self.pipeline.settings.name);

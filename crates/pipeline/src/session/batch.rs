@@ -9,12 +9,13 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use tokio::task::JoinError;
 use tokio::time::Instant;
-use waldelta_model::{Lsn, LsnRange, Oid, TableDef};
+use waldelta_model::{Lsn, LsnRange, Mode, TableDef};
 use waldelta_state::{Covered, Transaction};
-use waldelta_writer::{Changes, Head, WriterError};
+use waldelta_writer::{Changes, Counts, Head, WriterError};
 
 use super::Session;
-use crate::entry::{Attempts, Entry, SharedWriter};
+use crate::entry::{Attempts, Entry};
+use crate::mirror::SharedWriter;
 use crate::{Error, blocking};
 
 const TABLES_AT_ONCE: usize = 8;
@@ -33,12 +34,8 @@ pub(super) struct Batch {
     /// Whether to close it at the first chance.
     pub(super) is_urgent: bool,
     has_spilled: bool,
+    pub(super) has_transaction: bool,
     pub(super) has_requests: bool,
-    /// An upper bound on the size of the spools.
-    pub(super) spooled: u64,
-    /// The relation of the last message, if that was a Relation message.
-    pub(super) last_described: Option<Oid>,
-    pub(super) is_undecodable: bool,
 }
 
 impl Batch {
@@ -50,10 +47,8 @@ impl Batch {
             bytes: 0,
             is_urgent: false,
             has_spilled: false,
+            has_transaction: false,
             has_requests: false,
-            spooled: 0,
-            last_described: None,
-            is_undecodable: false,
         }
     }
 
@@ -74,8 +69,15 @@ struct Written {
     index: usize,
     writer: SharedWriter,
     definition: Arc<TableDef>,
-    /// The commit, if there was one, and whether upkeep is now due.
-    result: Result<Option<(Head, bool)>, WriterError>,
+    /// None after a spill.
+    result: Result<Option<Committed>, WriterError>,
+}
+
+struct Committed {
+    head: Head,
+    needs_upkeep: bool,
+    counts: Counts,
+    took: Duration,
 }
 
 pub(super) struct Flushed {
@@ -88,10 +90,17 @@ fn write(
     writer: &SharedWriter,
     changes: Vec<Changes>,
     range: Option<LsnRange>,
-) -> Result<Option<(Head, bool)>, WriterError> {
-    let mut writer = writer.lock();
+) -> Result<Option<Committed>, WriterError> {
+    let (started, mut writer) = (Instant::now(), writer.lock());
     changes.into_iter().try_for_each(|changes| writer.stage(changes))?;
-    range.map(|range| Ok((writer.commit(range)?, writer.needs_upkeep()))).transpose()
+    let Some(range) = range else { return Ok(None) };
+    let head = writer.commit(range)?;
+    Ok(Some(Committed {
+        head,
+        needs_upkeep: writer.needs_upkeep(),
+        counts: writer.take_counts(),
+        took: started.elapsed(),
+    }))
 }
 
 impl Session<'_> {
@@ -163,7 +172,7 @@ impl Session<'_> {
             range,
             End { to: range.to, last_transaction: self.last_transaction, is_cut },
         )));
-        self.batch = Batch { spooled: self.batch.spooled, ..Batch::new(range.to) };
+        self.batch = Batch::new(range.to);
         Ok(())
     }
 
@@ -223,6 +232,7 @@ impl Session<'_> {
                 self.carried.failures = 0;
             }
             (self.checkpoint.lsn, self.checkpoint.last_transaction) = (Some(to), last_transaction);
+            self.entries.iter_mut().for_each(|entry| entry.note_checkpoint(to));
             self.propose_cut(to);
         }
         if is_cut && all_written && self.cuts.candidate.as_ref().is_some_and(|cut| cut.id.lsn == to)
@@ -241,12 +251,19 @@ impl Session<'_> {
             .mirror()
             .and_then(|mirror| mirror.writer.as_ref())
             .is_some_and(|own| own.is(&writer));
-        let (head, needs_upkeep) = match result {
+        let Committed { head, needs_upkeep, counts, took } = match result {
             Ok(Some(committed)) => committed,
             Err(error) if is_current => return self.table_fault(index, &error),
             _ => return,
         };
-        if is_current && !entry.is_covered() {
+        let is_copy = is_current && !entry.is_covered();
+        self.pipeline.monitor.counters.note_commit(
+            &entry.target,
+            counts,
+            took,
+            is_copy && entry.version.is_some(),
+        );
+        if is_copy {
             // The log starts again if the folder was lost.
             entry.version = None;
             tracing::info!(
@@ -255,7 +272,14 @@ impl Session<'_> {
                 version = head.version,
                 "copied"
             );
-            entry.attempts = Attempts::default();
+            (entry.attempts, entry.retained.consent) = (Attempts::default(), None);
+            if !matches!(entry.options.shaping.mode, Mode::Mirror | Mode::Append) {
+                // The copy has ended the rows of the partitions that were kept.
+                entry.kept_partitions.clear();
+            }
+        }
+        if is_current {
+            entry.let_go();
         }
         entry.note_commit(head, self.checkpoint.retention_ms);
         let shaping = entry.options.shaping.clone();

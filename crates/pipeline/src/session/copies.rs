@@ -11,15 +11,18 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 use waldelta_model::Severity;
-use waldelta_state::Retry;
+use waldelta_state::{Retained, Retry};
 use waldelta_wal_reader::SourceError;
 use waldelta_wal_reader::pgoutput::{self, Message};
+use waldelta_writer::WriterError;
 
-use super::Session;
 use super::apply::{Tuples, spool_of, try_apply};
+use super::{MARKER_PREFIX, Session};
 use crate::Error;
+use crate::backlog::Backlog;
 use crate::copy::{Copied, CopyJob, Outcome, Staged};
-use crate::entry::{Copying, Entry, Mirror, SharedWriter, State};
+use crate::entry::{Copying, Entry, State};
+use crate::mirror::{AfterBacklog, Mirror, SharedWriter};
 use crate::spool::{Spool, SpoolReader};
 
 /// Small tables share a snapshot. An old snapshot holds back vacuum, so a group stays small.
@@ -47,17 +50,22 @@ impl Session<'_> {
         self.entries.iter().filter_map(ready_at).min()
     }
 
-    pub(super) fn spool_is_full(&mut self) -> bool {
-        if self.batch.spooled <= self.pipeline.settings.max_spool {
-            return false;
-        }
+    pub(super) fn measure_spools(&mut self) {
         let bytes = |index| {
             spool_of(&mut self.entries, &mut self.slices, index).map_or(0, |spool| spool.bytes())
         };
-        self.batch.spooled = self.by_target.values().copied().map(bytes).sum();
+        self.spooled = self.by_target.values().copied().map(bytes).sum();
+        self.pipeline.monitor.seen().spool_bytes = self.spooled;
+    }
+
+    pub(super) fn spool_is_full(&mut self) -> bool {
+        if self.spooled <= self.pipeline.settings.max_spool {
+            return false;
+        }
+        self.measure_spools();
         // A range that has been copied needs the stream to go on before it can land.
         let is_full =
-            self.batch.spooled > self.pipeline.settings.max_spool && self.carried.copy.is_some();
+            self.spooled > self.pipeline.settings.max_spool && self.carried.copy.is_some();
         if is_full {
             self.warn_once(
                 "the spool is full: reading pauses until the copy is done. See copy.max_spool"
@@ -75,6 +83,7 @@ impl Session<'_> {
         let is_ready = |&index: &usize| {
             ready_at(&self.entries[index]).is_some_and(|at| at <= Instant::now())
                 && self.needs_new_stream(&self.entries[index]).is_none()
+                && !self.entries[index].lacks_backlog()
                 && !self.upkeep.cancel(index)
         };
         let mut ready: Vec<usize> = (0..self.entries.len()).filter(is_ready).collect();
@@ -101,14 +110,13 @@ impl Session<'_> {
                 id,
                 table,
                 spool: Spool::default(),
+                copied: None,
                 _cancel: cancelled.drop_guard(),
             });
         }
         if !orders.is_empty() {
-            self.entries_changed();
-            self.unsaved = false;
-            self.carried.copy =
-                Some(CopyJob::start(self.pipeline.settings.clone(), self.server.clone(), orders));
+            self.reroute();
+            self.carried.copy = Some(CopyJob::start(self.pipeline, self.server.clone(), orders));
         }
     }
 
@@ -116,7 +124,8 @@ impl Session<'_> {
         let Some((id, result)) = outcome else {
             self.carried.copy = None;
             for index in 0..self.entries.len() {
-                if matches!(self.entries[index].state, State::Copying(_)) {
+                if matches!(self.entries[index].state, State::Copying(Copying { copied: None, .. }))
+                {
                     self.copy_again(index, "its copy ended without a result".into());
                 }
             }
@@ -131,7 +140,7 @@ impl Session<'_> {
             return Ok(());
         };
         if let Ok(copied) = &result {
-            self.checkpoint.copied_at = self.checkpoint.copied_at.max(copied.snapshot_time);
+            self.checkpoint.copied_at = self.checkpoint.copied_at.max(copied.snapshot.time);
         }
         if self
             .slices
@@ -144,6 +153,13 @@ impl Session<'_> {
         let is_waiting =
             |entry: &Entry| matches!(&entry.state, State::Copying(copying) if copying.id == id);
         match (self.entries.iter().position(is_waiting), result) {
+            (Some(index), Ok(copied)) if self.entries[index].retained.hold.is_some() => {
+                if let State::Copying(copying) = &mut self.entries[index].state {
+                    copying.copied = Some(copied);
+                }
+                // So that the stream passes the snapshot even if the source is idle.
+                self.sql.emit_message(MARKER_PREFIX, "").await?;
+            }
             (Some(index), Ok(copied)) => self.land(index, *copied).await?,
             (Some(index), Err(error)) => self.copy_failed(index, &error),
             (None, _) => {}
@@ -154,6 +170,15 @@ impl Session<'_> {
     pub(super) fn copy_failed(&mut self, index: usize, error: &Error) {
         let entry = &mut self.entries[index];
         match error {
+            Error::Writer(error @ WriterError::Damaged { .. })
+                if entry.options.shaping.mode.retains() && entry.version.is_some() =>
+            {
+                let reason = format!(
+                    "{error}. Restore it, or give up what only the lake holds with `waldelta resync --discard-history`"
+                );
+                self.fail(index, reason, Retry::OnRestart);
+            }
+            Error::AppendWithoutKey => self.fail(index, error.to_string(), Retry::Never),
             Error::Writer(error) => self.table_fault(index, error),
             Error::Source(SourceError::GaveWay { .. }) => {
                 tracing::warn!(table = entry.name.to_string(), reason = %error, "giving way");
@@ -188,7 +213,7 @@ impl Session<'_> {
         }
     }
 
-    async fn land(
+    pub(super) async fn land(
         &mut self,
         index: usize,
         Copied { snapshot, table, shape, staged, .. }: Copied,
@@ -199,30 +224,53 @@ impl Session<'_> {
             self.rebuild(index, "a partition was attached".into());
             return Ok(());
         }
-        let (entry, Staged::Table(writer)) = (&mut self.entries[index], staged) else {
+        let (entry, Staged::Table { writer, copy, retains, lapse }) =
+            (&mut self.entries[index], staged)
+        else {
             return Ok(());
         };
-        let mut mirror = Mirror::new(Arc::new(table.definition), shape, snapshot);
+        let mut mirror = Mirror::new(Arc::new(table.definition), shape, snapshot.lsn);
+        if let Some((copy, hold)) = copy.zip(entry.retained.hold.as_ref()) {
+            let backlog = Backlog::new(
+                &hold.covered,
+                &mirror.definition,
+                &entry.options.shaping,
+                &mirror.shape,
+                writer.schema(),
+            );
+            mirror.position = writer.head().map_or(hold.lsn, |head| head.position.max(hold.lsn));
+            mirror.backlog = Some((backlog, AfterBacklog::Copy(copy)));
+        }
+        if !retains {
+            entry.retained = Retained {
+                hold: entry.retained.hold.take(),
+                consent: entry.retained.consent,
+                keep_ms: entry.options.keep_ms,
+                ..Default::default()
+            };
+        }
+        lapse.into_iter().for_each(|lapse| entry.note_lapse(lapse));
         (mirror.writer, mirror.dirty) = (Some(SharedWriter::new(*writer)), true);
         let State::Copying(Copying { spool, .. }) =
             std::mem::replace(&mut entry.state, State::Streaming(mirror))
         else {
             return Ok(());
         };
+        let spool = entry.backlog.take().unwrap_or(spool);
         let complete_to = spool.complete_to;
         // To the checkpoint it is still being copied, so there is nothing to save.
-        let unsaved = self.unsaved;
-        self.entries_changed();
-        self.unsaved = unsaved;
+        self.reroute();
         self.batch.add(0);
         // The spool may have columns that were added after the snapshot.
         self.refresh(&[index]).await?;
 
         self.replay_spool(index, spool).await?;
-        self.entries[index]
-            .mirror_mut()
-            .into_iter()
-            .for_each(|mirror| mirror.position = mirror.position.max(complete_to));
+        if let Some(mirror) = self.entries[index].mirror_mut() {
+            mirror.take_copy();
+            mirror.position = mirror.position.max(complete_to);
+        }
+        // The routes may have had tables and partitions for the backlog alone.
+        self.reroute();
         (self.batch.is_urgent, self.wants_cut) = (true, true);
         Ok(())
     }
@@ -234,8 +282,7 @@ impl Session<'_> {
             Err(error) => Err(error),
         };
         if let Err(error) = replayed {
-            let directory = self.pipeline.settings.cache_dir.display().to_string();
-            self.copy_again(index, Error::Spool { directory, error }.to_string());
+            self.copy_again(index, self.pipeline.settings.spool_error(error).to_string());
         }
         self.entries[index].mirror_mut().into_iter().for_each(|mirror| mirror.layouts.clear());
         Ok(())
@@ -249,24 +296,30 @@ impl Session<'_> {
     ) -> Result<std::io::Result<()>, Error> {
         let (mut relations, mut message) = (HashMap::default(), Vec::new());
         while let Some(mirror) = self.entries[index].mirror_mut() {
-            let commit_start = match spool.next(&mut message) {
-                Ok(Some(commit_start)) => commit_start,
+            let commit = match spool.next(&mut message) {
+                Ok(Some(commit)) => commit,
                 ended => return Ok(ended.map(drop)),
             };
+            if matches!(&mirror.backlog, Some((_, AfterBacklog::Copy(copy))) if !copy.snapshot.lsn.includes_commit_at(commit.start))
+            {
+                mirror.take_copy();
+            }
             match pgoutput::decode(&message)? {
                 Message::Relation(relation) => {
                     mirror.layouts.remove(&relation.oid);
                     relations.insert(relation.oid, relation);
                 }
-                Message::Truncate(oids) => self.truncate(index, commit_start, &oids).await,
-                Message::Change(change) if mirror.wants(commit_start) => {
-                    match try_apply(mirror, &change, &mut Tuples::default())? {
+                Message::Truncate(oids) => self.truncate(index, commit, &oids).await,
+                Message::Change(change)
+                    if mirror.wants(commit.start) && !mirror.ignores(change.kind) =>
+                {
+                    match try_apply(mirror, &change, commit.stamp, &mut Tuples::default())? {
                         Some(bytes) => self.batch.add(bytes),
                         None => {
                             let relation = relations
                                 .get(&change.relation)
                                 .ok_or(SourceError::Malformed("a change has no relation"))?;
-                            self.apply_slowly(index, commit_start, relation, &change).await?;
+                            self.apply_slowly(index, commit, relation, &change).await?;
                         }
                     }
                 }

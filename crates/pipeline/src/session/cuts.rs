@@ -12,10 +12,9 @@ use waldelta_state::{Cut, CutId};
 
 use super::Session;
 use crate::entry::Entry;
-use crate::{Error, now_millis};
+use crate::{Error, MICROS_BEFORE_2000, now_millis};
 
 const CLEAN_EVERY: Duration = Duration::from_secs(3600);
-const MICROS_BEFORE_2000: i64 = 946_684_800_000_000;
 
 #[derive(Default)]
 pub(super) struct Cuts {

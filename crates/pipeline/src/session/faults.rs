@@ -1,5 +1,7 @@
 //! What happens to one table when something goes wrong with it, while the others go on.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use tokio::time::Instant;
 use waldelta_model::OnSchemaChange;
 use waldelta_state::Retry;
@@ -53,6 +55,9 @@ impl Session<'_> {
 
     pub(super) fn table_fault(&mut self, index: usize, error: &WriterError) {
         match remedy(error) {
+            Remedy::Rebuild if self.entries[index].has_ended => {
+                self.fail(index, error.to_string(), Retry::Never)
+            }
             Remedy::Rebuild => self.rebuild(index, error.to_string()),
             Remedy::Fail(retry) => self.fail(index, error.to_string(), retry),
             Remedy::Replay if self.entries[index].is_covered() => self.stall(index, error),
@@ -64,6 +69,7 @@ impl Session<'_> {
     pub(super) fn copy_again(&mut self, index: usize, reason: String) {
         let entry = &mut self.entries[index];
         entry.attempts.all += 1;
+        self.pipeline.monitor.counters.retries.fetch_add(1, Relaxed);
         tracing::warn!(table = entry.name.to_string(), reason, "retrying a copy");
         entry.rebuild(reason);
         self.entries_changed();
@@ -82,6 +88,7 @@ impl Session<'_> {
             self.carried.failures += 1;
             self.replay = Some((Instant::now() + backoff(self.carried.failures), None));
         }
+        self.pipeline.monitor.counters.retries.fetch_add(1, Relaxed);
         tracing::warn!(table, reason = %error, "retrying a table; the slot keeps the WAL meanwhile");
         self.unsaved = true;
     }
@@ -160,6 +167,7 @@ impl Session<'_> {
                     index,
                     format!("it let go of the slot past max_retained_wal, failing with: {reason}"),
                 );
+                self.entries[index].let_go();
                 self.batch.is_urgent = true;
             }
         }

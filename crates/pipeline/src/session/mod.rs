@@ -12,7 +12,10 @@ mod attached;
 mod batch;
 mod copies;
 mod cuts;
+mod deferred;
 mod faults;
+mod holds;
+mod publish;
 mod refresh;
 mod requests;
 mod restore;
@@ -35,12 +38,14 @@ use waldelta_writer::Owner;
 
 use self::apply::{Audit, KnownRelation};
 use self::batch::{Batch, Flushed};
+use self::deferred::Deferred;
 use self::upkeep::Upkeep;
 use crate::acquire::Acquired;
 use crate::copy::CopyJob;
 use crate::entry::{Entry, State};
 use crate::selection::Selector;
 use crate::service::Role;
+use crate::spool::Commit;
 use crate::{Error, Gap, Pipeline};
 
 pub(crate) use self::requests::{MARKER_PREFIX, Marker};
@@ -101,6 +106,16 @@ pub(crate) struct Session<'a> {
     last_transaction: Option<Transaction>,
     /// The one that is arriving, and whether it has had anything in it.
     transaction: Option<(Transaction, bool)>,
+    /// Its commit, as far as that is known.
+    commit: Commit,
+    /// Set if some target needs a transaction's end before its changes.
+    deferred: Option<Deferred>,
+    /// The relation of the last message, if that was a Relation message.
+    last_described: Option<Oid>,
+    /// Whether the server has proved unable to decode the slot.
+    is_undecodable: bool,
+    /// An upper bound on the size of the spools.
+    spooled: u64,
     audit: Option<Audit>,
     batch: Batch,
     flush: JoinSet<Flushed>,
@@ -132,7 +147,7 @@ impl<'a> Session<'a> {
         let mut session = Self::new(pipeline, role, acquired, carried);
         let mut ending = session.replicate(stop).await;
         if let Err(Error::Source(error)) = &ending
-            && session.batch.is_undecodable
+            && session.is_undecodable
         {
             let reason = error.to_string();
             session.checkpoint.undecodable = Some(reason.clone());
@@ -152,7 +167,9 @@ impl<'a> Session<'a> {
                 return self.finish().await.map(|()| Ending::Stopped);
             }
             if between_transactions
-                && (self.replay_is_due().await? || self.new_stream_is_due().await?)
+                && (self.needs_backlog()
+                    || self.replay_is_due().await?
+                    || self.new_stream_is_due().await?)
             {
                 return self.finish().await.map(|()| Ending::Replay);
             }
@@ -174,9 +191,12 @@ impl<'a> Session<'a> {
 
     /// Does whatever is due.
     async fn attend(&mut self) -> Result<(), Error> {
+        self.pipeline.monitor.note_turn(self.position);
         if self.refresh_due <= Instant::now() {
+            self.measure_spools();
             self.refresh_all().await?;
             self.let_go_of_stalled().await?;
+            self.let_go_of_held().await?;
         }
         self.note_deadline();
         if self.transaction.is_none() && self.audit.is_none() {
@@ -184,13 +204,14 @@ impl<'a> Session<'a> {
                 self.take_requests().await?;
             }
             self.advance_slice().await?;
+            self.end_backlogs().await?;
             self.close_batch_if_due().await?;
         }
         if self.unsaved && self.flush.is_empty() {
             self.save().await?;
         }
         self.start_copies();
-        self.start_upkeep();
+        self.start_upkeep().await;
         self.check_patience()
     }
 
@@ -224,6 +245,7 @@ impl<'a> Session<'a> {
                 _ => false,
             };
             if keep {
+                entry.backlog = None;
                 self.carried.unfinished.insert(entry.target.clone(), entry);
             }
         }
@@ -235,6 +257,11 @@ impl<'a> Session<'a> {
     /// Call after any change of an entry's state.
     fn entries_changed(&mut self) {
         self.unsaved = true;
+        self.reroute();
+    }
+
+    /// The same, for a change that the checkpoint does not show.
+    fn reroute(&mut self) {
         self.cuts.candidate = None;
         self.routes.clear();
         for (index, entry) in self.entries.iter().enumerate() {
@@ -261,7 +288,8 @@ impl<'a> Session<'a> {
         (self.revision, self.checkpoint_bytes) =
             self.pipeline.state.save(self.revision, &self.checkpoint).await?;
         self.unsaved = false;
-        if let Some(lsn) = self.checkpoint.lsn.filter(|_| self.audit.is_none()) {
+        self.pipeline.monitor.note_saved(&self.checkpoint, self.checkpoint_bytes);
+        if let Some(lsn) = self.checkpoint.slot_limit().filter(|_| self.audit.is_none()) {
             self.stream.confirm(lsn);
         }
         self.pipeline.state_changed.send_replace(());

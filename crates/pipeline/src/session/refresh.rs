@@ -1,31 +1,31 @@
-//! Brings the entries, and our publication, into line with the catalog.
+//! Brings the entries into line with the catalog.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
-use waldelta_model::{Lsn, NewTables, Oid, OnPartitionDrop, Storage, TableName, Target};
+use waldelta_model::{Lsn, Mode, NewTables, Oid, OnPartitionDrop, Storage, Target};
 use waldelta_state::Retry;
 use waldelta_wal_reader::{Catalog, Table, Unfit};
 
 use super::Session;
 use crate::entry::{Entry, State};
+use crate::mirror::AfterBacklog;
 use crate::schema_change::{Verdict, compare};
 use crate::selection::{Selector, Wanted};
 use crate::shape::hidden_columns;
 use crate::{Error, blocking};
 
 pub(super) const VANISHED: &str = "it no longer exists in the source; its data stays in the lake";
+const PAUSED: &str = "it is paused in the configuration";
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 /// With very many tables, looking takes no more than one part in this many of the time.
 const REFRESH_DUTY: u32 = 20;
-/// Publishing a locked table holds the loop up for a second, so it is not tried at every look.
-const PUBLISH_AGAIN_AFTER: Duration = Duration::from_secs(4);
 
 impl Session<'_> {
-    fn catalog(&self) -> Catalog<'_> {
-        Catalog { sql: &self.sql, publications: &self.publications }
+    pub(super) fn catalog(&self) -> Catalog<'_> {
+        Catalog::new(&self.sql, &self.publications)
     }
 
     pub(super) async fn resolve(&mut self) -> Result<BTreeMap<Target, Wanted>, Error> {
@@ -46,6 +46,8 @@ impl Session<'_> {
         let started = Instant::now();
         self.sql.check_settings().await?;
         self.publications.ensure(&self.sql, &self.checkpoint.pipeline.to_string()).await?;
+        // Before the tables are looked at, so that one which an administrator adds meanwhile is not dropped.
+        let members = self.members().await?;
         let wanted = self.resolve().await?;
         let mut oids = vec![None; self.entries.len()];
         for (target, table) in wanted {
@@ -63,9 +65,7 @@ impl Session<'_> {
         }
         self.reconcile(oids.into_iter().enumerate().collect()).await?;
         self.refresh_due = Instant::now() + REFRESH_INTERVAL.max(started.elapsed() * REFRESH_DUTY);
-        if self.publications.is_own {
-            self.publish().await?;
-        }
+        self.publish(members).await?;
         self.record_cut().await
     }
 
@@ -74,7 +74,7 @@ impl Session<'_> {
         // Only a table that the writer before this look would also have selected has "appeared".
         if self.pipeline.settings.selection.new_tables == NewTables::Ignore
             && !table.is_named
-            && Selector::new(&self.checkpoint.selection).selects(&table.name)
+            && Selector::new(&self.checkpoint.selection).options_of(&table.name).is_some()
         {
             self.entries[index].state = State::Ignored;
         }
@@ -124,7 +124,7 @@ impl Session<'_> {
         let (roots, leaves) = (fed_by(self, root), fed_by(self, leaf));
         for &index in roots.iter().chain(&leaves) {
             let (entry, is_root) = (&self.entries[index], roots.contains(&index));
-            let keeps = is_root && entry.options.on_partition_drop == OnPartitionDrop::Keep;
+            let keeps = is_root && keeps_partitions(entry);
             let is_new = entry.mirror().is_none_or(|mirror| mirror.wants(commit_start));
             if is_root != leaves.contains(&index) && is_new && !keeps {
                 self.schema_changed(index, "a partition was attached and detached".into());
@@ -137,16 +137,24 @@ impl Session<'_> {
         &self,
         tables: &[(usize, Option<Oid>)],
     ) -> Result<Vec<Option<Result<Table, Unfit>>>, Error> {
-        let oids: Vec<Oid> = tables.iter().filter_map(|&(_, oid)| oid).collect();
-        let described = self.catalog().describe(&oids).await?;
+        let source =
+            |&(index, oid): &(usize, Option<Oid>)| Some((oid?, self.entries[index].operations()));
+        let described =
+            self.catalog().describe_each(Vec::from_iter(tables.iter().filter_map(source))).await?;
         let found = |&(index, oid): &(usize, Option<Oid>)| {
             let renamed = |table: &Table| table.definition.name != self.entries[index].name;
-            described.get(&oid?).filter(|found| !found.as_ref().is_ok_and(renamed)).cloned()
+            described
+                .get(&source(&(index, oid))?)
+                .filter(|found| !found.as_ref().is_ok_and(renamed))
+                .cloned()
         };
         Ok(tables.iter().map(found).collect())
     }
 
-    async fn reconcile(&mut self, tables: Vec<(usize, Option<Oid>)>) -> Result<(), Error> {
+    pub(super) async fn reconcile(
+        &mut self,
+        tables: Vec<(usize, Option<Oid>)>,
+    ) -> Result<(), Error> {
         let found = self.describe(&tables).await?;
         self.reconcile_each(&tables, found).await
     }
@@ -174,12 +182,10 @@ impl Session<'_> {
             match found {
                 Some(Ok(table)) => changed |= self.reconcile_table(index, table).await?,
                 Some(Err(unfit)) => set_aside(&mut self.entries[index], unfit),
-                None if self.entries[index].is_named => {
-                    set_aside(
-                        &mut self.entries[index],
-                        Unfit::Blocked("it does not exist in the source".into()),
-                    );
-                }
+                None if self.entries[index].is_named => set_aside(
+                    &mut self.entries[index],
+                    Unfit::Unsupported("it does not exist in the source".into()),
+                ),
                 None => set_aside(&mut self.entries[index], Unfit::Unsupported(VANISHED.into())),
             }
             changed |= self.entries[index].record() != before;
@@ -211,7 +217,20 @@ impl Session<'_> {
         };
         let (table, name) = (Arc::new(table), entry.name.to_string());
         let changed = entry.live.replace(table.clone()).as_ref() != Some(&table);
+        entry.has_ended = false;
         let old = match &entry.state {
+            State::Failed { retry, .. } if *retry != Retry::WhenMended => None,
+            State::Ignored => None,
+            _ if entry.options.paused => {
+                entry.skip(PAUSED.into());
+                None
+            }
+            State::Streaming(mirror)
+                if matches!(mirror.backlog, Some((_, AfterBacklog::Leave(..)))) =>
+            {
+                entry.rebuild("it can be replicated again".into());
+                None
+            }
             State::Skipped { .. } | State::Failed { retry: Retry::WhenMended, .. } => {
                 entry.rebuild("it can be replicated now".into());
                 None
@@ -228,12 +247,13 @@ impl Session<'_> {
         let Some(old) = old.filter(|old| **old != table.definition || !table.is_published) else {
             return Ok(changed);
         };
-        match compare(&old, &table.definition) {
+        match compare(&old, &table.definition, shape.schema.mode) {
             Verdict::Altered(reason) => self.schema_changed(index, reason),
             Verdict::InPlace { added, removed } if table.is_published => {
                 if let Some(reason) = self.partition_change(index, &table, &added, &removed).await?
                 {
                     self.schema_changed(index, reason.into());
+                    self.entries[index].doubt();
                     return Ok(true);
                 }
                 self.keep_partitions(index, removed).await?;
@@ -261,7 +281,8 @@ impl Session<'_> {
         removed: &BTreeSet<Oid>,
     ) -> Result<Option<&'static str>, Error> {
         let entry = &self.entries[index];
-        let keeps = entry.options.on_partition_drop == OnPartitionDrop::Keep && entry.is_covered();
+        let keeps = keeps_partitions(entry)
+            && (entry.is_covered() || entry.options.shaping.mode == Mode::Append);
         if !removed.is_empty() && !keeps {
             return Ok(Some("a partition was dropped or detached"));
         }
@@ -294,56 +315,26 @@ impl Session<'_> {
         // Before a detached one is published as a table of its own.
         self.save().await
     }
-
-    /// Makes our publication list the tables that we replicate, and no others. Dropping comes
-    /// first: a published table without an identity makes the application's UPDATEs fail.
-    async fn publish(&mut self) -> Result<(), Error> {
-        let active = self
-            .entries
-            .iter()
-            .filter(|entry| entry.is_active())
-            .filter_map(|entry| entry.live.as_ref());
-        let wanted: BTreeMap<Oid, TableName> =
-            active.flat_map(|table| table.to_publish.clone()).collect();
-        let members = self.publications.members(&self.sql).await?;
-        for (_, name) in members.iter().filter(|(oid, _)| !wanted.contains_key(oid)) {
-            if self.publications.set_member(&self.sql, name, false).await? {
-                tracing::warn!(
-                    table = name.to_string(),
-                    "unpublished a table that is no longer replicated"
-                );
-            }
-        }
-        let mut published = false;
-        for (&oid, name) in wanted.iter().filter(|(oid, _)| !members.contains_key(oid)) {
-            if self.publish_again_at.get(&oid).is_some_and(|&at| at > Instant::now()) {
-                continue;
-            }
-            if self.publications.set_member(&self.sql, name, true).await? {
-                published = true;
-            } else {
-                self.publish_again_at.insert(oid, Instant::now() + PUBLISH_AGAIN_AFTER);
-            }
-        }
-        if published {
-            let unpublished = |(index, entry): (usize, &Entry)| {
-                entry
-                    .live
-                    .as_ref()
-                    .filter(|table| !table.is_published)
-                    .map(|table| (index, Some(table.definition.oid)))
-            };
-            self.reconcile(self.entries.iter().enumerate().filter_map(unpublished).collect())
-                .await?;
-        }
-        Ok(())
-    }
 }
 
-/// A table that waits for an operator, or is ignored, stays as it is.
+fn keeps_partitions(entry: &Entry) -> bool {
+    entry.options.on_partition_drop == OnPartitionDrop::Keep
+        || entry.options.shaping.mode == Mode::Append
+}
+
+/// A table that waits for an operator, is ignored, or is having its last changes recorded, stays as it is.
 fn set_aside(entry: &mut Entry, unfit: Unfit) {
     entry.live = None;
+    entry.has_ended = matches!(unfit, Unfit::Unsupported(_));
+    let has_refused_mode = entry
+        .retained
+        .hold
+        .as_ref()
+        .is_some_and(|hold| hold.covered.shaping.mode != entry.options.shaping.mode);
     match (unfit, &entry.state) {
+        _ if has_refused_mode => {}
+        (_, State::Streaming(mirror))
+            if matches!(mirror.backlog, Some((_, AfterBacklog::Leave(..)))) => {}
         (
             _,
             State::Ignored

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use waldelta_model::{Lsn, Target};
-use waldelta_state::{Answer, Ask, Request};
+use waldelta_state::{Answer, Ask, Consent, Request};
 use waldelta_writer::Effort;
 
 use super::Session;
@@ -62,7 +62,9 @@ impl Session<'_> {
                     self.pipeline.state.delete_request(request.id).await?;
                 }
                 _ if request.answer.is_some() || self.taken_requests.contains(&request.id) => {}
-                Ask::Resync { targets } => self.resync(&request, self.indexes_of(targets)).await?,
+                Ask::Resync { targets } | Ask::Discard { targets } => {
+                    self.resync(&request, self.indexes_of(targets)).await?
+                }
                 Ask::ResyncAll => {
                     let is_wanted = |&index: &usize| {
                         !matches!(self.entries[index].state, State::Ignored | State::Skipped { .. })
@@ -77,7 +79,7 @@ impl Session<'_> {
                     }
                     None => self.pipeline.state.delete_request(request.id).await?,
                 },
-                Ask::Maintain { targets, purge } => {
+                Ask::Maintain { targets, purge, .. } => {
                     let (indexes, effort) = (
                         self.indexes_of(targets),
                         if *purge { Effort::Purge } else { Effort::Thorough },
@@ -103,7 +105,18 @@ impl Session<'_> {
 
     async fn resync(&mut self, request: &Request, indexes: Vec<usize>) -> Result<(), Error> {
         self.await_flush().await?;
-        indexes.into_iter().for_each(|index| self.entries[index].resync());
+        for index in indexes {
+            let entry = &mut self.entries[index];
+            entry.resync(match (&request.ask, &entry.state) {
+                (Ask::Discard { .. }, _) => Some(Consent::DiscardHistory),
+                (Ask::Resync { .. }, State::Failed { reason, .. })
+                    if *reason == Error::AppendWithoutKey.to_string() =>
+                {
+                    Some(Consent::MissingRows)
+                }
+                _ => None,
+            });
+        }
         self.wants_cut = true;
         self.entries_changed();
         self.refresh_all().await?;
@@ -125,6 +138,9 @@ impl Session<'_> {
         self.await_flush().await?;
         for &index in &indexes {
             self.open_writer(index).await;
+            if let Ask::Maintain { discard_history: true, .. } = request.ask {
+                self.entries[index].retained.keep_ms = self.entries[index].options.keep_ms;
+            }
         }
         self.taken_requests.insert(request.id);
         self.upkeep.asked.push(Asked {

@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 use waldelta_model::{OnSchemaChange, Target};
-use waldelta_state::{Covered, Retry, Status, TargetRecord};
-use waldelta_writer::{Destination, landed_copy};
+use waldelta_state::{Covered, Hold, Retry, Status, TargetRecord};
+use waldelta_writer::{Destination, WriterError, landed_copy};
 
 use super::apply::Audit;
 use super::batch::Batch;
 use super::{Carried, Session};
 use crate::acquire::Acquired;
 use crate::copy::CopySource;
-use crate::entry::{Entry, Mirror, State};
+use crate::entry::{Entry, State};
+use crate::mirror::Mirror;
 use crate::selection::{Selector, Wanted};
 use crate::service::Role;
 use crate::{Error, Pipeline, Settings, blocking};
@@ -58,6 +59,16 @@ impl<'a> Session<'a> {
             position,
             last_transaction: checkpoint.last_transaction,
             transaction: None,
+            commit: Default::default(),
+            deferred: settings
+                .selection
+                .rules
+                .iter()
+                .any(|rule| rule.options.shaping.has_lsn())
+                .then(Default::default),
+            last_described: None,
+            is_undecodable: false,
+            spooled: 0,
             stream_start: slot_position,
             audit: Audit::new(slot_position, position, checkpoint.last_transaction),
             batch: Batch::new(position),
@@ -79,42 +90,47 @@ impl<'a> Session<'a> {
 
     /// Turns the checkpoint's records into entries, and takes the checkpoint over.
     pub(super) async fn restore(&mut self) -> Result<(), Error> {
-        let is_restart = self.checkpoint.writer != self.pipeline.instance;
+        let is_restart = self.checkpoint.writer != self.pipeline.instance
+            || self.checkpoint.selection != self.pipeline.settings.selection;
         let mut wanted = self.resolve().await?;
         let existing: BTreeSet<_> = wanted.values().map(|table| table.name.clone()).collect();
         let mut unfinished = std::mem::take(&mut self.carried.unfinished);
-        for (target, record) in std::mem::take(&mut self.checkpoint.targets) {
+        for (target, record) in self.checkpoint.targets.clone() {
             // A table that is still selected but has vanished stays on record, with its data.
-            let vanished = || Wanted {
+            let options = self.selector.options_of(&record.name).cloned();
+            let vanished = |options| Wanted {
                 name: record.name.clone(),
                 oid: None,
                 pages: 0,
-                options: Default::default(),
+                options,
                 is_named: false,
             };
-            let has_vanished = || {
-                target == Target::default_for(&record.name)
-                    && !existing.contains(&record.name)
-                    && self.selector.selects(&record.name)
+            let has_vanished = |_: &_| {
+                target == Target::default_for(&record.name) && !existing.contains(&record.name)
             };
-            let Some(table) = wanted.remove(&target).or_else(|| has_vanished().then(vanished))
+            let Some(table) =
+                wanted.remove(&target).or_else(|| options.filter(has_vanished).map(vanished))
             else {
                 continue;
             };
             let index = self.add_entry(target.clone(), &table);
-            match unfinished
-                .remove(&target)
-                .filter(|_| matches!(record.status, Status::Copying { .. }))
-            {
-                Some(entry) => self.entries[index] = entry,
+            match unfinished.remove(&target).filter(|entry| {
+                matches!(record.status, Status::Copying { .. })
+                    && entry.options == table.options
+                    && entry.name == table.name
+                    && entry.retained.hold == record.retained.hold
+            }) {
+                Some(entry) => self.entries[index] = Entry { checkpointed: self.position, ..entry },
                 None => self.restore_entry(index, record, is_restart).await?,
             }
         }
         self.entries_changed();
         self.refresh_all().await?;
+        self.start_backlogs().await?;
         self.checkpoint.writer = self.pipeline.instance;
         self.checkpoint.selection = self.pipeline.settings.selection.clone();
         self.save().await?;
+        self.pipeline.monitor.stand(crate::Standing::Writer);
         tracing::info!(
             tables = self.entries.iter().filter(|e| e.is_active()).count(),
             "streaming from {}",
@@ -140,6 +156,10 @@ impl<'a> Session<'a> {
             hidden: None,
             attached_by: None,
             state: State::Waiting { reason: "it is new".into(), not_before: Instant::now() },
+            retained: Default::default(),
+            checkpointed: self.checkpoint.lsn.unwrap_or(self.position),
+            backlog: None,
+            has_ended: false,
             attempts: Default::default(),
         });
         self.entries.len() - 1
@@ -155,20 +175,57 @@ impl<'a> Session<'a> {
         (entry.version, entry.rows, entry.vacuum_due) =
             (record.version, record.rows, record.vacuum_due);
         (entry.kept_partitions, entry.hidden) = (record.kept_partitions, record.hidden);
+        entry.retained = record.retained;
+        let was_held = entry.retained.hold.is_some();
+        if let Status::Streaming(covered) = &record.status
+            && covered.shaping.mode.retains()
+        {
+            let (lsn, covered) = (entry.checkpointed, covered.clone());
+            entry.retained.hold.get_or_insert(Hold {
+                lsn,
+                covered,
+                needs_copy: false,
+                may_lack_rows: false,
+            });
+        }
+        if is_restart {
+            adopt_keep(entry);
+        }
         // A shorter retention than before brings vacuum forward.
         let latest = crate::now_millis().saturating_add(self.checkpoint.retention_ms);
         entry.vacuum_due =
             entry.vacuum_due.map(|due| if is_restart { due.min(latest) } else { due });
         let may_rebuild = entry.options.on_schema_change == OnSchemaChange::Rebuild;
-        match record.status {
+        let hold = entry.retained.hold.clone();
+        let (stored, wanted) =
+            (hold.as_ref().map(|hold| hold.covered.shaping.mode), entry.options.shaping.mode);
+        // A held target that needs no copy goes on from its hold, and meets any lasting fault again.
+        let status = match hold.filter(|hold| is_restart && !hold.needs_copy) {
+            Some(hold) if !matches!(record.status, Status::Streaming(_)) => {
+                Status::Streaming(hold.covered)
+            }
+            _ => record.status,
+        };
+        match status {
+            _ if let Some(stored) = stored.filter(|&stored| stored != wanted) => entry.fail(
+                WriterError::WouldDiscard { stored: stored.name(), wanted: wanted.name() }
+                    .to_string(),
+                Retry::OnRestart,
+            ),
             _ if record.name != entry.name => {
                 entry.rebuild("its target now has another source table".into())
             }
             Status::Streaming(covered) => {
                 let needs_fence = covered.timeline != self.checkpoint.source.timeline;
-                resume(&self.pipeline.settings, entry, covered);
-                entry.mirror_mut().into_iter().for_each(|mirror| mirror.dirty = needs_fence);
-                self.batch.is_urgent |= needs_fence;
+                if !resume(&self.pipeline.settings, entry, covered) {
+                    entry.rebuild("its options changed".into());
+                } else if !was_held {
+                    entry.let_go();
+                }
+                // A commit is what ends a hold.
+                let must_commit = needs_fence || was_held;
+                entry.mirror_mut().into_iter().for_each(|mirror| mirror.dirty = must_commit);
+                self.batch.is_urgent |= must_commit;
             }
             Status::Copying { reason } => {
                 let (destination, version) = (entry.destination.clone(), entry.version);
@@ -179,20 +236,25 @@ impl<'a> Session<'a> {
                 match usable.and_then(|landed| {
                     Some((landed.head, serde_json::from_str(&landed.source).ok()?))
                 }) {
-                    Some((head, CopySource { definition, shaping })) => {
+                    Some((head, CopySource { definition, shaping, lapse })) => {
                         self.checkpoint.copied_at = crate::now_millis() as i64 * 1000;
+                        if entry.version.is_none() {
+                            entry.retained.keep_ms = entry.options.keep_ms;
+                        }
                         entry.note_commit(head, self.checkpoint.retention_ms);
-                        resume(
-                            &self.pipeline.settings,
-                            entry,
-                            Covered {
-                                definition: Arc::new(definition),
-                                shaping,
-                                position: head.position,
-                                timeline: self.checkpoint.source.timeline,
-                                stalled: None,
-                            },
-                        );
+                        lapse.into_iter().for_each(|lapse| entry.note_lapse(lapse));
+                        let (definition, timeline) =
+                            (Arc::new(definition), self.checkpoint.source.timeline);
+                        let status = Status::Streaming(Covered {
+                            definition,
+                            shaping,
+                            position: head.position,
+                            timeline,
+                            stalled: None,
+                        });
+                        let mut landed = TargetRecord { status, ..entry.record() };
+                        (landed.retained.hold, landed.retained.consent) = (None, None);
+                        Box::pin(self.restore_entry(index, landed, false)).await?;
                     }
                     None => entry.rebuild(reason),
                 }
@@ -214,13 +276,32 @@ impl<'a> Session<'a> {
     }
 }
 
-fn resume(settings: &Settings, entry: &mut Entry, covered: Covered) {
-    match settings.shape(&covered.definition, &entry.options) {
-        Ok(shape) if covered.shaping == entry.options.shaping => {
-            let mut mirror = Mirror::new(covered.definition.clone(), shape, covered.position);
-            mirror.covered = Some(Covered { stalled: None, ..covered });
-            entry.state = State::Streaming(mirror);
-        }
-        _ => entry.rebuild("its options changed".into()),
+/// A longer `keep` discards nothing. A shorter one waits for an operator.
+fn adopt_keep(entry: &mut Entry) {
+    let (wanted, in_force) = (entry.options.keep_ms, entry.retained.keep_ms);
+    if entry.version.is_none() || wanted.unwrap_or(u64::MAX) >= in_force.unwrap_or(u64::MAX) {
+        entry.retained.keep_ms = wanted;
+    } else {
+        tracing::warn!(
+            table = entry.name.to_string(),
+            "the new `keep` would discard history. It takes effect after `waldelta maintain --discard-history`"
+        );
     }
+}
+
+/// Returns false, having done nothing, if the options are no longer those of `covered`.
+pub(super) fn resume(settings: &Settings, entry: &mut Entry, covered: Covered) -> bool {
+    let shape = settings.shape(&covered.definition, &entry.options);
+    let Some(shape) = shape.ok().filter(|_| covered.shaping == entry.options.shaping) else {
+        return false;
+    };
+    let held = entry.retained.hold.as_ref().map(|hold| hold.lsn);
+    let mut mirror = Mirror::new(
+        covered.definition.clone(),
+        shape,
+        covered.position.max(held.unwrap_or_default()),
+    );
+    mirror.covered = Some(Covered { stalled: None, ..covered });
+    entry.state = State::Streaming(mirror);
+    true
 }

@@ -48,6 +48,7 @@ impl Session<'_> {
         let entry = &self.entries[task.index];
         let Some(mirror) = entry.mirror().filter(|_| entry.is_covered()) else {
             // A rebuild will copy the range too. It must be on record before the request goes.
+            self.entries[task.index].doubt();
             self.save().await?;
             return self.finish_slice().await;
         };
@@ -67,14 +68,11 @@ impl Session<'_> {
                     copied: None,
                     _cancel: cancelled.drop_guard(),
                 });
-                self.carried.copy = Some(CopyJob::start(
-                    self.pipeline.settings.clone(),
-                    self.server.clone(),
-                    vec![order],
-                ));
+                self.carried.copy =
+                    Some(CopyJob::start(self.pipeline, self.server.clone(), vec![order]));
             }
             Some(SliceAttempt { copied: Some(copied), .. })
-                if copied.snapshot.max(mirror.position) <= self.position =>
+                if copied.snapshot.lsn.max(mirror.position) <= self.position =>
             {
                 let index = task.index;
                 if let Some(SliceAttempt { spool, copied: Some(copied), .. }) = task.attempt.take()
@@ -116,6 +114,7 @@ impl Session<'_> {
         );
         if task.failures >= COMMAND_ATTEMPTS {
             self.rebuild(index, format!("a range of it could not be copied: {reason}"));
+            self.entries[index].doubt();
         }
     }
 
@@ -133,7 +132,8 @@ impl Session<'_> {
             return Ok(());
         };
         let unchanged = Verdict::InPlace { added: Vec::new(), removed: Default::default() };
-        let fits = compare(&copied.table.definition, &mirror.definition) == unchanged
+        let fits = compare(&copied.table.definition, &mirror.definition, mirror.mode())
+            == unchanged
             && copied.shape.schema == mirror.shape.schema;
         let (Staged::Slice(slice), true) = (copied.staged, fits) else {
             self.slice_failed("the table was altered meanwhile".into());
@@ -141,8 +141,12 @@ impl Session<'_> {
         };
         mirror.changes.push(Changes::replacing(mirror.shape.schema.clone(), slice));
         mirror.layouts.clear();
-        (mirror.dirty, mirror.is_replaying, mirror.position) = (true, true, copied.snapshot);
-        self.replay_spool(index, spool).await?;
+        mirror.dirty = true;
+        // An `append` table loses no row to the copy, so it needs none again.
+        if mirror.mode().is_mirror() {
+            (mirror.is_replaying, mirror.position) = (true, copied.snapshot.lsn);
+            self.replay_spool(index, spool).await?;
+        }
         self.entries[index].mirror_mut().into_iter().for_each(|mirror| mirror.is_replaying = false);
         self.close_batch().await?;
         self.await_flush().await?;

@@ -1,4 +1,4 @@
-//! Delta checkpoints, compaction and vacuum, beside the stream.
+//! Expiry, Delta checkpoints, compaction and vacuum, beside the stream.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,17 +9,18 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 use waldelta_model::Target;
-use waldelta_state::{Answer, Request, StateStore};
-use waldelta_writer::{Destination, Effort, Head, Vacuum, WriterError, write_checkpoint};
+use waldelta_state::{Answer, Ask, Request, StateStore};
+use waldelta_writer::{Destination, Effort, Head, Removal, Vacuum, WriterError, write_checkpoint};
 
 use super::Session;
-use crate::entry::SharedWriter;
 use crate::error::{Remedy, remedy};
+use crate::mirror::SharedWriter;
 use crate::{Error, now_millis};
 
 const JOBS_AT_ONCE: usize = 2;
 const PAUSE_AFTER_FAULT: Duration = Duration::from_secs(10);
 const LONGEST_VACUUM_INTERVAL: Duration = Duration::from_secs(3600);
+const LONGEST_EXPIRY_INTERVAL: Duration = Duration::from_secs(86_400);
 const SHORTEST_VACUUM_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -40,9 +41,11 @@ pub(super) struct Asked {
 }
 
 struct Job {
+    table: String,
     destination: Destination,
     writer: Option<SharedWriter>,
     effort: Effort,
+    removals: Vec<Removal>,
     /// The newest version known, if vacuum is due.
     vacuum: Option<u64>,
     cancelled: CancellationToken,
@@ -77,6 +80,7 @@ impl Job {
     fn run(&self) -> Result<Option<(usize, bool)>, WriterError> {
         let mut keep = self.vacuum;
         if let Some(writer) = &self.writer {
+            self.removals.iter().try_for_each(|removal| self.remove(writer, removal))?;
             self.compact(writer)?;
             let due = writer.lock().take_checkpoint_due();
             due.map_or(Ok(()), |version| write_checkpoint(&self.destination, version))?;
@@ -93,6 +97,22 @@ impl Job {
         Ok(Some((vacuum.execute()?, more_to_come)))
     }
 
+    fn remove(&self, writer: &SharedWriter, removal: &Removal) -> Result<(), WriterError> {
+        // Under copy-on-write a batch can move rows to another file meanwhile, so look until there are none.
+        loop {
+            let survey = self.when_clean(writer)?.survey()?;
+            let doomed = survey.find(removal)?;
+            if doomed.is_empty() {
+                return Ok(());
+            }
+            let rows = self.when_clean(writer)?.remove(doomed)?;
+            tracing::info!(table = self.table, rows, "removed rows that only the lake held");
+            if matches!(removal, Removal::Expired { .. }) {
+                return Ok(());
+            }
+        }
+    }
+
     fn compact(&self, writer: &SharedWriter) -> Result<(), WriterError> {
         let planned = self.when_clean(writer)?.plan_compaction(self.effort)?;
         if let Some(compaction) = planned {
@@ -102,14 +122,14 @@ impl Job {
         self.when_clean(writer).map(drop)
     }
 
-    /// An operator's job waits until a large transaction has been committed. A routine one need not.
+    /// An operator's job waits until a large transaction has been committed. Routine compaction need not.
     fn when_clean<'w>(
         &self,
         shared: &'w SharedWriter,
     ) -> Result<std::sync::MutexGuard<'w, waldelta_writer::TableWriter>, WriterError> {
         loop {
             let writer = shared.lock();
-            if writer.is_clean() || self.effort == Effort::Routine {
+            if writer.is_clean() || self.effort == Effort::Routine && self.removals.is_empty() {
                 return Ok(writer);
             }
             if writer.is_abandoned() || self.cancelled.is_cancelled() {
@@ -122,7 +142,7 @@ impl Job {
 }
 
 impl Session<'_> {
-    pub(super) fn start_upkeep(&mut self) {
+    pub(super) async fn start_upkeep(&mut self) {
         for asked in 0..self.upkeep.asked.len() {
             for index in std::mem::take(&mut self.upkeep.asked[asked].to_start) {
                 let Asked { request, effort, .. } = &self.upkeep.asked[asked];
@@ -134,14 +154,20 @@ impl Session<'_> {
         let now = now_millis();
         for index in 0..self.entries.len() {
             let entry = &self.entries[index];
+            let expires = entry.retained.keep_ms.is_some() && entry.retained.expiry_due <= now;
             let is_due = entry.mirror().is_some_and(|mirror| mirror.needs_upkeep)
-                || entry.vacuum_due.is_some_and(|due| due <= now);
+                || entry.vacuum_due.is_some_and(|due| due <= now)
+                || expires;
             let is_well = entry.is_covered()
+                && entry.retained.hold.is_none()
                 && entry.mirror().is_some_and(|mirror| mirror.stalled().is_none());
             if is_due
                 && is_well
                 && self.upkeep.paused.get(&index).is_none_or(|&until| until <= Instant::now())
             {
+                if expires {
+                    self.open_writer(index).await;
+                }
                 self.start_job(index, Effort::Routine, None);
             }
         }
@@ -154,7 +180,28 @@ impl Session<'_> {
         let entry = &mut self.entries[index];
         let vacuums = request.is_some() || entry.vacuum_due.is_some_and(|due| due <= now_millis());
         let is_covered = entry.is_covered();
+        let mut removals = Vec::new();
+        let (retained, now) = (&mut entry.retained, now_millis());
+        if let Some(keep) =
+            retained.keep_ms.filter(|_| request.is_some() || retained.expiry_due <= now)
+        {
+            removals.push(Removal::Expired { before: (now as i64 - keep as i64) * 1000 });
+            let interval = Duration::from_millis(keep / 10)
+                .clamp(SHORTEST_VACUUM_INTERVAL, LONGEST_EXPIRY_INTERVAL);
+            retained.expiry_due = now + interval.as_millis() as u64;
+        }
+        for asked in self.upkeep.asked.iter().filter(|asked| Some(asked.request.id) == request) {
+            if let Ask::Maintain { erase, .. } = &asked.request.ask {
+                let own = erase.iter().filter(|erasure| erasure.target == entry.target);
+                removals.extend(
+                    own.filter_map(|erasure| erasure.matching.clone())
+                        .map(|(column, value)| Removal::Matching { column, value }),
+                );
+            }
+        }
         let job = Job {
+            table: entry.name.to_string(),
+            removals,
             destination: entry.destination.clone(),
             writer: entry.mirror().and_then(|mirror| mirror.writer.clone()),
             effort,

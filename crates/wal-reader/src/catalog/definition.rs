@@ -7,14 +7,16 @@ use waldelta_model::{ColumnDef, Oid, Partition, RowKey, Storage, TableDef, quote
 use super::rows::{Attribute, Listing, PublicationRow, RelationRow};
 use super::types::Types;
 use super::{Table, Unfit};
-use crate::Publications;
+use crate::{Operations, Publications};
 
 pub(super) struct Context<'a> {
     pub(super) publications: &'a Publications,
+    pub(super) operations: Operations,
     pub(super) publication: Option<&'a PublicationRow>,
     pub(super) types: &'a Types,
     pub(super) version: u32,
     pub(super) role: &'a str,
+    pub(super) is_planning: bool,
 }
 
 /// A table and its partitions.
@@ -33,6 +35,10 @@ impl<'a> Tree<'a> {
     /// The relations that hold rows.
     fn leaves(&self) -> impl Iterator<Item = &'a RelationRow> {
         self.all.iter().filter(|relation| relation.kind != 'p')
+    }
+
+    fn needs_only_inserts(&self) -> bool {
+        self.context.operations == Operations::Inserts
     }
 
     fn subject(&self, relation: &RelationRow) -> String {
@@ -82,8 +88,12 @@ impl<'a> Tree<'a> {
         };
         let publication = self.context.publication.map(|p| format!("{}.{}", p.oid, p.xmin));
         // Only a table that is listed by name cannot be made UNLOGGED. For any other, a spell of
-        // that looks like VACUUM FULL.
-        let file = if self.root.listing.is_none() { self.root.relfilenode } else { 0 };
+        // that looks like VACUUM FULL, and like the TRUNCATE by which a table of events is pruned.
+        let file = if self.root.listing.is_none() && !self.needs_only_inserts() {
+            self.root.relfilenode
+        } else {
+            0
+        };
         let definition = TableDef {
             oid: self.root.oid,
             name: self.root.name.clone(),
@@ -107,7 +117,8 @@ impl<'a> Tree<'a> {
                 relation.columns().map(|c| &c.name).filter(is_replicated).cloned().collect(),
             )
         };
-        let is_untouched = |r: &&RelationRow| r.kind == 'p' || r.relfilenode == r.oid;
+        let is_untouched =
+            |r: &&RelationRow| r.kind == 'p' || r.relfilenode == r.oid || self.needs_only_inserts();
         let is_fully_published = self.context.publication.is_some_and(|p| p.all_tables)
             || self.root.schema_listing.is_some();
         Ok(Table {
@@ -220,11 +231,6 @@ impl<'a> Tree<'a> {
     }
 
     fn key(&self, replicated: &[&Attribute]) -> Result<(RowKey, Option<Oid>), Unfit> {
-        let mut identities =
-            self.leaves().map(|leaf| self.identity(leaf)).collect::<Result<BTreeSet<_>, _>>()?;
-        if identities.is_empty() {
-            identities.insert(self.identity(self.root)?);
-        }
         let keyed = |names: &BTreeSet<&str>| {
             let is_named = |&column: &usize| names.contains(&*replicated[column].name);
             let positions: Vec<_> = (0..replicated.len()).filter(is_named).collect();
@@ -232,8 +238,14 @@ impl<'a> Tree<'a> {
             let constraint = primary.and_then(|index| index.primary_key);
             (positions.len() == names.len()).then_some((RowKey::Unique(positions), constraint))
         };
-        let has_full = identities.contains(&None);
         let primary = self.root.primary_key().map(|index| self.root.names_in(index));
+        let leaves = self.leaves().filter(|_| !self.needs_only_inserts());
+        let mut identities =
+            leaves.map(|leaf| self.identity(leaf)).collect::<Result<BTreeSet<_>, _>>()?;
+        if identities.is_empty() && !self.needs_only_inserts() {
+            identities.insert(self.identity(self.root)?);
+        }
+        let has_full = identities.contains(&None);
         let partial: Vec<_> = identities.into_iter().flatten().collect();
         match &partial[..] {
             [] => Ok(primary.as_ref().and_then(keyed).unwrap_or((RowKey::WholeRow, None))),
@@ -255,12 +267,12 @@ impl<'a> Tree<'a> {
             && self.leaves().all(has_index)
     }
 
-    /// A new partition is published at once through its root. That is safe only if it inherits a key.
+    /// A new partition is published at once through its root. That is safe only if it inherits a key, or needs none.
     fn to_publish(&self) -> Vec<&'a RelationRow> {
         match self.root.primary_key() {
             _ if !self.context.publications.is_own => Vec::new(),
-            Some(_) => vec![self.root],
-            None => self.leaves().collect(),
+            None if !self.needs_only_inserts() => self.leaves().collect(),
+            _ => vec![self.root],
         }
     }
 
@@ -281,7 +293,7 @@ impl<'a> Tree<'a> {
     ) -> Result<bool, Unfit> {
         let name = quote_identifier(&self.context.publications.name);
         let Some(publication) = self.context.publication else { return Ok(false) };
-        if !publication.all_operations {
+        if !(publication.all_operations || publication.inserts && self.needs_only_inserts()) {
             return Err(Unfit::Blocked(format!(
                 "the publication leaves some operations out, so the lake would drift from the source. Run: \
                  ALTER PUBLICATION {name} SET (publish = 'insert, update, delete, truncate');"
@@ -325,8 +337,13 @@ impl<'a> Tree<'a> {
         let (role, table) = (quote_identifier(self.context.role), self.root.name.to_sql());
         let unowned =
             to_publish.iter().find(|relation| !relation.is_owned && relation.listing.is_none());
-        if self.root.is_of_extension && (unowned.is_some() || !may_select) {
+        if self.root.is_of_extension
+            && (unowned.is_some() || !may_select || self.context.is_planning)
+        {
             return unsupported("it belongs to an extension, and the role may not publish it");
+        }
+        if self.context.is_planning {
+            return Ok(());
         }
         if !self.root.may_use_schema {
             let schema = quote_identifier(&self.root.name.schema);
@@ -340,8 +357,8 @@ impl<'a> Tree<'a> {
         }
         if let Some(relation) = unowned {
             return Err(Unfit::Forbidden(format!(
-                "only its owner can publish it. Make {role} a member of the owning role, or run: ALTER TABLE {} \
-                 OWNER TO {role}; or have the owner make a publication and set source.publication",
+                "only its owner can publish it. Have an administrator run the script from `waldelta init --sql`, or make \
+                 {role} a member of the owning role, or run: ALTER TABLE {} OWNER TO {role};",
                 relation.name.to_sql()
             )));
         }

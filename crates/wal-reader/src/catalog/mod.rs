@@ -13,7 +13,7 @@ use waldelta_model::{Oid, TableDef, TableName};
 use self::definition::{Context, Tree};
 use self::rows::{PublicationRow, RelationRow};
 use self::types::Types;
-use crate::{Publications, SourceError, Sql};
+use crate::{Operations, Publications, SourceError, Sql};
 
 const VISIBLE_WITHIN: Duration = Duration::from_secs(30);
 
@@ -68,14 +68,21 @@ pub struct Table {
 }
 
 pub type Described = BTreeMap<Oid, Result<Table, Unfit>>;
+pub type DescribedFor = BTreeMap<(Oid, Operations), Result<Table, Unfit>>;
 
 #[derive(Clone, Copy)]
 pub struct Catalog<'a> {
     pub sql: &'a Sql,
     pub publications: &'a Publications,
+    /// Whether to leave privileges out of account, for a script that is to grant them.
+    pub is_planning: bool,
 }
 
-impl Catalog<'_> {
+impl<'a> Catalog<'a> {
+    pub fn new(sql: &'a Sql, publications: &'a Publications) -> Self {
+        Self { sql, publications, is_planning: false }
+    }
+
     /// Users' tables and views with one of these names.
     pub async fn list(&self, patterns: &[NamePattern]) -> Result<Vec<Listed>, SourceError> {
         let select = "SELECT c.oid::int8, n.nspname AS schema, c.relname AS table, c.relispartition AS is_partition,
@@ -104,9 +111,35 @@ impl Catalog<'_> {
         Ok(listed)
     }
 
+    /// Each table for the operations that are wanted of it. Those that no longer exist are left out.
+    pub async fn describe_each(
+        &self,
+        tables: impl IntoIterator<Item = (Oid, Operations)>,
+    ) -> Result<DescribedFor, SourceError> {
+        let (tables, mut described) = (BTreeSet::from_iter(tables), DescribedFor::new());
+        for operations in Operations::BOTH {
+            let oids = Vec::from_iter(
+                tables.iter().filter(|table| table.1 == operations).map(|table| table.0),
+            );
+            if !oids.is_empty() {
+                described.extend(
+                    self.describe(&oids, operations)
+                        .await?
+                        .into_iter()
+                        .map(|(oid, table)| ((oid, operations), table)),
+                );
+            }
+        }
+        Ok(described)
+    }
+
     /// Tables that no longer exist are left out.
-    pub async fn describe(&self, oids: &[Oid]) -> Result<Described, SourceError> {
-        match (self.describe_together(oids).await, oids) {
+    pub async fn describe(
+        &self,
+        oids: &[Oid],
+        operations: Operations,
+    ) -> Result<Described, SourceError> {
+        match (self.describe_together(oids, operations).await, oids) {
             (Err(error), &[oid]) if error.is_bad_encoding() => {
                 let reason = format!(
                     "a name or enum label in it cannot be converted to UTF-8. Rename that. {error}"
@@ -115,22 +148,29 @@ impl Catalog<'_> {
             }
             (Err(error), [_, _, ..]) if error.is_bad_encoding() => {
                 let (first, second) = oids.split_at(oids.len() / 2);
-                let mut described = Box::pin(self.describe(first)).await?;
-                described.extend(Box::pin(self.describe(second)).await?);
+                let mut described = Box::pin(self.describe(first, operations)).await?;
+                described.extend(Box::pin(self.describe(second, operations)).await?);
                 Ok(described)
             }
             (described, _) => described,
         }
     }
 
-    async fn describe_together(&self, oids: &[Oid]) -> Result<Described, SourceError> {
+    async fn describe_together(
+        &self,
+        oids: &[Oid],
+        operations: Operations,
+    ) -> Result<Described, SourceError> {
         let version = self.sql.server.version;
         let query = "SELECT oid::int8, xmin::text::int8, puballtables AS all_tables, pubviaroot AS via_root,
-                pubinsert AND pubupdate AND pubdelete AND pubtruncate AS all_operations,
+                pubinsert AND pubupdate AND pubdelete AND pubtruncate AS all_operations, pubinsert AS inserts,
                 coalesce(to_jsonb(p) ->> 'pubgencols' = 's', false) AS generated_columns
             FROM pg_publication p WHERE pubname = $1::text";
-        let publication =
-            self.sql.records::<PublicationRow>(query, &[&self.publications.name]).await?.pop();
+        let publication = self
+            .sql
+            .records::<PublicationRow>(query, &[&self.publications.name_for(operations)])
+            .await?
+            .pop();
         let publication_oid = publication.as_ref().map_or(0, |publication| publication.oid);
         let relations: Vec<RelationRow> =
             self.sql.records(&relations_query(version), &[&oids, &publication_oid]).await?;
@@ -138,8 +178,15 @@ impl Catalog<'_> {
         let types = &Types::read(self.sql, used.collect()).await?;
 
         let (publication, role) = (publication.as_ref(), self.sql.server.user());
-        let context =
-            &Context { publications: self.publications, publication, types, version, role };
+        let context = &Context {
+            publications: self.publications,
+            operations,
+            publication,
+            types,
+            version,
+            role,
+            is_planning: self.is_planning,
+        };
         let define = |all: &[RelationRow]| {
             let root = all.iter().find(|relation| relation.oid == relation.root)?;
             Some((root.oid, Tree { context, root, all }.define()))

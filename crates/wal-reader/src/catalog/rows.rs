@@ -11,6 +11,7 @@ pub(super) struct PublicationRow {
     pub(super) xmin: u32,
     pub(super) all_tables: bool,
     pub(super) all_operations: bool,
+    pub(super) inserts: bool,
     pub(super) via_root: bool,
     pub(super) generated_columns: bool,
 }

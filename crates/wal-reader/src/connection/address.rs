@@ -69,6 +69,8 @@ impl fmt::Display for Host {
 /// How to reach one database, on one of several hosts.
 #[derive(Clone)]
 pub struct Address {
+    /// The string that was given, or one that means the same without its password.
+    pub shown: String,
     pub(crate) hosts: Vec<Host>,
     pub(crate) database: String,
     pub(crate) user: String,
@@ -154,6 +156,22 @@ fn parse_pairs(mut text: &str) -> Result<Parameters, SourceError> {
         text = characters.as_str();
     }
     Ok(parameters)
+}
+
+fn without_password(text: &str, given: &Parameters) -> String {
+    if given.get("password").is_none_or(String::is_empty) {
+        return text.to_owned();
+    }
+    let pair = |(key, value): (&String, &String)| match value
+        .contains(|c: char| c.is_whitespace() || "'\\".contains(c))
+    {
+        true => format!("{key}='{}'", value.replace('\\', "\\\\").replace('\'', "\\'")),
+        false => format!("{key}={value}"),
+    };
+    Vec::from_iter(
+        given.iter().filter(|(key, value)| *key != "password" && !value.is_empty()).map(pair),
+    )
+    .join(" ")
 }
 
 fn hosts(names: &str, ports: &str) -> Result<Vec<Host>, SourceError> {
@@ -250,6 +268,7 @@ impl Address {
         let client_key = file("sslkey", ".postgresql/postgresql.key");
         let client_certificate = file("sslcert", ".postgresql/postgresql.crt");
         Ok(Address {
+            shown: without_password(text, &given),
             hosts: hosts(&get("host").unwrap_or_default(), &get("port").unwrap_or_default())?,
             database: get("dbname").unwrap_or_else(|| user.clone()),
             user,

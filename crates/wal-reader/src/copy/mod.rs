@@ -6,12 +6,13 @@
 mod reader;
 mod text;
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures::future::try_join_all;
-pub use reader::RowReader;
 use reader::Throttle;
+pub use reader::{Progress, RowReader};
 pub use text::split_row;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -54,6 +55,8 @@ struct Locked {
     /// Of the longest partition.
     pages: u64,
     bytes: u64,
+    /// An estimate.
+    rows: u64,
 }
 
 impl Snapshot {
@@ -62,8 +65,7 @@ impl Snapshot {
         let (lsn, name) = replication.export_snapshot(&sql).await?;
         sql.run(&format!("{BEGIN}; SET TRANSACTION SNAPSHOT {}", quote_literal(&name))).await?;
         let exported = sql.value("SELECT pg_export_snapshot()", &[]).await?;
-        let time =
-            sql.value("SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::int8", &[]).await?;
+        let time = sql.clock().await?;
         replication.close().await;
         Ok(Snapshot {
             lsn,
@@ -83,6 +85,7 @@ impl Snapshot {
     pub async fn read<T, E>(
         &self,
         table: &Table,
+        progress: &Arc<Progress>,
         work: impl Fn(&mut RowReader) -> Result<T, E> + Send + Sync + 'static,
     ) -> Result<Vec<T>, E>
     where
@@ -92,7 +95,7 @@ impl Snapshot {
         let _first_worker = self.free_workers.acquire().await;
         let pids = Mutex::new(Vec::new());
         let blocked_pid = tokio::select! {
-            read = self.read_in_parallel(table, &pids, Arc::new(work)) => return read,
+            read = self.read_in_parallel(table, progress, &pids, Arc::new(work)) => return read,
             waiter = self.waiter(&pids) => waiter?,
         };
         // From outside, since a worker may be stuck writing to the lake.
@@ -106,6 +109,7 @@ impl Snapshot {
     async fn read_in_parallel<T, E>(
         &self,
         table: &Table,
+        progress: &Arc<Progress>,
         pids: &Mutex<Vec<i32>>,
         work: Arc<impl Fn(&mut RowReader) -> Result<T, E> + Send + Sync + 'static>,
     ) -> Result<Vec<T>, E>
@@ -113,7 +117,8 @@ impl Snapshot {
         T: Send + 'static,
         E: From<SourceError> + Send + 'static,
     {
-        let Locked { mut wire, pages, bytes } = self.lock(&table.definition, pids).await?;
+        let Locked { mut wire, pages, bytes, rows } = self.lock(&table.definition, pids).await?;
+        progress.expected_rows.fetch_add(rows.max(1), Relaxed);
         let select = select(&mut wire, table).await?;
         let most = if table.may_select_ctid { self.workers as u64 } else { 1 };
         let wanted = (bytes / BYTES_PER_WORKER).min(pages).min(most);
@@ -135,6 +140,7 @@ impl Snapshot {
                     false => vec![format!("COPY ({select}) TO STDOUT")],
                 },
                 running: false,
+                progress: progress.clone(),
                 width: table.definition.columns.len(),
                 throttle: self.throttle.clone(),
                 cancelled: cancelled.clone(),
@@ -185,20 +191,24 @@ impl Snapshot {
             "SELECT FROM {} LIMIT 0;
              SELECT {}::regclass::oid = {} AND bool_and(coalesce(pg_relation_filenode(rel::oid), 0) = file::oid),
                  coalesce(max(pg_relation_size(rel::oid)), 0) / current_setting('block_size')::int,
-                 coalesce(sum(pg_table_size(rel::oid)), 0)
+                 coalesce(sum(pg_table_size(rel::oid)), 0),
+                 coalesce(sum(pg_relation_size(rel::oid) / current_setting('block_size')::int
+                     * coalesce((SELECT reltuples / relpages FROM pg_class WHERE oid = rel::oid AND relpages > 0), 50)), 0)::int8
              FROM (VALUES {}) files (rel, file)",
             from(table),
             quote_literal(&table.name.to_sql()),
             table.oid,
             [files, vec!["(0, 0)".into()]].concat().join(","),
         );
-        let [unchanged, pages, bytes] =
+        let [unchanged, pages, bytes, rows] =
             wire.query_row(&check).await.map_err(|error| match error.code() {
                 Some("42P01" | "3F000") => SourceError::TableChanged,
                 _ => error,
             })?;
         match (unchanged.as_str(), pages.parse(), bytes.parse()) {
-            ("t", Ok(pages), Ok(bytes)) => Ok(Locked { wire, pages, bytes }),
+            ("t", Ok(pages), Ok(bytes)) => {
+                Ok(Locked { wire, pages, bytes, rows: rows.parse().unwrap_or(0) })
+            }
             _ => Err(SourceError::TableChanged),
         }
     }

@@ -1,5 +1,6 @@
 //! One worker's share of a table.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -11,6 +12,14 @@ use waldelta_model::Cell;
 use super::split_row;
 use crate::SourceError;
 use crate::connection::{Wire, frames, server_error};
+
+/// How far reading a table has come.
+#[derive(Debug, Default)]
+pub struct Progress {
+    pub rows: AtomicU64,
+    /// The planner's estimate. Zero until reading starts.
+    pub expected_rows: AtomicU64,
+}
 
 /// Keeps all workers together to a number of bytes a second.
 pub(super) struct Throttle {
@@ -39,6 +48,7 @@ pub struct RowReader {
     pub(super) statements: Vec<String>,
     pub(super) running: bool,
     pub(super) width: usize,
+    pub(super) progress: Arc<Progress>,
     pub(super) throttle: Option<Arc<Throttle>>,
     pub(super) cancelled: CancellationToken,
 }
@@ -52,6 +62,7 @@ impl RowReader {
         let cancelled = self.cancelled.clone();
         let received = Handle::current().block_on(cancelled.run_until_cancelled(self.receive()));
         let (mut bytes, mut cells) = (received.ok_or(SourceError::Cancelled)??, Vec::new());
+        let mut count = 0;
         for (tag, body) in frames(&mut bytes) {
             match (tag, body) {
                 (b'd', [line @ .., b'\n']) => {
@@ -62,6 +73,7 @@ impl RowReader {
                         ));
                     }
                     row(&cells);
+                    count += 1;
                 }
                 (b'd', _) => return Err(SourceError::Malformed("a copied row is cut short")),
                 (b'E', body) => return Err(server_error(body)),
@@ -72,6 +84,7 @@ impl RowReader {
                 _ => {}
             }
         }
+        self.progress.rows.fetch_add(count, Relaxed);
         Ok(true)
     }
 

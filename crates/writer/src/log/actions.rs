@@ -27,7 +27,7 @@ pub(crate) enum Action {
     #[serde(rename_all = "camelCase")]
     Txn {
         app_id: String,
-        version: u64,
+        version: i64,
     },
     Add(Add),
     Remove(Remove),
@@ -179,6 +179,9 @@ pub(crate) struct Provenance {
     pub(crate) from: Lsn,
     pub(crate) to: Lsn,
     pub(crate) rows: u64,
+    /// All that `dedupe` has counted so far.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) late_rows: Option<u64>,
     /// For a copy: what was copied, in the caller's words.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) source: Option<String>,

@@ -4,15 +4,20 @@ use std::time::SystemTime;
 
 use deltalake::arrow::datatypes::DataType;
 use serde_json::{Value, json};
-use waldelta_model::{Column, ColumnType, RESCUED, TableLayout, TableSchema};
+use waldelta_model::{Column, ColumnType, Mode, Origin, RESCUED, Role, TableLayout, TableSchema};
 
-use super::{Metadata, Protocol, millis};
+use super::{Ledger, Metadata, Protocol, millis};
 use crate::values::arrow_type;
 use crate::{Destination, WriterError};
 
 const PIPELINE_PROPERTY: &str = "waldelta.pipeline";
 const FORMAT_PROPERTY: &str = "waldelta.format";
-const FORMAT: &str = "1";
+/// A plain mirror has the first, so that releases which know no other can go on with it.
+const FORMATS: [&str; 2] = ["1", "2"];
+const MODE_PROPERTY: &str = "waldelta.mode";
+const VECTORS_PROPERTY: &str = "delta.enableDeletionVectors";
+const ROLE: &str = "waldelta.role";
+const ORIGIN: &str = "waldelta.origin";
 const FEED_PROPERTY: &str = "delta.enableChangeDataFeed";
 const MASK: &str = "waldelta.mask";
 const SOURCE_NAME: &str = "waldelta.source_name";
@@ -82,6 +87,14 @@ fn field(column: &Column) -> Value {
     if let Some(mask) = &column.mask {
         metadata[MASK] = json!(mask);
     }
+    match column.role {
+        Role::Source => {}
+        Role::Added => metadata[ROLE] = json!("added"),
+        Role::Dropped => metadata[ROLE] = json!("dropped"),
+    }
+    if let Some(Origin { table, attnum }) = column.origin {
+        metadata[ORIGIN] = json!(format!("{table}.{attnum}"));
+    }
     let data_type = delta_type(&arrow_type(&column.column_type));
     json!({"name": column.name, "type": data_type, "nullable": true, "metadata": metadata})
 }
@@ -96,7 +109,6 @@ impl Definition {
     pub(crate) fn new(destination: &Destination) -> Self {
         let configuration = [
             (PIPELINE_PROPERTY, destination.owner.pipeline.to_string()),
-            (FORMAT_PROPERTY, FORMAT.into()),
             // The log is ours to clean, together with the data files that it names.
             ("delta.enableExpiredLogCleanup", "false".into()),
         ];
@@ -127,15 +139,42 @@ impl Definition {
     /// All but `_rescued`.
     pub(crate) fn columns(&self) -> Result<Vec<Column>, WriterError> {
         let column = |field: &Value| {
-            let mask = field["metadata"][MASK].as_str().map(str::to_owned);
+            let (name, text) =
+                (field["name"].as_str()?, |key: &str| field["metadata"][key].as_str());
+            let origin = |(table, attnum): (&str, &str)| {
+                Some(Origin { table: table.parse().ok()?, attnum: attnum.parse().ok()? })
+            };
             Some(Column {
-                mask,
-                ..Column::new(field["name"].as_str()?, column_type(&field["type"])?)
+                name: name.into(),
+                source_name: text(SOURCE_NAME).unwrap_or(name).into(),
+                column_type: column_type(&field["type"])?,
+                mask: text(MASK).map(Into::into),
+                role: match text(ROLE) {
+                    Some("added") => Role::Added,
+                    Some("dropped") => Role::Dropped,
+                    _ => Role::Source,
+                },
+                origin: text(ORIGIN).and_then(|text| text.split_once('.')).and_then(origin),
             })
         };
         let columns: Option<_> =
             self.fields().iter().filter(|field| field["name"] != RESCUED).map(column).collect();
         columns.ok_or_else(|| WriterError::Unsupported { feature: "a column type".into() })
+    }
+
+    /// Of a table that retains rows: its columns, without the derived ones.
+    pub(crate) fn own_columns(&self) -> Result<Vec<Column>, WriterError> {
+        let is_own = |column: &Column| column.role != Role::Source || column.origin.is_some();
+        Ok(self.columns()?.into_iter().filter(is_own).collect())
+    }
+
+    pub(crate) fn mode(&self) -> Mode {
+        let name = self.metadata.configuration.get(MODE_PROPERTY);
+        name.and_then(|name| serde_json::from_value(json!(name)).ok()).unwrap_or_default()
+    }
+
+    pub(crate) fn is_copy_on_write(&self) -> bool {
+        !self.metadata.configuration.contains_key(VECTORS_PROPERTY)
     }
 
     pub(crate) fn has_change_feed(&self) -> bool {
@@ -145,28 +184,40 @@ impl Definition {
             .is_some_and(|value| value.eq_ignore_ascii_case("true"))
     }
 
-    /// How many of `schema`'s columns the table lacks. None if its own are not the first ones, or
+    /// How many of `schema`'s source columns the table lacks. None if its own are not the first ones, or
     /// it is laid out otherwise.
     pub(crate) fn columns_short_of(&self, schema: &TableSchema) -> Option<usize> {
         let is_added = |f: &Value| {
-            f["name"] == RESCUED || schema.derived_columns().any(|c| f["name"] == *c.name)
+            f["name"] == RESCUED
+                || f["metadata"].get(ROLE).is_some()
+                || schema.derived_columns().any(|c| f["name"] == *c.name)
         };
         let stored: Vec<_> = self.fields().into_iter().filter(|field| !is_added(field)).collect();
         let alike = |(stored, wanted): (&Value, Value)| {
             ["name", "type", "nullable"].iter().all(|&key| stored[key] == wanted[key])
         };
-        let fits = stored.iter().zip(schema.columns.iter().map(field)).all(alike)
+        let added = self.fields().into_iter().filter(|field| field["metadata"][ROLE] == "added");
+        let fits = stored.iter().zip(schema.source_columns().iter().map(field)).all(alike)
+            && self.mode() == schema.mode
+            && added
+                .map(|field| field["name"].clone())
+                .eq(schema.columns_that_are(Role::Added).map(|column| json!(column.name)))
             && self.metadata.partition_columns.iter().eq(schema
                 .layout
                 .partition_by
                 .iter()
                 .map(|p| &p.name))
             && self.has_change_feed() == schema.layout.change_feed;
-        schema.columns.len().checked_sub(stored.len()).filter(|_| fits)
+        schema.source_columns().len().checked_sub(stored.len()).filter(|_| fits)
     }
 
     /// The same table with other columns and layout. Comments that somebody put on a column stay.
-    pub(crate) fn with_columns(&self, schema: &TableSchema, rescued: bool) -> Self {
+    pub(crate) fn with_columns(
+        &self,
+        schema: &TableSchema,
+        rescued: bool,
+        ledger: &Ledger,
+    ) -> Self {
         let rescued = rescued.then(|| Column::new(RESCUED, ColumnType::String));
         let added: Vec<_> = schema.derived_columns().chain(rescued).collect();
         let stored = self.fields();
@@ -184,12 +235,19 @@ impl Definition {
 
         let TableLayout { partition_by, copy_on_write, change_feed, .. } = &schema.layout;
         next.metadata.partition_columns = partition_by.iter().map(|p| p.name.clone()).collect();
-        for (property, is_on) in
-            [("delta.enableDeletionVectors", !copy_on_write), (FEED_PROPERTY, *change_feed)]
+        for (property, is_on) in [(VECTORS_PROPERTY, !copy_on_write), (FEED_PROPERTY, *change_feed)]
         {
             next.metadata.configuration.remove(property);
             next.metadata.configuration.extend(is_on.then(|| (property.into(), "true".into())));
         }
+
+        let properties = &mut next.metadata.configuration;
+        properties.insert(FORMAT_PROPERTY.into(), FORMATS[usize::from(!schema.is_plain())].into());
+        properties.remove(MODE_PROPERTY);
+        properties.extend(
+            schema.mode.retains().then(|| (MODE_PROPERTY.into(), schema.mode.name().into())),
+        );
+        ledger.to_properties(schema.is_plain(), properties);
 
         // A feature is never dropped: older versions may need it.
         let naive =
@@ -226,7 +284,9 @@ impl Definition {
             let location = destination.folder.location().to_owned();
             return Err(WriterError::ForeignFolder { location });
         }
-        if let Some(found) = properties.get(FORMAT_PROPERTY).filter(|found| *found != FORMAT) {
+        if let Some(found) =
+            properties.get(FORMAT_PROPERTY).filter(|found| !FORMATS.contains(&found.as_str()))
+        {
             return Err(WriterError::NewerFormat { found: found.clone() });
         }
         let refused_property = |(key, value): &(&String, &String)| match key.as_str() {

@@ -3,6 +3,7 @@
 //! conflict takes the next version, which would apply row addresses to a table that has changed.
 
 mod actions;
+mod ledger;
 mod metadata;
 
 pub(crate) use actions::{
@@ -11,8 +12,9 @@ pub(crate) use actions::{
 use std::time::SystemTime;
 
 use deltalake::{DeltaTable, DeltaTableBuilder, DeltaTableError};
+pub(crate) use ledger::Ledger;
 pub(crate) use metadata::Definition;
-use waldelta_model::{Lsn, error_chain};
+use waldelta_model::{Lsn, Mode, error_chain};
 use waldelta_storage::{Entry, Folder, PutOutcome};
 
 use self::actions::LoggedAction;
@@ -42,6 +44,7 @@ pub(crate) struct Snapshot {
     pub(crate) definition: Definition,
     /// None if the table has no commit under our appId.
     pub(crate) position: Option<Lsn>,
+    pub(crate) ledger: Ledger,
     /// Each with its number of rows, if its statistics have it.
     pub(crate) files: Vec<(Add, Option<usize>)>,
 }
@@ -100,9 +103,20 @@ impl Snapshot {
             files.push((add, file.num_records()));
         }
         let (protocol, metadata) = (convert(state.protocol())?, convert(state.metadata())?);
+        let definition = Definition { protocol, metadata };
+        let mut ledger = Ledger::from_properties(&definition.metadata.configuration);
+        if definition.mode() == Mode::Append {
+            ledger.watermark = state
+                .transaction_version(&log_store, ledger::WATERMARK)
+                .await?
+                .filter(|&time| time > i64::MIN);
+            ledger.late_rows =
+                state.transaction_version(&log_store, ledger::LATE_ROWS).await?.unwrap_or(0) as u64;
+        }
         Ok(Snapshot {
             version: state.version(),
-            definition: Definition { protocol, metadata },
+            definition,
+            ledger,
             position: position.map(|position| Lsn(position as u64)),
             files,
         })
@@ -125,8 +139,9 @@ impl Snapshot {
 }
 
 /// Succeeds if the folder is empty, or holds a table that this pipeline wrote and can write to.
-pub fn check_ownership(destination: &Destination) -> Result<(), WriterError> {
-    Snapshot::load_own(destination).map(drop)
+/// Returns that table's mode.
+pub fn check_ownership(destination: &Destination) -> Result<Option<Mode>, WriterError> {
+    Ok(Snapshot::load_own(destination)?.map(|snapshot| snapshot.definition.mode()))
 }
 
 /// The position in the table's newest version, if it has one.
@@ -247,7 +262,7 @@ pub(crate) fn stored_names(path: &str, vector: Option<&Descriptor>) -> Vec<Strin
 /// A copy that is a table's newest commit.
 pub struct LandedCopy {
     pub head: Head,
-    /// What [`crate::TableWriter::replace`] was given.
+    /// What [`crate::TableWriter::rebuild`] was given.
     pub source: String,
 }
 
@@ -258,7 +273,7 @@ pub fn landed_copy(
 ) -> Result<Option<LandedCopy>, WriterError> {
     let version = known_version.map_or(0, |known| known + 1);
     let commit = block_on(Commit::read(destination, version))?.and_then(|commit| commit.provenance);
-    let Some(Provenance { lineage, to, rows, source: Some(source), .. }) = commit else {
+    let Some(Provenance { lineage, to, rows, late_rows, source: Some(source), .. }) = commit else {
         return Ok(None);
     };
     let log = folder(destination);
@@ -266,5 +281,5 @@ pub fn landed_copy(
         return Ok(None);
     }
     block_on(log.make_durable())?;
-    Ok(Some(LandedCopy { head: Head { version, position: to, rows }, source }))
+    Ok(Some(LandedCopy { head: Head { version, position: to, rows, late_rows }, source }))
 }

@@ -6,6 +6,7 @@
 
 mod array;
 mod number;
+pub(crate) mod text;
 mod time;
 
 use std::sync::Arc;

@@ -34,6 +34,8 @@ pub(super) fn date(text: &[u8]) -> Option<(i32, Fit)> {
 
 fn micros(text: &[u8]) -> Option<i64> {
     let (date, time) = text.strip_suffix(b"+00").unwrap_or(text).split_at_checked(10)?;
+    // A date, from a column that has since become a timestamp.
+    let time = if time.is_empty() { b" 00:00:00" } else { time };
     let [b' ', h1, h2, b':', m1, m2, b':', s1, s2, ref fraction @ ..] = *time else { return None };
     let fraction = match fraction {
         [] => 0,

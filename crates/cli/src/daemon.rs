@@ -1,0 +1,127 @@
+//! `run`: the service with its HTTP endpoints, SIGHUP, and what it tells systemd.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sd_notify::NotifyState;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use waldelta_pipeline::{Error, Pipeline, Service, Standing};
+
+use crate::arguments::Location;
+use crate::configuration::{self, Configuration};
+use crate::{FAILED, http, terminal};
+
+/// Does nothing outside systemd.
+fn notify(states: &[NotifyState<'_>]) {
+    if let Err(error) = sd_notify::notify(false, states) {
+        tracing::debug!(%error, "cannot notify the service manager");
+    }
+}
+
+async fn report_standing(service: &Service) -> Infallible {
+    let (mut standing, mut is_ready) = (service.standing(), false);
+    loop {
+        let now = *standing.borrow_and_update();
+        notify(&[NotifyState::Status(&format!("{now:?}").to_lowercase())]);
+        if matches!(now, Standing::Writer | Standing::Standby)
+            && !std::mem::replace(&mut is_ready, true)
+        {
+            notify(&[NotifyState::Ready]);
+        }
+        let _ = standing.changed().await;
+    }
+}
+
+async fn feed_watchdog(service: &Service) -> Infallible {
+    let mut micros = 0;
+    while sd_notify::watchdog_enabled(false, &mut micros) {
+        if service.is_healthy() {
+            notify(&[NotifyState::Watchdog]);
+        }
+        tokio::time::sleep(Duration::from_micros(micros / 3)).await;
+    }
+    std::future::pending().await
+}
+
+async fn reload(
+    service: &Service,
+    location: &Location,
+    fixed: &BTreeMap<String, serde_json::Value>,
+) -> Result<(), String> {
+    let new = configuration::load(location).map_err(|error| error.to_string())?;
+    service.reload(new.pipeline).await.map_err(|error| error.to_string())?;
+    let changed =
+        fixed.keys().chain(new.fixed.keys()).filter(|key| fixed.get(*key) != new.fixed.get(*key));
+    for key in std::collections::BTreeSet::from_iter(changed) {
+        tracing::warn!(key, "a change to this takes a restart");
+    }
+    Ok(())
+}
+
+async fn reload_on_signal(
+    mut hangups: Signal,
+    service: &Service,
+    location: &Location,
+    fixed: BTreeMap<String, serde_json::Value>,
+) -> Infallible {
+    loop {
+        hangups.recv().await;
+        notify(&Vec::from_iter(
+            [NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()),
+        ));
+        let result = reload(service, location, &fixed).await;
+        service.note_reload(result.is_ok());
+        match result {
+            Ok(()) => tracing::info!("reloaded the configuration"),
+            Err(reason) => tracing::error!(reason, "keeping the old configuration"),
+        }
+        notify(&[NotifyState::Ready]);
+    }
+}
+
+pub(crate) async fn run(
+    pipeline: Arc<Pipeline>,
+    configuration: Configuration,
+    location: &Location,
+    stop: &CancellationToken,
+) -> Result<ExitCode, Error> {
+    let hangups = match signal(SignalKind::hangup()) {
+        Ok(hangups) => hangups,
+        Err(error) => return Ok(terminal::fail(&error, FAILED)),
+    };
+    let (service, mut _server) = (Arc::new(Service::new(pipeline, configuration.service)), None);
+    if let Some(address) = configuration.listen {
+        let listener = match TcpListener::bind(address).await {
+            Ok(listener) => listener,
+            Err(error) => {
+                return Ok(terminal::fail(
+                    &format!("cannot listen on {address}: {error}. Change http.listen"),
+                    FAILED,
+                ));
+            }
+        };
+        tracing::info!(address = %listener.local_addr().unwrap_or(address), "listening");
+        _server =
+            Some(AbortOnDropHandle::new(tokio::spawn(http::serve(listener, service.clone()))));
+    }
+    let announce_stop = async {
+        stop.cancelled().await;
+        notify(&[NotifyState::Stopping]);
+        std::future::pending::<Infallible>().await
+    };
+    let never = tokio::select! {
+        biased;
+        never = announce_stop => never,
+        never = report_standing(&service) => never,
+        never = feed_watchdog(&service) => never,
+        never = reload_on_signal(hangups, &service, location, configuration.fixed) => never,
+        result = service.run(stop) => return result.map(|()| ExitCode::SUCCESS),
+    };
+    match never {}
+}

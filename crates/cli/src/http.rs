@@ -1,0 +1,87 @@
+//! `/metrics`, `/healthz`, `/readyz` and `/status`. Nothing here changes anything.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::body::Incoming;
+use hyper::header::{ALLOW, CONTENT_TYPE};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use waldelta_pipeline::{Service, Standing};
+
+const MOST_CONNECTIONS: usize = 64;
+const LONGEST_HEAD: usize = 16 << 10;
+const HEAD_WITHIN: Duration = Duration::from_secs(5);
+const EXCHANGE_WITHIN: Duration = Duration::from_secs(30);
+const TEXT: &str = "text/plain; charset=utf-8";
+
+async fn answer(
+    service: &Service,
+    request: Request<Incoming>,
+) -> hyper::http::Result<Response<String>> {
+    let text = |status, text: &str| (status, TEXT, text.to_owned());
+    let (status, content_type, body) = match request.uri().path() {
+        _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
+            text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD")
+        }
+        "/metrics" => {
+            (StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", service.metrics().await)
+        }
+        "/status" => (
+            StatusCode::OK,
+            "application/json",
+            serde_json::to_string_pretty(&service.status().await).unwrap_or_default(),
+        ),
+        "/healthz" if service.is_healthy() => text(StatusCode::OK, "ok"),
+        "/healthz" => text(StatusCode::SERVICE_UNAVAILABLE, "no progress within health.timeout"),
+        "/readyz" => {
+            let standing = *service.standing().borrow();
+            let is_ready = matches!(standing, Standing::Writer | Standing::Standby);
+            text(
+                if is_ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
+                &format!("{standing:?}").to_lowercase(),
+            )
+        }
+        _ => text(StatusCode::NOT_FOUND, "there are /metrics, /healthz, /readyz and /status"),
+    };
+    Response::builder()
+        .status(status)
+        .header(CONTENT_TYPE, content_type)
+        .header(ALLOW, "GET, HEAD")
+        .body(body)
+}
+
+pub(crate) async fn serve(listener: TcpListener, service: Arc<Service>) -> Infallible {
+    let mut connections = JoinSet::new();
+    loop {
+        while connections.try_join_next().is_some() {}
+        if connections.len() >= MOST_CONNECTIONS {
+            connections.join_next().await;
+        }
+        let Ok((socket, _)) = listener.accept().await else {
+            // Most likely there are no file descriptors left.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let service = service.clone();
+        connections.spawn(tokio::time::timeout(EXCHANGE_WITHIN, async move {
+            let mut server = http1::Builder::new();
+            server
+                .timer(TokioTimer::new())
+                .header_read_timeout(HEAD_WITHIN)
+                .max_buf_size(LONGEST_HEAD)
+                .keep_alive(false);
+            server
+                .serve_connection(
+                    TokioIo::new(socket),
+                    service_fn(|request| answer(&service, request)),
+                )
+                .await
+        }));
+    }
+}

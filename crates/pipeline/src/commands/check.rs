@@ -1,0 +1,287 @@
+//! `check`: all that would go wrong in the next run, at once. It changes nothing in the source.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use uuid::Uuid;
+use waldelta_model::{Mode, OnPartitionDrop, OnSchemaChange, Target};
+use waldelta_state::{Ask, Checkpoint, Covered, Retry, Status, TargetRecord};
+use waldelta_wal_reader::{Catalog, Finding, Level, Replication, Server, SourceError, Sql, Table};
+use waldelta_writer::WriterError;
+
+use crate::acquire::Attempt;
+use crate::schema_change::{Verdict, compare, was_streamed};
+use crate::selection::Wanted;
+use crate::shape::hidden_columns;
+use crate::survey::{Problem, Surveyed, survey};
+use crate::{Error, OnGap, Pipeline};
+
+#[derive(Debug, Default, Serialize)]
+pub struct CheckReport {
+    /// Whether there is no error.
+    pub ok: bool,
+    pub findings: Vec<Finding>,
+    pub rebuilds: Vec<Rebuild>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Rebuild {
+    pub name: String,
+    pub target: Target,
+    pub reason: String,
+}
+
+/// Our messages give the cause in their first sentence, and the fix in the others.
+fn problem(subject: impl ToString, level: Level, text: impl ToString) -> Finding {
+    let text = text.to_string();
+    let end =
+        text.match_indices(". ").find(|(end, _)| text[end + 2..].starts_with(char::is_uppercase));
+    let (message, fix) = end.map_or((&*text, "Mend that, and check again"), |(end, _)| {
+        (&text[..end], &text[end + 2..])
+    });
+    Finding::problem(subject, level, message, fix)
+}
+
+fn finding<T>(
+    subject: &str,
+    result: &Result<T, impl ToString>,
+    otherwise: impl ToString,
+) -> Finding {
+    match result {
+        Ok(_) => Finding::ok(subject, otherwise),
+        Err(error) => problem(subject, Level::Error, error.to_string()),
+    }
+}
+
+/// Why the next run would rebuild a covered target. The error says why it would fail it.
+fn change_since(
+    covered: &Covered,
+    wanted: &Wanted,
+    table: &Table,
+) -> Result<Option<String>, String> {
+    let (options, mode) = (&wanted.options, covered.shaping.mode);
+    if mode.retains() && mode != options.shaping.mode {
+        return Err(WriterError::WouldDiscard {
+            stored: mode.name(),
+            wanted: options.shaping.mode.name(),
+        }
+        .to_string());
+    }
+    let keeps = options.on_partition_drop == OnPartitionDrop::Keep || mode == Mode::Append;
+    let altered = match compare(&covered.definition, &table.definition, mode) {
+        _ if covered.shaping != options.shaping => return Ok(Some("its options changed".into())),
+        Verdict::Unpublished => {
+            return Ok(Some("it was out of the publication for a while".into()));
+        }
+        Verdict::Altered(reason) => reason,
+        Verdict::InPlace { removed, .. } if !removed.is_empty() && !keeps => {
+            "a partition was dropped or detached".into()
+        }
+        Verdict::InPlace { .. } if !was_streamed(&covered.definition, table) => {
+            "a partition that may hold rows was attached".into()
+        }
+        Verdict::InPlace { .. } => return Ok(None),
+    };
+    match options.on_schema_change {
+        OnSchemaChange::Rebuild => Ok(Some(altered)),
+        OnSchemaChange::Stop => Err(format!(
+            "{altered}, and on_schema_change is \"stop\". Run `waldelta resync` to rebuild it"
+        )),
+    }
+}
+
+fn next_step(
+    record: &TargetRecord,
+    wanted: &Wanted,
+    table: &Table,
+) -> Result<Option<String>, String> {
+    hidden_columns(&table.definition, &wanted.options.shaping, record.hidden.as_ref())?;
+    match (&record.status, &record.retained.hold) {
+        (Status::Ignored, _) => Ok(None),
+        _ if wanted.options.paused => Ok(None),
+        (Status::Failed { reason, retry: Retry::Never }, _) => Err(reason.clone()),
+        (Status::Failed { reason, retry: Retry::WhenRebuildsAreAllowed }, _)
+            if wanted.options.on_schema_change == OnSchemaChange::Stop =>
+        {
+            Err(reason.clone())
+        }
+        (Status::Streaming(covered), _) => change_since(covered, wanted, table),
+        (_, Some(hold)) if !hold.needs_copy => change_since(&hold.covered, wanted, table),
+        (Status::Copying { reason }, _) => Ok(Some(reason.clone())),
+        (Status::Failed { .. } | Status::Skipped { .. }, _) => {
+            Ok(Some("it has been skipped or has failed".into()))
+        }
+    }
+}
+
+impl Pipeline {
+    pub async fn check(&self) -> CheckReport {
+        let mut report = CheckReport::default();
+        let cache = &self.settings.cache_dir;
+        let cached = std::fs::create_dir_all(cache).and_then(|()| tempfile::tempfile_in(cache));
+        let cached = cached.map_err(|error| {
+            format!("cannot write to {}: {error}. Change cache_dir", cache.display())
+        });
+        let state = async { self.state.may_prepare().await.and(self.state.load().await) };
+        let (server, lake, state) =
+            tokio::join!(self.settings.source.primary(), self.lake.probe(), state);
+        let checked = async {
+            let server = server?;
+            let checkpoint =
+                state.as_ref().ok().map(|stored| stored.as_ref().map(|(_, checkpoint)| checkpoint));
+            self.check_source(&server, checkpoint, lake.is_ok(), &mut report).await
+        };
+        let checked = checked.await;
+        let subject = match &checked {
+            Err(Error::Source(SourceError::Misconfigured { fix, .. }))
+                if fix.starts_with("Upgrade") =>
+            {
+                "version"
+            }
+            Err(Error::InvalidSelection(_)) => "tables",
+            _ => "connection",
+        };
+        report.findings.insert(0, finding(subject, &checked, "it is direct, and to the primary"));
+        report.findings.extend([
+            finding(
+                "lake",
+                &lake,
+                format!(
+                    "{} can be written, and refuses to overwrite a commit",
+                    self.lake.location()
+                ),
+            ),
+            finding("state", &state, "it can be read"),
+            finding("cache", &cached, format!("{} can be written", cache.display())),
+        ]);
+        report.ok = report.findings.iter().all(|finding| finding.level < Level::Error);
+        report
+    }
+
+    /// `stored` is None if the state cannot be read, so that nobody knows what is ours.
+    async fn check_source(
+        &self,
+        server: &Server,
+        stored: Option<Option<&Checkpoint>>,
+        has_lake: bool,
+        report: &mut CheckReport,
+    ) -> Result<(), Error> {
+        let (sql, publications) = (server.sql().await?, self.settings.publications());
+        report.findings.extend(sql.diagnose(&self.settings.name).await?);
+        let may_replicate = report.findings.iter().all(|finding| finding.level < Level::Error);
+        let mut replication = match may_replicate {
+            true => Some(Replication::connect(server).await?),
+            false => None,
+        };
+        let timeline = match &mut replication {
+            Some(replication) => replication.timeline().await?,
+            None => 0,
+        };
+        let attempt = Attempt::new(self, &sql, timeline).await?;
+        let checkpoint = stored
+            .flatten()
+            .cloned()
+            .unwrap_or_else(|| attempt.new_epoch(Uuid::new_v4(), 0, BTreeMap::new()));
+        let mut asked: BTreeMap<Target, String> = BTreeMap::new();
+        if let Some(stored) = stored {
+            let usable = publications.check(&sql, &checkpoint.pipeline.to_string()).await;
+            report.findings.push(finding("publication", &usable, "it exists, or can be created"));
+            let requests: Vec<Ask> =
+                self.state.requests().await?.into_iter().map(|request| request.ask).collect();
+            let (slot, mut all) =
+                self.check_slot(&attempt, &sql, replication.as_mut(), stored, &requests).await?;
+            report.findings.push(slot);
+            for ask in requests {
+                match ask {
+                    Ask::Resync { targets } | Ask::Discard { targets } => asked.extend(
+                        targets.into_iter().map(|target| (target, "resync was asked for".into())),
+                    ),
+                    Ask::ResyncAll => all = all.or(Some("resync was asked for".into())),
+                    _ => {}
+                }
+            }
+            asked.extend(
+                checkpoint.targets.keys().filter_map(|target| Some((target.clone(), all.clone()?))),
+            );
+        }
+        if let Some(replication) = replication {
+            replication.close().await;
+        }
+
+        let tables = survey(&self.settings, Catalog::new(&sql, &publications)).await?;
+        let targets = tables
+            .iter()
+            .filter(|_| has_lake && stored.is_some())
+            .map(|table| table.target.clone());
+        let mut folders = self.check_folders(&checkpoint, targets.collect()).await.into_iter();
+        for Surveyed { target, wanted, table } in tables {
+            let (name, record) = (
+                wanted.name.to_string(),
+                checkpoint.targets.get(&target).filter(|record| record.version.is_some()),
+            );
+            let step = match (&table, folders.next()) {
+                (Err(Problem::Skipped(reason)), _) => Err((Level::Warning, reason.clone())),
+                (Err(problem), _) => Err((Level::Error, problem.reason().to_owned())),
+                (_, Some(Err(error))) => Err((Level::Error, error.to_string())),
+                _ if asked.contains_key(&target) => Ok(asked.remove(&target)),
+                (Ok(table), _) => record
+                    .map_or(Ok(None), |record| next_step(record, &wanted, table))
+                    .map_err(|reason| (Level::Error, reason)),
+            };
+            report.findings.push(match &step {
+                Ok(_) => Finding::ok(&name, format!("it can be replicated to {target}")),
+                Err((level, reason)) => problem(&name, *level, reason),
+            });
+            report.rebuilds.extend(step.ok().flatten().map(|reason| Rebuild {
+                name,
+                target,
+                reason,
+            }));
+        }
+        Ok(())
+    }
+
+    /// Also returns the gap that the next run would cross, if any.
+    async fn check_slot(
+        &self,
+        attempt: &Attempt<'_>,
+        sql: &Sql,
+        replication: Option<&mut Replication>,
+        checkpoint: Option<&Checkpoint>,
+        requests: &[Ask],
+    ) -> Result<(Finding, Option<String>), Error> {
+        let slot = sql.slot(&self.settings.name).await?;
+        let id = checkpoint.map_or_else(Uuid::new_v4, |checkpoint| checkpoint.pipeline);
+        if let Err(error) = attempt.check_ownership(slot.as_ref(), checkpoint, id).await {
+            return Ok((problem("slot", Level::Error, error), None));
+        }
+        // A running service has proved the slot, and moves it as we look.
+        let gap = match checkpoint
+            .zip(replication)
+            .filter(|_| slot.as_ref().is_none_or(|slot| !slot.active))
+        {
+            Some((checkpoint, replication)) => {
+                attempt.find_gap(checkpoint, slot.as_ref(), replication).await?
+            }
+            None => None,
+        };
+        Ok(match gap {
+            None if slot.is_some() => (Finding::ok("slot", "it is this pipeline's"), None),
+            None => (Finding::ok("slot", "it will be created"), None),
+            Some(gap)
+                if self.settings.on_gap == OnGap::Resync || requests.contains(&Ask::ResyncAll) =>
+            {
+                (
+                    Finding::problem(
+                        "slot",
+                        Level::Warning,
+                        &gap,
+                        "The next run copies all tables afresh",
+                    ),
+                    Some(gap.to_string()),
+                )
+            }
+            Some(gap) => (problem("slot", Level::Error, Error::Gap(gap)), None),
+        })
+    }
+}

@@ -1,0 +1,83 @@
+//! `init` and `teardown`.
+
+use serde::Serialize;
+use uuid::Uuid;
+use waldelta_model::{TableName, quote_identifier};
+use waldelta_wal_reader::{Catalog, Operations, SourceError};
+
+use crate::acquire::Attempt;
+use crate::survey::{Surveyed, survey};
+use crate::{Error, Pipeline, Settings};
+
+/// The selected tables, each with why it cannot be replicated, if so.
+pub async fn list_tables(settings: &Settings) -> Result<Vec<(TableName, Option<String>)>, Error> {
+    let sql = settings.source.primary().await?.sql().await?;
+    let tables = survey(settings, Catalog::new(&sql, &settings.publications())).await?;
+    let listed = |table: Surveyed| {
+        (table.wanted.name, table.table.err().map(|problem| problem.reason().to_owned()))
+    };
+    Ok(tables.into_iter().map(listed).collect())
+}
+
+/// The script for an administrator.
+pub async fn setup_script(settings: &Settings, role: Option<&str>) -> Result<String, Error> {
+    let (sql, publications) =
+        (settings.source.primary().await?.sql().await?, settings.publications());
+    let (mut fit, mut notes) = (Vec::new(), String::new());
+    for Surveyed { wanted, table, .. } in
+        survey(settings, Catalog { is_planning: true, ..Catalog::new(&sql, &publications) }).await?
+    {
+        match table {
+            Ok(table) => fit.push((Operations::of(wanted.options.shaping.mode), table)),
+            Err(problem) => {
+                notes += &format!(
+                    "\n-- {}",
+                    format!("{} is left out: {}", wanted.name, problem.reason())
+                        .replace(char::is_control, " ")
+                )
+            }
+        }
+    }
+    Ok(format!("{}\n{notes}", publications.script(&sql, role, &fit).await?))
+}
+
+/// What the pipeline has in the source.
+#[derive(Debug, Serialize)]
+pub struct Teardown {
+    pub slot: Option<String>,
+    pub publications: Vec<String>,
+}
+
+impl Pipeline {
+    /// Refuses what belongs to somebody else, or is in use.
+    pub async fn plan_teardown(&self) -> Result<Teardown, Error> {
+        let (sql, name) = (self.connect().await?, &self.settings.name);
+        let (slot, checkpoint) =
+            (sql.slot(name).await?, self.state.load().await?.map(|(_, checkpoint)| checkpoint));
+        let id = checkpoint.as_ref().map_or_else(Uuid::new_v4, |checkpoint| checkpoint.pipeline);
+        Attempt::new(self, &sql, 0)
+            .await?
+            .check_ownership(slot.as_ref(), checkpoint.as_ref(), id)
+            .await?;
+        if slot.as_ref().is_some_and(|slot| slot.active) {
+            return Err(Error::StillRunning);
+        }
+        let publications = self.settings.publications().existing(&sql, &id.to_string()).await?;
+        Ok(Teardown { slot: slot.map(|_| name.clone()), publications })
+    }
+
+    /// The slot goes first: that fails if a service has started meanwhile.
+    pub async fn teardown(&self, plan: &Teardown) -> Result<(), Error> {
+        let sql = self.connect().await?;
+        if let Some(slot) = &plan.slot {
+            sql.drop_slot(slot).await.map_err(|error| match error {
+                SourceError::SlotInUse => Error::StillRunning,
+                other => other.into(),
+            })?;
+        }
+        for name in &plan.publications {
+            sql.run(&format!("DROP PUBLICATION IF EXISTS {}", quote_identifier(name))).await?;
+        }
+        Ok(())
+    }
+}

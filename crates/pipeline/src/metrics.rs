@@ -1,0 +1,296 @@
+//! Prometheus metrics. They are put together for each scrape, so a table that has gone leaves no series.
+//! `docs/operating.md` describes each.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use prometheus::core::Collector;
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
+use prometheus::{Histogram, HistogramOpts, TextEncoder};
+use waldelta_model::Target;
+use waldelta_writer::Counts;
+
+use crate::monitor::Monitor;
+use crate::{Standing, StatusReport, TableState, TableStatus};
+
+const COMMIT_BUCKETS: [f64; 12] =
+    [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0];
+
+#[derive(Clone, Copy, Default)]
+struct TableCounters {
+    counts: Counts,
+    rebuilds: u64,
+}
+
+/// Since the process started.
+pub(crate) struct Counters {
+    pub(crate) retries: AtomicU64,
+    pub(crate) replays: AtomicU64,
+    tables: Mutex<BTreeMap<Target, TableCounters>>,
+    commits: Option<Histogram>,
+}
+
+impl Default for Counters {
+    fn default() -> Self {
+        let commits = HistogramOpts::new(
+            "waldelta_commit_duration_seconds",
+            "Time to write one table's share of a batch",
+        );
+        let commits = Histogram::with_opts(commits.buckets(COMMIT_BUCKETS.into())).ok();
+        Self { retries: 0.into(), replays: 0.into(), tables: Mutex::default(), commits }
+    }
+}
+
+impl Counters {
+    fn tables(&self) -> MutexGuard<'_, BTreeMap<Target, TableCounters>> {
+        self.tables.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn note_commit(
+        &self,
+        target: &Target,
+        counts: Counts,
+        took: Duration,
+        is_rebuild: bool,
+    ) {
+        self.commits.iter().for_each(|commits| commits.observe(took.as_secs_f64()));
+        let mut tables = self.tables();
+        let table = tables.entry(target.clone()).or_default();
+        table.counts += counts;
+        table.rebuilds += u64::from(is_rebuild);
+    }
+}
+
+type Labels<'a> = &'a [(&'a str, &'a str)];
+
+struct Page<'a> {
+    pipeline: &'a str,
+    families: BTreeMap<&'static str, MetricFamily>,
+}
+
+fn label((name, value): (&str, &str)) -> LabelPair {
+    let mut pair = LabelPair::default();
+    pair.set_name(name.into());
+    pair.set_value(value.into());
+    pair
+}
+
+impl Page<'_> {
+    /// A name that ends in `_total` is a counter's.
+    fn put(&mut self, name: &'static str, help: &str, labels: Labels<'_>, value: Option<f64>) {
+        let Some(value) = value else { return };
+        let (family, mut metric) = (self.families.entry(name).or_default(), Metric::default());
+        family.set_name(format!("waldelta_{name}"));
+        family.set_help(help.into());
+        metric.set_label(
+            [("pipeline", self.pipeline)].iter().chain(labels).copied().map(label).collect(),
+        );
+        if name.ends_with("_total") {
+            let mut counter = Counter::default();
+            counter.set_value(value);
+            metric.set_counter(counter);
+            family.set_field_type(MetricType::COUNTER);
+        } else {
+            let mut gauge = Gauge::default();
+            gauge.set_value(value);
+            metric.set_gauge(gauge);
+            family.set_field_type(MetricType::GAUGE);
+        }
+        family.mut_metric().push(metric);
+    }
+
+    fn table(
+        &mut self,
+        table: &TableStatus,
+        TableCounters { counts, rebuilds }: TableCounters,
+        watermark: Option<f64>,
+    ) {
+        let own = [("table", &*table.name), ("target", table.target.as_str())];
+        let with = |name, value| [own[0], own[1], (name, value)];
+        let states = [
+            ("copying", TableState::Copying),
+            ("streaming", TableState::Streaming),
+            ("skipped", TableState::Skipped),
+            ("failed", TableState::Failed),
+        ];
+        for (name, state) in states {
+            self.put(
+                "table_state",
+                "Whether the table is in this state",
+                &with("state", name),
+                flag(table.state == state),
+            );
+        }
+        let is_streaming = table.state == TableState::Streaming;
+        self.put(
+            "table_watermark_seconds",
+            "The table has all commits up to this Unix time",
+            &own,
+            watermark.filter(|_| is_streaming),
+        );
+        self.put("table_rows", "Rows in the Delta table", &own, table.rows.and_then(count));
+        self.put("table_version", "Its newest Delta version", &own, table.version.and_then(count));
+        self.put(
+            "table_stalled",
+            "Whether writing to it fails at present",
+            &own,
+            flag(is_streaming && table.reason.is_some()),
+        );
+        self.put(
+            "table_holds_wal",
+            "Whether it keeps the slot back",
+            &own,
+            flag(table.holds_wal_from.is_some()),
+        );
+        self.put(
+            "table_gaps",
+            "Stretches in which changes may have gone unrecorded",
+            &own,
+            count(table.gaps.len() as u64),
+        );
+        let Counts { copied, inserted, updated, deleted, truncates, rescued_values } = counts;
+        for (operation, rows) in [
+            ("copy", copied),
+            ("insert", inserted),
+            ("update", updated),
+            ("delete", deleted),
+            ("truncate", truncates),
+        ] {
+            self.put(
+                "rows_total",
+                "Changes that were committed to the lake",
+                &with("operation", operation),
+                count(rows),
+            );
+        }
+        self.put("rebuilds_total", "Copies that landed after the first", &own, count(rebuilds));
+        self.put(
+            "rescued_values_total",
+            "Values that went to _rescued",
+            &own,
+            count(rescued_values),
+        );
+        self.put(
+            "late_rows_total",
+            "Rows that were older than the window of dedupe",
+            &own,
+            table.late_rows.and_then(count),
+        );
+        if let Some(verified) = &table.verified {
+            self.put(
+                "verify_equal",
+                "Whether the last verify found the table equal",
+                &own,
+                flag(verified.equal),
+            );
+            self.put(
+                "verify_timestamp_seconds",
+                "When that was",
+                &own,
+                Some(verified.millis as f64 / 1e3),
+            );
+        }
+        for consumer in &table.consumers {
+            self.put(
+                "consumer_lag_versions",
+                "Versions that the consumer has yet to read",
+                &with("consumer", &consumer.name),
+                count(consumer.lag_versions),
+            );
+        }
+    }
+}
+
+fn flag(is: bool) -> Option<f64> {
+    Some(is.into())
+}
+
+fn count(number: u64) -> Option<f64> {
+    Some(number as f64)
+}
+
+pub(crate) fn render(
+    pipeline: &str,
+    monitor: &Monitor,
+    status: &StatusReport,
+    is_healthy: bool,
+    index_bytes: u64,
+) -> String {
+    let (mut page, standing, counters) = (
+        Page { pipeline, families: BTreeMap::new() },
+        *monitor.standing.borrow(),
+        &monitor.counters,
+    );
+    let seen = monitor.seen();
+    page.put("build_info", "The release", &[("version", env!("CARGO_PKG_VERSION"))], flag(true));
+    page.put(
+        "writer",
+        "Whether this process is the pipeline's writer",
+        &[],
+        flag(standing == Standing::Writer),
+    );
+    page.put("healthy", "Whether the main loop makes progress", &[], flag(is_healthy));
+    page.put("source_up", "Whether the source answers", &[], flag(status.running.is_some()));
+    page.put(
+        "config_reload_success",
+        "Whether the last reload was taken",
+        &[],
+        flag(!seen.reload_failed),
+    );
+    page.put(
+        "retries_total",
+        "Faults after which something was tried again",
+        &[],
+        count(counters.retries.load(Relaxed)),
+    );
+    page.put(
+        "replays_total",
+        "Times that the stream was read again for a table",
+        &[],
+        count(counters.replays.load(Relaxed)),
+    );
+    page.put(
+        "retained_wal_bytes",
+        "WAL that the slot keeps",
+        &[],
+        status.retained_wal_bytes.and_then(count),
+    );
+    page.put(
+        "wal_room_bytes",
+        "WAL that can be written before the slot is lost",
+        &[],
+        status.wal_room_bytes.and_then(count),
+    );
+    page.put(
+        "index_bytes",
+        "Size of the key index and the lookups",
+        &[],
+        count(index_bytes + monitor.activity.lookup_bytes.load(Relaxed)),
+    );
+    if standing != Standing::Standby && seen.checkpoint.is_some() {
+        page.put("lag_bytes", "WAL after the checkpoint", &[], status.lag_bytes.and_then(count));
+        page.put(
+            "lag_seconds",
+            "Age of the oldest commit that the lake lacks",
+            &[],
+            Some(seen.lag.micros() as f64 / 1e6),
+        );
+        page.put("state_bytes", "Size of the checkpoint", &[], count(seen.checkpoint_bytes as u64));
+        page.put("spool_bytes", "Changes that wait for a copy", &[], count(seen.spool_bytes));
+        let (tables, watermark) =
+            (counters.tables(), seen.lag.watermark().map(|time| time as f64 / 1e6));
+        status.tables.iter().for_each(|table| {
+            page.table(table, tables.get(&table.target).copied().unwrap_or_default(), watermark)
+        });
+    }
+    drop(seen);
+    let mut commits: Vec<_> = counters.commits.iter().flat_map(Histogram::collect).collect();
+    commits
+        .iter_mut()
+        .flat_map(MetricFamily::mut_metric)
+        .for_each(|metric| metric.set_label(vec![label(("pipeline", pipeline))]));
+    commits.extend(page.families.into_values());
+    TextEncoder::new().encode_to_string(&commits).unwrap_or_default()
+}

@@ -1,0 +1,117 @@
+//! The selected tables as the catalog now has them, and what keeps any from being replicated.
+
+use futures::{StreamExt, stream};
+use waldelta_model::Target;
+use waldelta_state::Checkpoint;
+use waldelta_wal_reader::{Catalog, Sql, Table, Unfit};
+use waldelta_writer::{Destination, WriterError, check_ownership};
+
+use crate::selection::{Selector, Wanted};
+use crate::{Error, Pipeline, Settings, blocking};
+
+pub(crate) enum Problem {
+    /// The table is passed over.
+    Skipped(String),
+    /// It is no use starting with this one.
+    Refused(String),
+    /// The table fails until this is mended.
+    Blocked(String),
+    Options(String),
+}
+
+impl Problem {
+    pub(crate) fn reason(&self) -> &str {
+        let (Self::Skipped(reason)
+        | Self::Refused(reason)
+        | Self::Blocked(reason)
+        | Self::Options(reason)) = self;
+        reason
+    }
+}
+
+pub(crate) struct Surveyed {
+    pub(crate) target: Target,
+    pub(crate) wanted: Wanted,
+    pub(crate) table: Result<Table, Problem>,
+}
+
+fn fit(
+    settings: &Settings,
+    wanted: &Wanted,
+    found: Option<&Result<Table, Unfit>>,
+) -> Result<Table, Problem> {
+    let table = match found.cloned() {
+        None if wanted.is_named => {
+            return Err(Problem::Refused(
+                "it does not exist. Check its name and letter case".into(),
+            ));
+        }
+        None => return Err(Problem::Skipped("it has just been dropped".into())),
+        Some(Err(Unfit::Unsupported(reason))) if wanted.is_named => {
+            return Err(Problem::Refused(reason));
+        }
+        Some(Err(Unfit::Unsupported(reason))) => return Err(Problem::Skipped(reason)),
+        Some(Err(Unfit::Forbidden(reason))) => {
+            return Err(Problem::Refused(format!("{reason} Or leave it out with `exclude`")));
+        }
+        Some(Err(Unfit::Blocked(reason))) => return Err(Problem::Blocked(reason)),
+        Some(Ok(table)) => table,
+    };
+    settings.shape(&table.definition, &wanted.options).map_err(Problem::Options)?;
+    let is_unknown = |name: &&String| {
+        wanted.is_named && table.definition.columns.iter().all(|column| column.name != **name)
+    };
+    match wanted.options.shaping.types.keys().find(is_unknown) {
+        Some(unknown) => Err(Problem::Options(format!(
+            "`types` names the column {unknown:?}, which it does not have. Correct the option"
+        ))),
+        None => Ok(table),
+    }
+}
+
+pub(crate) async fn survey(
+    settings: &Settings,
+    catalog: Catalog<'_>,
+) -> Result<Vec<Surveyed>, Error> {
+    let selector = Selector::new(&settings.selection);
+    let resolved = selector.resolve(&catalog.list(&selector.patterns()).await?);
+    if let Some(conflict) = resolved.conflicts.into_iter().next() {
+        return Err(Error::InvalidSelection(conflict));
+    }
+    let tables = catalog
+        .describe_each(Vec::from_iter(resolved.wanted.values().filter_map(Wanted::source)))
+        .await?;
+    let surveyed = |(target, wanted): (Target, Wanted)| {
+        let table = fit(settings, &wanted, wanted.source().and_then(|source| tables.get(&source)));
+        Surveyed { target, wanted, table }
+    };
+    Ok(resolved.wanted.into_iter().map(surveyed).collect())
+}
+
+impl Pipeline {
+    /// Refuses options that do not fit their tables.
+    pub(crate) async fn check_options(&self, sql: &Sql) -> Result<Vec<Surveyed>, Error> {
+        let tables =
+            survey(&self.settings, Catalog::new(sql, &self.settings.publications())).await?;
+        for Surveyed { wanted, table, .. } in &tables {
+            if let Err(Problem::Options(reason)) = table {
+                return Err(Error::InvalidSelection(format!("{}: {reason}", wanted.name)));
+            }
+        }
+        Ok(tables)
+    }
+
+    /// For each target, whether its folder is free or this pipeline's.
+    pub(crate) async fn check_folders(
+        &self,
+        checkpoint: &Checkpoint,
+        targets: Vec<Target>,
+    ) -> Vec<Result<(), WriterError>> {
+        let owner = self.owner(checkpoint);
+        let check = move |target| {
+            let destination = Destination::new(owner.clone(), &self.lake, &target);
+            blocking(move || check_ownership(&destination).map(drop))
+        };
+        stream::iter(targets).map(check).buffered(16).collect().await
+    }
+}

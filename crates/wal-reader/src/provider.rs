@@ -1,0 +1,75 @@
+//! Managed services have no superuser and no `ALTER SYSTEM`, so each has its own fixes.
+
+use waldelta_model::quote_identifier;
+
+use crate::{SourceError, Sql};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Provider {
+    None,
+    Rds,
+    CloudSql,
+    Azure,
+    Supabase,
+    Neon,
+}
+
+/// A role that only each one has.
+const MARKS: [(&str, Provider); 5] = [
+    ("rds_replication", Provider::Rds),
+    ("cloudsqlsuperuser", Provider::CloudSql),
+    ("azure_pg_admin", Provider::Azure),
+    ("supabase_admin", Provider::Supabase),
+    ("neon_superuser", Provider::Neon),
+];
+
+impl Provider {
+    pub(crate) async fn of(sql: &Sql) -> Result<Self, SourceError> {
+        let query = "SELECT rolname::text FROM pg_roles WHERE rolname = ANY ($1::text[]::name[])";
+        let roles: Vec<String> =
+            sql.values(query, &[&MARKS.map(|(role, _)| role).to_vec()]).await?;
+        Ok(MARKS
+            .into_iter()
+            .find(|(mark, _)| roles.iter().any(|role| role == mark))
+            .map_or(Self::None, |(_, provider)| provider))
+    }
+
+    /// How to change a setting. `value` is SQL.
+    pub(crate) fn set(self, setting: &str, value: &str, needs_restart: bool) -> String {
+        let then = if needs_restart { ", and restart Postgres" } else { "" };
+        match (self, setting) {
+            (Self::None, _) if needs_restart => format!("Run: ALTER SYSTEM SET {setting} = {value}; and restart Postgres"),
+            (Self::None, _) => format!("Run: ALTER SYSTEM SET {setting} = {value}; SELECT pg_reload_conf();"),
+            (Self::Rds, "wal_level") => "Set rds.logical_replication = 1 in the parameter group (on Aurora, the cluster's), and reboot".into(),
+            (Self::Rds, _) => format!("Set {setting} to {value} in the parameter group{then}"),
+            (Self::CloudSql, "wal_level") => format!("Set the flag cloudsql.logical_decoding to on{then}"),
+            (Self::CloudSql, _) => format!("Set the flag {setting} to {value}{then}"),
+            (Self::Azure | Self::Neon, "max_slot_wal_keep_size") => "This service has no such setting for users. Alert on waldelta_retained_wal_bytes".into(),
+            (Self::Azure, _) => format!("Set the server parameter {setting} to {value}{then}"),
+            (Self::Supabase, _) => format!("Set {setting} to {value} with `supabase postgres-config update`{then}"),
+            (Self::Neon, "wal_level") => "Enable logical replication in the project's settings".into(),
+            (Self::Neon, _) => format!("Ask Neon to set {setting} to {value}"),
+        }
+    }
+
+    /// The statement that lets a role replicate, where there is one.
+    pub(crate) fn grant_replication(self, role: &str) -> Option<String> {
+        let role = quote_identifier(role);
+        match self {
+            Self::Rds => Some(format!("GRANT rds_replication TO {role};")),
+            Self::Neon => None,
+            _ => Some(format!("ALTER ROLE {role} REPLICATION;")),
+        }
+    }
+
+    /// SQL that is true for a row of `pg_roles` that may replicate.
+    pub(crate) fn may_replicate(self) -> &'static str {
+        match self {
+            Self::Rds => "rolsuper OR pg_has_role(oid, 'rds_replication', 'MEMBER')",
+            _ => "rolsuper OR rolreplication",
+        }
+    }
+}
+
+pub(crate) const NEON_ROLES: &str =
+    "On Neon, only a role that was made in the console, CLI or API can replicate";

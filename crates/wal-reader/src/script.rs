@@ -1,0 +1,139 @@
+//! The script with which an administrator sets a pipeline up, so that its role need own no table.
+//!
+//! Each statement that could fail a second time is conditional. That also lets an administrator who
+//! may not alter a replication role run the script once the role exists.
+
+use std::collections::BTreeSet;
+
+use waldelta_model::{Oid, quote_identifier, quote_literal};
+
+use crate::provider::{NEON_ROLES, Provider};
+use crate::{Operations, Publications, SourceError, Sql, Table};
+
+fn block(declarations: &str, lines: &[String]) -> String {
+    let (body, mut tag) = (lines.join("\n  "), "$waldelta$".to_owned());
+    while body.contains(&tag) {
+        tag.insert(1, '_');
+    }
+    format!("DO {tag} {declarations}BEGIN\n  {body}\nEND {tag};")
+}
+
+fn unless(condition: &str, statements: &str) -> String {
+    format!("IF NOT {condition} THEN\n    {statements}\n  END IF;")
+}
+
+impl Publications {
+    fn statements(
+        &self,
+        operations: Operations,
+        tables: &[(Operations, Table)],
+        role: &str,
+        version: u32,
+    ) -> String {
+        let name = self.name_for(operations);
+        let (quoted, literal) = (quote_identifier(&name), quote_literal(&name));
+        let create = [
+            format!("CREATE PUBLICATION {quoted} WITH {};", Self::parameters(operations, version)),
+            format!("{};", Self::mark_as_prepared(&name)),
+            format!("ALTER PUBLICATION {quoted} OWNER TO {role};"),
+        ];
+        let own = tables
+            .iter()
+            .filter(|(wanted, _)| *wanted == operations)
+            .flat_map(|(_, table)| &table.to_publish);
+        let members = BTreeSet::from_iter(
+            own.map(|(_, name)| format!("\n    {}", quote_literal(&name.to_sql()))),
+        );
+        let add = format!(
+            "FOREACH member IN ARRAY ARRAY[{}\n  ]::regclass[] LOOP\n    \
+             CONTINUE WHEN EXISTS (SELECT FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid\n      \
+             WHERE pubname = {literal} AND prrelid = member);\n    \
+             EXECUTE format('ALTER PUBLICATION %I ADD TABLE ONLY %s', {literal}, member);\n  END LOOP;",
+            Vec::from_iter(members.iter().map(String::as_str)).join(",")
+        );
+        let exists = format!("EXISTS (SELECT FROM pg_publication WHERE pubname = {literal})");
+        let lines = Vec::from_iter(
+            [unless(&exists, &create.join("\n    "))]
+                .into_iter()
+                .chain((!members.is_empty()).then_some(add)),
+        );
+        block("DECLARE member regclass; ", &lines)
+    }
+
+    /// Without `role`, it is for the connected one, unless that is an administrator's.
+    pub async fn script(
+        &self,
+        sql: &Sql,
+        role: Option<&str>,
+        tables: &[(Operations, Table)],
+    ) -> Result<String, SourceError> {
+        let is_administrator = sql
+            .value(
+                "SELECT rolsuper OR rolcreaterole FROM pg_roles WHERE rolname = session_user",
+                &[],
+            )
+            .await?;
+        let name = role.unwrap_or(if is_administrator { "waldelta" } else { sql.server.user() });
+        let (role, literal, provider) =
+            (quote_identifier(name), quote_literal(name), Provider::of(sql).await?);
+        let has = |attribute: &str| {
+            format!("(SELECT {attribute} FROM pg_roles WHERE rolname = {literal})")
+        };
+        let refusal = format!("RAISE {};", quote_literal(NEON_ROLES));
+        let mut attributes = vec![
+            unless(&format!("EXISTS {}", has("oid")), &format!("CREATE ROLE {role} LOGIN;")),
+            unless(
+                &has(provider.may_replicate()),
+                &provider.grant_replication(name).unwrap_or(refusal),
+            ),
+            "-- Only a member of a role can hand a publication over to it.".into(),
+            unless(
+                &format!("pg_has_role({literal}, 'USAGE')"),
+                &format!("GRANT {role} TO CURRENT_USER;"),
+            ),
+        ];
+        let oids: Vec<Oid> = tables.iter().map(|(_, table)| table.definition.oid).collect();
+        if sql
+            .value(
+                "SELECT EXISTS (SELECT FROM pg_class WHERE oid = ANY ($1) AND relrowsecurity)",
+                &[&oids],
+            )
+            .await?
+        {
+            attributes.push("-- Row-level security would hide rows from the copy.".into());
+            attributes.push(unless(
+                &has("rolsuper OR rolbypassrls"),
+                &format!("ALTER ROLE {role} BYPASSRLS;"),
+            ));
+        }
+
+        let database =
+            quote_identifier(&sql.value::<String>("SELECT current_database()::text", &[]).await?);
+        let create = if self.is_own { ", CREATE" } else { "" };
+        let names = || tables.iter().map(|(_, table)| &table.definition.name);
+        let schemas = BTreeSet::from_iter(names().map(|name| {
+            format!("GRANT USAGE ON SCHEMA {} TO {role};", quote_identifier(&name.schema))
+        }));
+        let reads = BTreeSet::from_iter(
+            names().map(|name| format!("GRANT SELECT ON {} TO {role};", name.to_sql())),
+        );
+        let grants = [format!("GRANT CONNECT{create} ON DATABASE {database} TO {role};")]
+            .into_iter()
+            .chain(schemas)
+            .chain(reads);
+        let mut parts = vec![
+            "-- Lets waldelta replicate. Run it as a superuser, or as an administrator who owns the tables, and again\n\
+             -- whenever tables are added. It sets no password: use psql's \\password for that."
+                .into(),
+            block("", &attributes),
+            Vec::from_iter(grants).join("\n"),
+        ];
+        parts.extend(
+            Operations::BOTH
+                .into_iter()
+                .filter(|_| self.is_own)
+                .map(|operations| self.statements(operations, tables, &role, sql.server.version)),
+        );
+        Ok(parts.join("\n\n"))
+    }
+}

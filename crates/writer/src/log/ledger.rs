@@ -1,0 +1,74 @@
+//! The few values that modes commit with a table's rows.
+//!
+//! Those that only a copy changes are table properties. Those that any commit may change are `txn`
+//! actions, which last through log clean-up and do not count as a change of the table's metadata.
+
+use std::collections::BTreeMap;
+
+use waldelta_model::Window;
+
+use super::Action;
+
+const COPIED_AT: &str = "waldelta.copied_at";
+const EPOCH: &str = "waldelta.epoch";
+const LSN_RESTARTS: &str = "waldelta.lsn_restarts";
+pub(super) const WATERMARK: &str = "waldelta.watermark";
+pub(super) const LATE_ROWS: &str = "waldelta.late_rows";
+
+/// Times are in microseconds since 1970.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Ledger {
+    /// Of the newest copy.
+    pub(crate) copied_at: i64,
+    pub(crate) epoch: Option<u32>,
+    /// The times of the copies that followed a gap, from which on LSNs may be lower than before.
+    pub(crate) lsn_restarts: Vec<i64>,
+    /// The newest event time that `dedupe` has seen.
+    pub(crate) watermark: Option<i64>,
+    pub(crate) late_rows: u64,
+}
+
+impl Ledger {
+    pub(super) fn from_properties(properties: &BTreeMap<String, String>) -> Self {
+        let text = |key: &str| properties.get(key).map_or("", String::as_str);
+        Self {
+            copied_at: text(COPIED_AT).parse().unwrap_or(0),
+            epoch: text(EPOCH).parse().ok(),
+            lsn_restarts: text(LSN_RESTARTS)
+                .split(' ')
+                .filter_map(|time| time.parse().ok())
+                .collect(),
+            ..Self::default()
+        }
+    }
+
+    /// A plain mirror has none of them.
+    pub(super) fn to_properties(&self, is_plain: bool, properties: &mut BTreeMap<String, String>) {
+        let restarts = Vec::from_iter(self.lsn_restarts.iter().map(i64::to_string)).join(" ");
+        let epoch = self.epoch.map(|epoch| epoch.to_string()).unwrap_or_default();
+        for (key, value) in
+            [(COPIED_AT, self.copied_at.to_string()), (EPOCH, epoch), (LSN_RESTARTS, restarts)]
+        {
+            match is_plain || value.is_empty() {
+                true => properties.remove(key),
+                false => properties.insert(key.into(), value),
+            };
+        }
+    }
+
+    /// For a table with `dedupe`. An absent watermark is written too, to replace an earlier one.
+    pub(crate) fn actions(&self) -> [Action; 2] {
+        [(WATERMARK, self.watermark.unwrap_or(i64::MIN)), (LATE_ROWS, self.late_rows as i64)]
+            .map(|(app_id, version)| Action::Txn { app_id: app_id.into(), version })
+    }
+
+    pub(crate) fn note_copy(&mut self, time: i64, epoch: u32) {
+        self.lsn_restarts
+            .extend(self.epoch.replace(epoch).filter(|&before| before != epoch).map(|_| time));
+        self.copied_at = time;
+    }
+
+    pub(crate) fn window_start(&self, window: &Window) -> i64 {
+        self.watermark.map_or(i64::MIN, |watermark| watermark.saturating_sub(window.lookback))
+    }
+}
