@@ -7,7 +7,7 @@ KILLS ?= 500
 SEEDS_TO_SOAK ?= 1..200
 FUZZ_SECONDS ?= 60
 
-.PHONY: demo test unit e2e test-versions lint soak soak-schemas soak-kills bench fuzz setup build release
+.PHONY: demo test unit e2e test-versions test-deploy test-install dist lint soak soak-schemas soak-kills bench fuzz setup build release
 
 demo: build
 	$(PYTHON) -m demo
@@ -28,6 +28,20 @@ test-versions: test
 	PG_BIN=$(CURDIR)/.tools/pg14/bin $(PYTEST) $(ARGS)
 	PG_BIN=$(CURDIR)/.tools/pg18/bin $(PYTEST) $(ARGS)
 
+# The packages, the units, the chart, the alert rules and the dashboard.
+test-deploy: build
+	scripts/setup deploy
+	$(PYTHON) -m pytest -q tests/deploy --ignore tests/deploy/test_install.py $(ARGS)
+
+# `cargo install --git` of the last commit. It borrows target/, so the checkout's binary is put back after it.
+test-install: build
+	$(PYTHON) -m pytest -q tests/deploy/test_install.py; status=$$?; cargo build --locked && exit $$status
+
+# A tarball and a .deb in target/dist. WALDELTA_BIN packs another binary than the release build.
+dist: $(if $(WALDELTA_BIN),,release)
+	scripts/setup dist
+	scripts/dist
+
 lint: setup
 	scripts/setup lint
 	cargo fmt --all --check
@@ -35,7 +49,7 @@ lint: setup
 	.tools/venv/bin/ruff check
 	.tools/venv/bin/ruff format --check
 	.tools/venv/bin/mypy
-	shellcheck .ci/run scripts/*
+	shellcheck .ci/run scripts/* deploy/debian/postinst deploy/debian/prerm
 
 soak: soak-schemas soak-kills
 
@@ -49,7 +63,7 @@ soak-kills: release
 
 # ARGS choose the scale and the scenarios, as in: make bench ARGS='--rows 1000000 catch-up'
 bench: release
-	scripts/setup pg18
+	scripts/setup pg18 minio
 	PG_BIN=$${PG_BIN:-$(CURDIR)/.tools/pg18/bin} $(PYTHON) -m bench $(ARGS)
 
 fuzz:

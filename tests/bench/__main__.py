@@ -5,25 +5,44 @@ import os
 import signal
 import sys
 import time
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from pathlib import Path
 
-from bench import downstream, report, running, whole_runs
+from bench import chart, debezium, downstream, many_tables, running, source_load, variants, whole_runs
+from bench.report import Figure
+from bench.results import Outcome, Results, Setting, build, hardware
 from bench.testbed import Testbed
 from harness.service import binary
 from harness.system import ROOT
 
-# They run in this order, in which each leaves the shared table closest to what the next one expects.
-SCENARIOS = {
+# They run in this order. Those up to `many-commits` share the large table, and the three from `catch-up` on
+# share its backlog.
+SCENARIOS: dict[str, Callable[[Testbed], Iterator[Figure]]] = {
     "copy": whole_runs.copy,
     "verify": whole_runs.verify,
-    "restart": whole_runs.restart,
     "small-update": running.small_update,
     "catch-up": whole_runs.catch_up,
+    "debezium": whole_runs.beside_debezium,
+    "heap": whole_runs.heap,
     "latency": running.latency,
-    "many-commits": running.many_commits,
     "incremental": downstream.incremental,
+    "many-commits": running.many_commits,
+    "many-tables": many_tables.many_tables,
+    "pgbench": source_load.pgbench,
+    "append": variants.append,
+    "modes": variants.modes,
+    "uuid-keys": variants.uuid_keys,
+    "text-keys": variants.text_keys,
+    "wide": variants.wide,
+    "toast": variants.toast,
+    "hot-key": variants.hot_key,
+    "one-row": variants.one_row,
+    "minio": variants.minio,
     "big-transaction": whole_runs.big_transaction,
 }
+ONLY_BY_NAME = ("debezium", "many-commits")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,43 +51,99 @@ def parse_arguments() -> argparse.Namespace:
         description="Times waldelta beside baselines, and checks each result against the source. "
         "A wrong result is an error; a missed target is only reported.",
         epilog="WALDELTA_BIN (default: the release build) and PG_BIN choose the programs. "
-        "The data goes under TMPDIR, which should be a real disk with 20 GB free.",
+        "The data goes under TMPDIR, which should be a real disk with 30 GB free.",
     )
-    parser.add_argument("--rows", type=int, default=10_000_000, help="rows in the table (%(default)s)")
-    parser.add_argument(
-        "--changes",
-        type=int,
-        help="changes to catch up on, which scales the other streams too (a tenth of the rows)",
-    )
-    parser.add_argument("--runs", type=int, default=3, help="runs of each measurement (%(default)s)")
-    parser.add_argument("scenarios", nargs="*", metavar="scenario", help=f"{', '.join(SCENARIOS)} (all)")
+    add = parser.add_argument
+    add("--rows", type=int, default=10_000_000, help="rows in the large table (%(default)s)")
+    add("--changes", type=int, help="changes to catch up on, which scales all streams (a tenth of the rows)")
+    add("--runs", type=int, default=3, help="runs of each measurement (%(default)s)")
+    add("--results", type=Path, metavar="FILE", help="keeps the latest figures of each scenario, as JSON")
+    add("--table", action="store_true", help="runs nothing, and prints --results as one Markdown table")
+    add("--chart", type=Path, metavar="FILE", help="draws the headline times, as SVG")
+    choices = f"{', '.join(SCENARIOS)}; or `default`, which is all but {' and '.join(ONLY_BY_NAME)}"
+    add("scenarios", nargs="*", default=["default"], metavar="scenario", help=choices)
     args = parser.parse_intermixed_args()
+    if args.table:
+        if not (args.results and args.results.exists()):
+            parser.error("--table needs the --results of an earlier run")
+        return args
+
     if args.changes is None:
         args.changes = args.rows // 10
-    if unknown := [name for name in args.scenarios if name not in SCENARIOS]:
-        parser.error(f"unknown scenario {unknown[0]}: choose from {', '.join(SCENARIOS)}")
-    if args.runs < 1 or not 1000 <= args.changes <= args.rows:
-        parser.error("--runs must be at least 1, and --changes between 1000 and --rows")
+    if unknown := [name for name in args.scenarios if name not in (*SCENARIOS, "default")]:
+        parser.error(f"unknown scenario {unknown[0]}: choose from {choices}")
+    if "default" in args.scenarios:
+        args.scenarios += [name for name in SCENARIOS if name not in ONLY_BY_NAME]
+    if args.runs < 1 or not 1000 <= args.changes <= args.rows // 2:
+        parser.error("--runs must be at least 1, and --changes between 1000 and half of --rows")
+    for file in (args.results, args.chart):
+        if file and not file.parent.is_dir():
+            parser.error(f"{file.parent} is not a folder")
     os.environ.setdefault("WALDELTA_BIN", str(ROOT / "target/release/waldelta"))
     if not binary().exists():
         parser.error(f"{binary()} does not exist: run `cargo build --release`, or set WALDELTA_BIN")
     return args
 
 
+def run_scenario(name: str, bed: Testbed) -> Outcome | None:
+    """A failure is printed, and leaves the other scenarios to run."""
+    print(f"\n{name}", flush=True)
+    started, built, figures = time.monotonic(), build(), []
+    try:
+        with bed.scenario():
+            for figure in SCENARIOS[name](bed):
+                print(figure, flush=True)
+                figures.append(figure)
+    except Exception:
+        traceback.print_exc()
+        print(f"  FAILED after {time.monotonic() - started:.0f} s", flush=True)
+        return None
+    outcome = Outcome(built, bed.runs, time.monotonic() - started, figures)
+    print(f"  took {outcome.seconds:.0f} s", flush=True)
+    return outcome
+
+
+def measure(args: argparse.Namespace) -> tuple[Results, list[str]]:
+    """Returns the results, and the scenarios that failed."""
+    if "debezium" in args.scenarios:
+        debezium.install()
+    with ExitStack() as cleanup:
+        bed = Testbed(args.rows, args.changes, args.runs, cleanup)
+        setting = Setting(args.rows, args.changes, bed.cluster.version, hardware())
+        results = Results.load(args.results) if args.results and args.results.exists() else Results(setting)
+        if results.setting != setting:
+            sys.exit(f"{args.results} is for {results.setting}, and this run for {setting}")
+        print(f"{binary()}\n{setting}; loopback TCP, fsync on\nMedians and ranges of {args.runs} runs")
+        if (args.rows, args.changes) != (10_000_000, 1_000_000):
+            print("The targets are set for 10,000,000 rows and 1,000,000 changes.")
+
+        failed = []
+        for name in (name for name in SCENARIOS if name in args.scenarios):
+            if outcome := run_scenario(name, bed):
+                results.scenarios[name] = outcome
+            else:
+                results.scenarios.pop(name, None)
+                failed.append(name)
+            if args.results:
+                results.save(args.results)
+    return results, failed
+
+
 def main() -> int:
     args = parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    started = time.monotonic()
-    with ExitStack() as cleanup:
-        bed = Testbed(args.rows, args.changes, args.runs, cleanup)
-        report.heading(bed.cluster.version, args.rows, args.changes, args.runs)
-        for name, scenario in SCENARIOS.items():
-            if name in args.scenarios or not args.scenarios:
-                print(f"\n{name}  (starts at {time.monotonic() - started:.0f} s)", flush=True)
-                for figure in scenario(bed):
-                    print(figure, flush=True)
-    print(f"\nEvery result matched the source. Took {time.monotonic() - started:.0f} s.")
-    return 0
+    failed: list[str] = []
+    if args.table:
+        results = Results.load(args.results)
+        print(results.markdown(list(SCENARIOS)))
+    else:
+        started = time.monotonic()
+        results, failed = measure(args)
+        verdict = f"FAILED: {', '.join(failed)}" if failed else "Every result matched the source"
+        print(f"\n{verdict}. Took {time.monotonic() - started:.0f} s.")
+    if args.chart:
+        args.chart.write_text(chart.draw(results))
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

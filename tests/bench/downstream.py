@@ -1,73 +1,92 @@
 """Scenarios that time a job which reads the lake."""
 
 import runpy
+import sys
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
+from bench.measure import Run, timed
 from bench.replica import Replica
-from bench.report import Figure, memory, ratio
+from bench.report import Figure, memory, ratio, seconds
 from bench.testbed import Testbed
-from bench.whole_runs import TRANSACTION_SIZE, seconds
+from bench.workload import TRANSACTION_SIZE, commit_all
 from harness.oracle import Location
-from harness.system import ROOT
+from harness.system import ROOT, clean_environment
 
+EXAMPLE = ROOT / "docs/examples/daily_revenue.py"
 DAILY_REVENUE = """SELECT (updated_at AT TIME ZONE 'UTC')::date, count(*), sum(amount)
                    FROM orders GROUP BY 1 ORDER BY 1"""
 
 
-def refresh_revenue(replica: Replica) -> float:
-    """Times the daily-revenue example, without Python's start and imports, and checks its result."""
-    refresh = runpy.run_path(str(ROOT / "docs/examples/daily_revenue.py"))["refresh"]
-    revenue = Location(str(replica.wd.home / "revenue"))
-    started = time.perf_counter()
-    refresh(replica.location.uri, revenue.uri, "updated_at")
-    elapsed = time.perf_counter() - started
-    found = revenue.query("SELECT day, orders, revenue FROM t ORDER BY day").to_pylist()
-    if [tuple(row.values()) for row in found] != replica.orders.db.sql(DAILY_REVENUE):
-        raise AssertionError(f"{revenue.uri} differs from the source")
-    return elapsed
+@dataclass
+class Refreshes:
+    """waldelta's runs, and after each the example's time: as a process, and called in a running Python."""
+
+    runs: list[Run] = field(default_factory=list)
+    process: list[float] = field(default_factory=list)
+    call: list[float] = field(default_factory=list)
+
+    def add(self, replica: Replica, run: Run, expected: list[Any]) -> None:
+        self.runs.append(run)
+        by_process, by_call = (Location(str(replica.wd.home / name)) for name in ("revenue", "revenue2"))
+        command = [sys.executable, EXAMPLE, replica.location.uri, by_process.uri, "--time=updated_at"]
+        self.process.append(timed(command, clean_environment()).seconds)
+
+        refresh = runpy.run_path(str(EXAMPLE))["refresh"]
+        started = time.perf_counter()
+        refresh(replica.location.uri, by_call.uri, "updated_at")
+        self.call.append(time.perf_counter() - started)
+
+        for revenue in (by_process, by_call):
+            found = revenue.query("SELECT day, orders, revenue FROM t ORDER BY day").to_pylist()
+            if [tuple(row.values()) for row in found] != expected:
+                raise AssertionError(f"{revenue.uri} differs from the source")
+
+    def total(self, label: str, job: list[float], bar: str = "") -> Figure:
+        return Figure(label, [run.seconds + s for run, s in zip(self.runs, job, strict=True)], "s", bar=bar)
 
 
 def incremental(bed: Testbed) -> Iterator[Figure]:
-    """Mixed changes to 0.5% of the rows, at random keys, reach a table of revenue by day.
+    """Mixed changes to 0.5% of the rows, at random keys, get from the source to a table of revenue by day.
 
-    The baseline copies the source afresh, with no change feed, and sums all of it. Old rows for the feed
-    are read from the lake under the default identity, and come with the stream under FULL.
+    The baseline is waldelta's own first copy, with no change feed, and a sum of all of it. Old rows for the
+    feed come with the stream under identity FULL, and are read from the lake under the default.
     """
-    orders = bed.orders
-    transactions = max(bed.rows // 200 // TRANSACTION_SIZE, 1)
-    copies, sums = [], []
-    orders.settle()
+    orders, db = bed.orders, bed.orders.db
+    changes = max(bed.rows // 200, TRANSACTION_SIZE)
+    replica = bed.new_replica(orders, change_feed=True)
+    bed.cleanup.callback(db.sql, "ALTER TABLE orders REPLICA IDENTITY DEFAULT")
+    Refreshes().add(replica, replica.first_copy, db.sql(DAILY_REVENUE))
+
+    afresh, updates = Refreshes(), {"FULL": Refreshes(), "DEFAULT": Refreshes()}
     for _ in range(bed.runs):
+        for identity, refreshes in updates.items():
+            db.sql(f"ALTER TABLE orders REPLICA IDENTITY {identity}")
+            replica.settle()
+            commit_all(db, orders.mixtures(changes))
+            expected = db.sql(DAILY_REVENUE)
+            refreshes.add(replica, replica.timed("run", "--once"), expected)
         fresh = bed.new_replica(orders)
-        copies.append(fresh.first_copy)
-        sums.append(refresh_revenue(fresh))
+        afresh.add(fresh, fresh.first_copy, expected)
         fresh.discard()
-    yield seconds("fresh copy", copies)
-    yield Figure("summing every row", sums, "s")
-    afresh = Figure("afresh, in all", [run.seconds + s for run, s in zip(copies, sums, strict=True)], "s")
-    yield afresh
+    if replica.wd.copies("orders") != 1:
+        raise AssertionError("the table was rebuilt, so its feed held every row")
+    replica.check()
 
-    for identity in ("FULL", "DEFAULT"):
-        orders.db.sql(f"ALTER TABLE orders REPLICA IDENTITY {identity}")
-        replica = bed.new_replica(orders, change_feed=True)
-        refresh_revenue(replica)
-        runs, merges = [], []
-        for _ in range(bed.runs):
-            # Decoding restarts at a checkpoint: without a fresh one it would read the last run's WAL again.
-            orders.db.sql("CHECKPOINT")
-            replica.wd.once()
-            for number in range(1, transactions + 1):
-                orders.commit(orders.mixture(TRANSACTION_SIZE), flush=number == transactions)
-            runs.append(replica.timed("run", "--once"))
-            merges.append(refresh_revenue(replica))
-        replica.check()
-        replica.discard()
-
+    whole = afresh.total("afresh: both processes", afresh.process, bar="a fresh copy and sum")
+    for identity, ours in updates.items():
         label = f"identity {identity}"
-        yield seconds(f"{label}: catching up on {transactions * TRANSACTION_SIZE:,}", runs)
-        yield Figure(f"{label}: merging the feed", merges, "s")
-        ours = Figure(f"{label}: in all", [run.seconds + s for run, s in zip(runs, merges, strict=True)], "s")
-        yield ours
-        yield ratio(f"afresh / {label}", afresh, ours, at_least=45)
-        yield memory([run.peak for run in runs], f"{label}: peak resident memory")
+        yield seconds(f"{label}: catching up on {changes:,} changes", ours.runs)
+        yield Figure(f"{label}: merging the feed, as a process", ours.process, "s")
+        yield Figure(f"{label}: the same in a running Python", ours.call, "s")
+        yield (both := ours.total(f"{label}: both processes", ours.process, bar=f"feed, {label}"))
+        yield ratio(f"afresh / {label}", whole, both, at_least=45)
+        called = afresh.total("", afresh.call), ours.total("", ours.call)
+        yield ratio(f"afresh / {label}, both without Python's start", *called, at_least=45)
+        yield memory([run.peak for run in ours.runs], f"{label}: peak resident memory")
+    yield seconds("afresh: copy", afresh.runs)
+    yield Figure("afresh: summing every row, as a process", afresh.process, "s")
+    yield Figure("afresh: the same in a running Python", afresh.call, "s")
+    yield whole

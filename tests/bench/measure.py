@@ -21,18 +21,20 @@ from harness.service import Process
 class Run:
     seconds: float
     peak: int
+    heap: int
+    """The most anonymous memory (RssAnon) that was seen. Linux keeps no record of its peak."""
 
 
-def peak_memory(pid: int) -> int:
-    """Peak resident bytes since exec, or 0 once the process has ended.
+def resident_memory(pid: int) -> tuple[int, int]:
+    """Peak resident bytes since exec, and anonymous bytes now. Both are 0 once the process has ended.
 
     `ru_maxrss` will not do: it starts at the size of the process that forked.
     """
-    found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    return int(found[1]) * 1024 if found else 0
+    found = re.search(r"VmHWM:\s*(\d+).*RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text(), re.S)
+    return (int(found[1]) * 1024, int(found[2]) * 1024) if found else (0, 0)
 
 
-def timed(command: list[Any], environment: dict[str, str]) -> Run:
+def timed(command: list[Any], environment: dict[str, str], timeout: float = 600) -> Run:
     """Runs a process from start to exit, with its output going to /dev/null."""
     os.sync()
     with tempfile.TemporaryFile() as log:
@@ -40,17 +42,18 @@ def timed(command: list[Any], environment: dict[str, str]) -> Run:
         process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=log)
         ended = os.pidfd_open(process.pid)
         try:
-            peak = peak_memory(process.pid)
-            while not select.select([ended], [], [], 0.01)[0]:
-                peak = max(peak, peak_memory(process.pid))
+            samples = [resident_memory(process.pid)]
+            while not select.select([ended], [], [], 0.01)[0] and time.perf_counter() - started < timeout:
+                samples.append(resident_memory(process.pid))
             seconds = time.perf_counter() - started
         finally:
             os.close(ended)
             process.kill()
         if process.wait():
             log.seek(0)
-            raise RuntimeError(f"{command[0]}: exit {process.returncode}\n{log.read().decode()[-4000:]}")
-    return Run(seconds, peak)
+            output = log.read().decode(errors="replace")[-4000:]
+            raise RuntimeError(f"{command[0]}: exit {process.returncode} after {seconds:.0f} s\n{output}")
+    return Run(seconds, max(peak for peak, _ in samples), max(heap for _, heap in samples))
 
 
 def file_sizes(folder: Path) -> dict[Path, int]:

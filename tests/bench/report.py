@@ -1,13 +1,10 @@
 """Medians, spreads and ratios beside their targets."""
 
-import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 
-from harness.service import binary
+from bench.measure import Run
 
 MIB = 1 << 20
 
@@ -25,10 +22,15 @@ class Figure:
     unit: str = ""
     at_most: float | None = None
     at_least: float | None = None
+    bar: str = ""
+    """Its name in the chart, if it is shown there."""
 
     @property
     def value(self) -> float:
         return median(self.samples)
+
+    def spread(self) -> str:
+        return f"{number(min(self.samples))} to {number(max(self.samples))}" if len(self.samples) > 1 else ""
 
     def verdict(self) -> str:
         if self.at_most is not None:
@@ -37,13 +39,19 @@ class Figure:
             target, met = f"at least {number(self.at_least)}", self.value >= self.at_least
         else:
             return ""
-        return f"target: {target}, {'met' if met else 'MISSED'}"
+        return f"{target}: {'met' if met else 'MISSED'}"
 
     def __str__(self) -> str:
-        low, high = min(self.samples), max(self.samples)
-        spread = f"({number(low)} to {number(high)})" if len(self.samples) > 1 else ""
-        value = f"{number(self.value):>9} {self.unit:<3}"
-        return f"  {self.label:<46}{value} {spread:<22}{self.verdict()}".rstrip()
+        value = f"{number(self.value):>9} {self.unit:<5}"
+        return f"  {self.label:<54}{value} {self.spread():<20}{self.verdict()}".rstrip()
+
+
+def seconds(label: str, runs: Sequence[Run], bar: str = "") -> Figure:
+    return Figure(label, [run.seconds for run in runs], "s", bar=bar)
+
+
+def mebibytes(label: str, sizes: Sequence[int]) -> Figure:
+    return Figure(label, [size / MIB for size in sizes], "MiB")
 
 
 def ratio(
@@ -53,14 +61,5 @@ def ratio(
 
 
 def memory(peaks: Sequence[int], label: str = "peak resident memory") -> Figure:
-    return Figure(label, [peak / MIB for peak in peaks], "MiB", at_most=512)
-
-
-def heading(postgres: int, rows: int, changes: int, runs: int) -> None:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (1 << 30)
-    print(f"{binary()}, Postgres {postgres} over loopback TCP, fsync on")
-    print(f"{len(os.sched_getaffinity(0))} cores ({model[1] if model else 'unknown'}), {installed:.0f} GiB")
-    print(f"{rows:,} rows, {changes:,} changes; median (lowest to highest) of {runs} runs")
-    if (rows, changes) != (10_000_000, 1_000_000):
-        print("The targets are set for 10,000,000 rows and 1,000,000 changes.")
+    """A limit is about the worst run."""
+    return Figure(label, [max(peaks) / MIB], "MiB", at_most=512)

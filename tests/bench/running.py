@@ -12,33 +12,35 @@ from statistics import quantiles
 import pyarrow
 from deltalake import DeltaTable, QueryBuilder, write_deltalake
 
-from bench.measure import CommitWatcher, bytes_added, file_sizes, peak_memory
+from bench.measure import CommitWatcher, bytes_added, file_sizes, resident_memory
 from bench.replica import Replica
 from bench.report import MIB, Figure, memory, ratio
 from bench.testbed import Testbed
-from bench.workload import array
+from bench.workload import TRANSACTION_SIZE, array
 from harness.oracle import Location
 
 CHANGES_PER_SECOND = 5000
-TRANSACTION_SIZE = 100
 SMALL_FILE = 16 * MIB
 
 
 @contextmanager
-def serving(replica: Replica, interval: str, peaks: list[int]) -> Iterator[CommitWatcher]:
-    """Runs the service, caught up and with its index open. Afterwards adds its peak memory to `peaks`."""
+def serving(replica: Replica, interval: str, keys: list[int], peaks: list[int]) -> Iterator[CommitWatcher]:
+    """Runs the service, caught up, and warmed by an update of `keys`. Adds its peak memory to `peaks`."""
     wd = replica.wd
     wd.config["batch"] = {"interval": interval}
-    service = wd.start()
-    replica.orders.commit(replica.orders.updates(replica.orders.live_keys(1)))
-    wd.sync()
-    os.sync()
-    with CommitWatcher(replica.log, service) as watcher:
-        yield watcher
-    wd.sync()
-    peaks.append(peak_memory(service.popen.pid))
-    service.stop()
-    wd.config["batch"] = {}
+    try:
+        service = wd.start()
+        replica.orders.commit(replica.orders.updates(keys))
+        wd.sync()
+        os.sync()
+        with CommitWatcher(replica.log, service) as watcher:
+            yield watcher
+        wd.sync()
+        peaks.append(resident_memory(service.popen.pid)[0])
+        service.stop()
+    finally:
+        wd.close()
+        wd.config["batch"] = {}
 
 
 @dataclass
@@ -52,7 +54,7 @@ class Costs:
 
 
 def stream_update(replica: Replica, keys: list[int], costs: Costs, peaks: list[int]) -> None:
-    with serving(replica, "1ms", peaks) as watcher:
+    with serving(replica, "1ms", keys[:1], peaks) as watcher:
         before = file_sizes(replica.wd.lake)
         transaction = replica.orders.commit(replica.orders.updates(keys))
         elapsed = watcher.arrival(transaction.inner_lsn) - transaction.committed_at
@@ -79,8 +81,10 @@ def merge_update(replica: Replica, keys: list[int], folder: Path, costs: Costs) 
 def small_update(bed: Testbed) -> Iterator[Figure]:
     """From the source's COMMIT to the Delta commit, against MERGE into a table that deltalake wrote."""
     count = bed.changes // 100
-    large, small = bed.replica, bed.small_replica
+    large, small = bed.replica, bed.new_replica(bed.new_orders(bed.rows // 10))
+    large.settle()
     folder = bed.home / "merged"
+    bed.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     write_deltalake(folder, QueryBuilder().register("t", large.location.open()).execute("SELECT * FROM t"))
     into_large, into_small, merged = Costs(), Costs(), Costs()
     peaks: list[int] = []
@@ -91,12 +95,13 @@ def small_update(bed: Testbed) -> Iterator[Figure]:
         merge_update(large, keys, folder, merged)
     large.check()
     small.check()
-    shutil.rmtree(folder)
+    large.orders.check(Location(str(folder)))
 
-    yield (ours := Figure(f"{count:,} updates into {bed.rows:,} rows", into_large.milliseconds, "ms"))
+    label = f"{count:,} updates into {bed.rows:,} rows"
+    yield (ours := Figure(label, into_large.milliseconds, "ms", bar="waldelta"))
     yield (tenth := Figure(f"the same into {bed.rows // 10:,} rows", into_small.milliseconds, "ms"))
     yield ratio("large table / small table", ours, tenth, at_most=1.5)
-    yield (merge := Figure("deltalake's MERGE into the large table", merged.milliseconds, "ms"))
+    yield (merge := Figure("MERGE into the large table", merged.milliseconds, "ms", bar="deltalake's MERGE"))
     yield ratio("MERGE / waldelta", merge, ours, at_least=50)
     yield (ours := Figure("written by waldelta", into_large.mebibytes, "MiB"))
     yield (merge := Figure("written by MERGE", merged.mebibytes, "MiB"))
@@ -111,7 +116,7 @@ def latency(bed: Testbed) -> Iterator[Figure]:
     period = TRANSACTION_SIZE / CHANGES_PER_SECOND
     rates, medians, tails = [], [], []
     peaks: list[int] = []
-    with serving(replica, "100ms", peaks) as watcher:
+    with serving(replica, "100ms", orders.live_keys(1), peaks) as watcher:
         for _ in range(bed.runs):
             started = time.perf_counter()
             transactions = []
@@ -127,7 +132,7 @@ def latency(bed: Testbed) -> Iterator[Figure]:
     yield Figure("changes written to the source", rates, "/s")
     yield Figure("source commit to Delta commit, p50", medians, "ms")
     yield Figure("source commit to Delta commit, p99", tails, "ms", at_most=250)
-    yield Figure("compactions meanwhile", [watcher.compactions])
+    yield Figure("compactions meanwhile", [watcher.compactions], at_least=1)
     yield memory(peaks)
 
 
@@ -140,7 +145,7 @@ def open_and_scan(location: Location) -> float:
 
 def wear(label: str, worn: Replica, fresh: Replica, runs: int) -> Iterator[Figure]:
     worn.check()
-    small = sum(stat.st_size < SMALL_FILE for stat in worn.data_files().values())
+    small = sum(file.stat().st_size < SMALL_FILE for file in worn.data_files())
     yield Figure(f"{label}: data files under {SMALL_FILE // MIB} MiB", [small], at_most=100)
     yield Figure(f"{label}: files in the log", [len(os.listdir(worn.log.folder))])
     scans = [(open_and_scan(worn.location), open_and_scan(fresh.location)) for _ in range(runs)]
@@ -154,7 +159,7 @@ def many_commits(bed: Testbed) -> Iterator[Figure]:
     count = bed.changes // 50
     replica = bed.copy_anew()
     peaks: list[int] = []
-    with serving(replica, "1ms", peaks) as watcher:
+    with serving(replica, "1ms", replica.orders.live_keys(1), peaks) as watcher:
         started = time.perf_counter()
         for _ in range(count):
             watcher.arrival(replica.orders.commit(replica.orders.mixture(10)).inner_lsn)
@@ -163,9 +168,9 @@ def many_commits(bed: Testbed) -> Iterator[Figure]:
     yield memory(peaks)
 
     fresh = bed.new_replica(replica.orders)
+    fresh.check()
     yield from wear("default retention", replica, fresh, bed.runs)
     replica.wd.config["lake"]["retention"] = "1s"
     time.sleep(1)
     replica.wd.run("maintain", timeout=600)
     yield from wear("after maintain", replica, fresh, bed.runs)
-    fresh.discard()

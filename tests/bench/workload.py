@@ -2,44 +2,60 @@
 
 import random
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from harness.commit_log import lsn_number
 from harness.oracle import Location
 from harness.postgres import Database
 
-COLUMNS = """id bigint NOT NULL, customer_id int NOT NULL, quantity int NOT NULL,
-             amount numeric(12,2) NOT NULL, paid boolean NOT NULL, status text NOT NULL, note text,
-             updated_at timestamptz NOT NULL"""
+TRANSACTION_SIZE = 100
 
-INSERT = """INSERT INTO orders
-            SELECT i, hashint8(i) & 1048575, 1 + i % 9, (hashint8(-i) & 1048575) * 0.01, i % 3 = 0,
-                   (ARRAY['new', 'paid', 'shipped', 'returned'])[1 + i % 4], md5(i::text),
-                   timestamptz '2024-01-01 00:00+00' + i * interval '1.000001 s'
-            FROM generate_series({}::bigint, {}) i"""
 
-UPDATE = """UPDATE orders SET quantity = quantity + 1, amount = amount + 1.25, paid = NOT paid,
-                              note = md5(note), updated_at = clock_timestamp()
-            WHERE id = ANY ({})"""
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: str
+    value: str
+    """As inserted, in the row number `i`."""
+    term: str = "{}"
+    """Makes an integer of the column, in SQL that Postgres and deltalake both take."""
 
-# Each column becomes an integer and is summed with a weight from the key, so that a value in the wrong row
-# changes the sum too. Text counts by its length and four bits of its hash.
-TERMS = (
-    "id",
-    "customer_id",
-    "quantity",
-    "CAST(amount * 100 AS bigint)",
-    "CAST(paid AS int)",
-    "octet_length(note) + ascii(md5(status || note))",
-    "{microseconds} % 1000000007",
+
+# Hashing is the dear part of a check, so only every sixteenth row has its text hashed.
+TEXT = "octet_length({0}) + ascii({0}) + CASE WHEN id % 16 = 0 THEN ascii(md5({0})) ELSE 0 END"
+CENTS = "CAST({} * 100 AS bigint)"
+STATUS = "(ARRAY['new', 'paid', 'shipped', 'returned'])[1 + i % 4]"
+MOMENT = "timestamptz '2024-01-01 00:00+00' + i * interval '1.000001 s'"
+
+ID = Column("id", "bigint NOT NULL", "i")
+COLUMNS = (
+    ID,
+    Column("customer_id", "int NOT NULL", "hashint8(i) & 1048575"),
+    Column("quantity", "int NOT NULL", "1 + i % 9"),
+    Column("amount", "numeric(12,2) NOT NULL", "(hashint8(-i) & 1048575) * 0.01", CENTS),
+    Column("paid", "boolean NOT NULL", "i % 3 = 0", "CAST({} AS int)"),
+    Column("status", "text NOT NULL", STATUS, TEXT),
+    Column("note", "text", "md5(i::text)", TEXT),
+    Column("updated_at", "timestamptz NOT NULL", MOMENT, "MICROSECONDS % 1000000007"),
 )
-DIGEST = "SELECT count(*), " + ", ".join(f"sum((id % 251 + 1) * ({term}))" for term in TERMS)
-SOURCE_DIGEST = DIGEST.format(microseconds="round(date_part('epoch', updated_at) * 1e6)::bigint")
-LAKE_DIGEST = DIGEST.format(microseconds="CAST(updated_at AS bigint)")
+IN_SOURCE = "round(date_part('epoch', updated_at) * 1e6)::bigint"
+IN_LAKE = "CAST(updated_at AS bigint)"
+
+UPDATE = """quantity = quantity + 1, amount = amount + 1.25, paid = NOT paid, note = md5(note),
+            updated_at = clock_timestamp()"""
 
 
-def array(keys: list[int]) -> str:
-    return "'{" + ",".join(map(str, keys)) + "}'::bigint[]"
+@dataclass(frozen=True)
+class Shape:
+    """What a table has besides the usual eight columns, and which column is its primary key."""
+
+    extra: tuple[Column, ...] = ()
+    key: Column = ID
+
+
+PLAIN = Shape()
 
 
 @dataclass(frozen=True)
@@ -50,43 +66,71 @@ class Transaction:
     """When COMMIT was sent."""
 
 
-class Orders:
-    """The table `orders`, alone in its database. All changes to it go through this object."""
+def array(keys: list[int]) -> str:
+    return "'{" + ",".join(map(str, keys)) + "}'::bigint[]"
 
-    def __init__(self, db: Database, rows: int) -> None:
-        self.db = db
+
+def compare(location: Location, query: str, expected: list[int]) -> None:
+    """`query` gives one row of integers."""
+    found = [column[0].as_py() for column in location.query(query).columns]
+    if found != expected:
+        raise AssertionError(f"{location.uri} differs from the source: {found}, expected {expected}")
+
+
+def commit_all(db: Database, transactions: Iterable[str]) -> None:
+    """Commits each by itself, as fast as Postgres goes. Only the last one waits for the disk."""
+    pending = (f"BEGIN; SET LOCAL synchronous_commit = off; {one}; COMMIT" for one in transactions)
+    while some := list(islice(pending, 100)):
+        db.sql(";".join(some))
+    db.sql("SELECT pg_logical_emit_message(true, 'bench', 'flush')")
+
+
+class Orders:
+    """A table of orders. The statements that change it must all come from this object."""
+
+    def __init__(self, db: Database, rows: int, shape: Shape = PLAIN, name: str = "orders") -> None:
+        self.db, self.name = db, name
         self.last_key = 0
+        self._key, self._columns = shape.key, COLUMNS + shape.extra
         self._deleted: set[int] = set()
         self._random = random.Random(rows)
-        self._digest: list[int] | None = None
-        db.sql(f"CREATE TABLE orders ({COLUMNS})")
-        self.commit(self.inserts(rows))
-        db.sql("ALTER TABLE orders ADD PRIMARY KEY (id)")
-        self.settle()
-
-    def settle(self) -> None:
-        """Does now what Postgres would otherwise do in the middle of a measurement."""
-        self.db.sql("VACUUM (FREEZE, ANALYZE) orders")
-        self.db.sql("CHECKPOINT")
+        self._digests: dict[str, list[int]] = {}
+        db.sql(f"CREATE TABLE {name} ({', '.join(f'{c.name} {c.type}' for c in self._columns)})")
+        db.sql(self.inserts(rows))
+        db.sql(f"ALTER TABLE {name} ADD PRIMARY KEY ({shape.key.name})")
+        # Postgres would otherwise set the hint bits in the middle of a measurement.
+        db.sql(f"VACUUM (FREEZE, ANALYZE) {name}")
 
     def live_keys(self, count: int) -> list[int]:
-        """Distinct keys of existing rows, uniformly at random."""
+        """Distinct numbers of existing rows, uniformly at random."""
         keys: set[int] = set()
         while len(keys) < count:
             if (key := self._random.randint(1, self.last_key)) not in self._deleted:
                 keys.add(key)
         return list(keys)
 
+    def _new_rows(self, first: int) -> str:
+        values = ", ".join(f"{column.value} AS {column.name}" for column in self._columns)
+        return f"SELECT {values} FROM generate_series({first}::bigint, {self.last_key}) i"
+
+    def _among(self, keys: list[int]) -> str:
+        if self._key == ID:
+            return f"id = ANY ({array(keys)})"
+        return f"{self._key.name} = ANY (ARRAY(SELECT {self._key.value} FROM unnest({array(keys)}) i))"
+
     def inserts(self, count: int) -> str:
+        self._digests.clear()
         self.last_key += count
-        return INSERT.format(self.last_key - count + 1, self.last_key)
+        return f"INSERT INTO {self.name} {self._new_rows(self.last_key - count + 1)}"
 
     def updates(self, keys: list[int]) -> str:
-        return UPDATE.format(array(keys))
+        self._digests.clear()
+        return f"UPDATE {self.name} SET {UPDATE} WHERE {self._among(keys)}"
 
     def deletes(self, keys: list[int]) -> str:
+        self._digests.clear()
         self._deleted.update(keys)
-        return f"DELETE FROM orders WHERE id = ANY ({array(keys)})"
+        return f"DELETE FROM {self.name} WHERE {self._among(keys)}"
 
     def mixture(self, changes: int) -> str:
         """60% updates, 10% deletes and 30% inserts."""
@@ -94,18 +138,30 @@ class Orders:
         updates = self.updates(self.live_keys(6 * tenth))
         return f"{updates}; {self.deletes(self.live_keys(tenth))}; {self.inserts(changes - 7 * tenth)}"
 
-    def commit(self, statements: str, *, flush: bool = True) -> Transaction:
-        """Without `flush`, it is only certain to be decodable after a later commit or checkpoint."""
-        self._digest = None
-        self.db.sql(f"BEGIN; SET LOCAL synchronous_commit = {flush}; {statements}")
+    def mixtures(self, changes: int) -> Iterator[str]:
+        return (self.mixture(TRANSACTION_SIZE) for _ in range(changes // TRANSACTION_SIZE))
+
+    def commit(self, statements: str) -> Transaction:
+        self.db.sql(f"BEGIN; {statements}")
         lsn = lsn_number(self.db.value("SELECT pg_current_wal_insert_lsn()::text"))
         committed_at = time.perf_counter()
         self.db.sql("COMMIT")
         return Transaction(lsn, committed_at)
 
-    def check(self, location: Location) -> None:
-        if self._digest is None:
-            self._digest = [int(total) for total in self.db.sql(f"{SOURCE_DIGEST} FROM orders")[0]]
-        found = [column[0].as_py() for column in location.query(f"{LAKE_DIGEST} FROM t").columns]
-        if found != self._digest:
-            raise AssertionError(f"{location.uri} differs from the source: {found}, expected {self._digest}")
+    def _digest(self, microseconds: str, rows: str) -> str:
+        """The sums have a weight from the key, so that a value in the wrong row changes them too."""
+        sums = ", ".join(f"sum((id % 251 + 1) * ({c.term.format(c.name)}))" for c in self._columns)
+        return f"SELECT count(*), {sums.replace('MICROSECONDS', microseconds)} FROM {rows}"
+
+    def check(self, location: Location, mode: str = "mirror") -> None:
+        """An `append` table must have been copied before the first change."""
+        newest = "row_number() OVER (PARTITION BY id ORDER BY _lsn DESC, _seq DESC)"
+        source, lake = {
+            "mirror": (self.name, "t"),
+            "history": (self.name, "t WHERE _valid_to IS NULL"),
+            "changelog": (self.name, f"(SELECT *, {newest} AS n FROM t) WHERE n = 1 AND _op <> 'delete'"),
+            "append": (f"({self._new_rows(1)}) inserted", "t"),
+        }[mode]
+        if source not in self._digests:
+            self._digests[source] = [int(total) for total in self.db.sql(self._digest(IN_SOURCE, source))[0]]
+        compare(location, self._digest(IN_LAKE, lake), self._digests[source])
