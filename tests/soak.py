@@ -4,6 +4,7 @@ PYTHONPATH=tests python -m soak --kills 500 --store minio --seed 1
 """
 
 import argparse
+import json
 import random
 import re
 import shutil
@@ -18,7 +19,7 @@ from typing import Any
 
 import psycopg
 
-from harness import oracle
+from harness import audit, modes
 from harness.faults import limit_files, spawn_for_full_disk
 from harness.postgres import Cluster, Database
 from harness.service import Process, Waldelta
@@ -35,12 +36,37 @@ TARGETS: dict[str, dict[str, Any]] = {
     "ledger": {},
     "ledger_clustered": {"cluster_by": ["amount"], "change_feed": True},
     "ledger_rewritten": {"deletion_vectors": False, "partition_by": ["branch"]},
+    "accounts_synced": {"sync_columns": True},
 }
+# These must hold all that the audit saw.
+RETAINING: dict[str, dict[str, Any]] = {
+    "accounts_history": {"mode": "history", "change_feed": True},
+    "accounts_changelog": {"mode": "changelog", "partition_by": ["hour(_committed_at)"]},
+    "ledger_append": {"mode": "append", "change_feed": True},
+    "ledger_changelog": {"mode": "changelog", "cluster_by": ["_lsn"]},
+    "ledger_tombstones": {"soft_delete": True, "partition_by": ["branch"]},
+    "notices_append": {"mode": "append", "cluster_by": ["id"]},
+    "notices_deduped": {"mode": "append", "dedupe": {"key": ["event"], "time": "at", "lookback": "100s"}},
+    "notices_history": {"mode": "history", "deletion_vectors": False},
+    "notices_tombstones": {"soft_delete": True, "change_feed": True},
+}
+ALL = TARGETS | RETAINING
 SCHEMA = f"""
     CREATE TABLE accounts (id int PRIMARY KEY, balance bigint NOT NULL, branch int);
     INSERT INTO accounts SELECT g, {BALANCE}, nullif(g % 3, 0) FROM generate_series(1, {ACCOUNTS}) g;
     CREATE TABLE ledger (branch int, amount int);
-    ALTER TABLE ledger REPLICA IDENTITY FULL"""
+    ALTER TABLE ledger REPLICA IDENTITY FULL;
+    CREATE TABLE notices (id int PRIMARY KEY, event int, at timestamptz);
+    INSERT INTO notices VALUES (1, 0, '2020-01-01Z')"""
+# Each event comes twice, and the source keeps only the newest few.
+NOTICE = """INSERT INTO notices SELECT id + 1, (id + 1) / 2, at + '1s' FROM notices ORDER BY id DESC LIMIT 1;
+            DELETE FROM notices WHERE id < (SELECT max(id) - 20 FROM notices);"""
+# The current rows of accounts, from which none is ever deleted.
+CURRENT = {
+    "history": "t WHERE _valid_to IS NULL",
+    "changelog": """(SELECT *, row_number() OVER (PARTITION BY id ORDER BY _lsn DESC, _seq DESC) AS age
+                     FROM t) WHERE age = 1 AND id IS NOT NULL""",
+}
 
 
 def table_of(target: str) -> str:
@@ -55,6 +81,7 @@ class Bank(threading.Thread):
         self.db = db
         self.random = random.Random(seed)
         self.closing = threading.Event()
+        self.writing = threading.Lock()
         self.transfers = 0
 
     def transfer(self) -> str:
@@ -64,6 +91,8 @@ class Bank(threading.Thread):
                          INSERT INTO ledger VALUES ({payer % 4}, {amount});
                          UPDATE accounts SET balance = balance + {amount}, branch = nullif({payer % 3}, 0)
                          WHERE id = {payee};"""
+        if self.random.random() < 0.3:
+            statements += NOTICE
         if self.random.random() < 0.2:
             statements += "DELETE FROM ledger WHERE ctid = (SELECT ctid FROM ledger LIMIT 1)"
         return statements
@@ -73,7 +102,8 @@ class Bank(threading.Thread):
             try:
                 with self.db.connect() as connection:
                     while not self.closing.wait(0.005):
-                        connection.execute(self.transfer().encode())
+                        with self.writing:
+                            connection.execute(self.transfer().encode())
                         self.transfers += 1
             except psycopg.OperationalError:
                 continue
@@ -92,10 +122,10 @@ class Soak:
         self.lake = minio.home / "data" / minio.attach(wd) / "lake" if minio else wd.lake
         self.kills: Counter[str] = Counter()
         self.kinds: Counter[str] = Counter()
-        self.sampled = 0
-        self.versions = dict.fromkeys([name for name in TARGETS if name.startswith("accounts")], -1)
+        self.sampled = self.cuts = 0
+        self.versions = dict.fromkeys([name for name in ALL if table_of(name) == "accounts"], -1)
         self.replicas = {
-            name: Replica(wd.location(name)) for name, options in TARGETS.items() if "change_feed" in options
+            name: Replica(wd.location(name)) for name, options in ALL.items() if "change_feed" in options
         }
 
     def pause(self, longest: float) -> None:
@@ -110,7 +140,7 @@ class Soak:
 
     def next_write(self, process: Process, subfolder: str = "") -> None:
         """Waits until a table's folder changes. MinIO too keeps a folder for each prefix."""
-        folder = self.lake / "public" / self.random.choice(list(TARGETS)) / subfolder
+        folder = self.lake / "public" / self.random.choice(list(ALL)) / subfolder
         seen = folder.stat().st_mtime_ns
         self.watch(process, lambda: folder.stat().st_mtime_ns != seen)
 
@@ -136,15 +166,16 @@ class Soak:
         self.pause(0.003)
 
     def during_a_copy(self) -> None:
-        """Only accounts is copied again: a new copy of the ledger would hide what went wrong before."""
-        self.wd.run("resync", "public.accounts")
+        """The ledger is never copied again: that would hide what went wrong before."""
+        self.wd.run("resync", self.random.choice(["public.accounts", "public.accounts", "public.notices"]))
         process = self.wd.spawn("run")
         self.watch(process, lambda: "copying" in process.log())
         self.pause(0.15)
 
     def during_a_copy_of_a_range(self) -> None:
         low = self.random.randrange(ACCOUNTS)
-        self.wd.run("resync", "public.accounts", "--range", f"id={low}..{low + ACCOUNTS // 5}")
+        mirrors = [f"public/{name}" for name in TARGETS if table_of(name) == "accounts"]
+        self.wd.run("resync", *mirrors, "--range", f"id={low}..{low + ACCOUNTS // 5}")
         process = self.wd.spawn("run")
         self.watch(process, lambda: "copying" in process.log())
         self.pause(0.15)
@@ -176,6 +207,7 @@ class Soak:
     def after_catching_up(self) -> None:
         self.streaming()
         self.wd.sync()
+        self.check_a_cut()
 
     def run(self, kills: int) -> None:
         deck = [
@@ -210,26 +242,40 @@ class Soak:
 
     def check_the_total(self, target: str) -> None:
         """Checks the newest version, and one more of those since the last look."""
-        accounts = self.wd.location(target)
-        table = accounts.open()
+        table = self.wd.location(target).open()
         new = range(self.versions[target] + 1, table.version() + 1)
         if not new:
             return
         self.kinds.update(c.get("waldelta", {}).get("kind", "other") for c in table.history(len(new)))
         for version in {new[-1], self.random.choice(new)}:
-            query = "SELECT count(*) AS n, count(DISTINCT id) AS ids, sum(balance) AS total FROM t"
-            found = accounts.query(query, version).to_pylist()
-            wanted = [{"n": ACCOUNTS, "ids": ACCOUNTS, "total": ACCOUNTS * BALANCE}]
-            assert found == wanted, (target, version, found)
-            self.sampled += 1
+            self.check_a_version(target, version)
         self.versions[target] = new[-1]
+
+    def check_a_version(self, target: str, version: int) -> int:
+        """Checks the total, and returns a number that almost every transfer changes."""
+        query = f"""SELECT count(*) AS n, count(DISTINCT id) AS ids, sum(balance) AS total,
+                           sum(balance * id) AS mark FROM {CURRENT.get(modes.kind(ALL[target]), "t")}"""
+        *found, mark = self.wd.location(target).query(query, version).to_pylist()[0].values()
+        assert found == [ACCOUNTS, ACCOUNTS, ACCOUNTS * BALANCE], (target, version, found)
+        self.sampled += 1
+        return int(mark)
+
+    def check_a_cut(self) -> None:
+        """In a cut, all targets of accounts show the same moment, whatever their modes."""
+        cut = json.loads(self.wd.run("cut", "--json").stdout)["tables"]
+        marks = {target: self.check_a_version(target, cut[f"public/{target}"]) for target in self.versions}
+        assert len(set(marks.values())) == 1, (cut, marks)
+        self.cuts += 1
 
     def check_the_end(self) -> None:
         assert_targets_equal(self.wd)
         self.sample()
-        for target, replica in self.replicas.items():
-            source = oracle.source_rows(self.wd.db, ("public", table_of(target)))
-            oracle.assert_same(f"the feed of {target}", replica.catch_up(), source)
+        self.check_a_cut()
+        audit.assert_all_recorded(self.wd)
+        for replica in self.replicas.values():
+            replica.assert_is_the_table()
+        for entry in self.wd.status()["tables"]:
+            assert not entry.get("gaps") and not entry.get("late_rows"), entry
         for process in self.wd.processes:
             copies = [line for line in process.log().splitlines() if "copying" in line and "ledger" in line]
             assert not copies, f"a fault caused a rebuild of the ledger: {process.log_file}"
@@ -270,6 +316,14 @@ def main() -> None:
         cleanup.callback(bank.close)
         eventually("the load runs", lambda: bank.transfers)
         wd.once()
+        # The audit must start at the same moment as the targets that are judged by it.
+        with bank.writing:
+            for table in ("accounts", "ledger", "notices"):
+                audit.watch(db, table)
+            for target, options in RETAINING.items():
+                configure(wd, table_of(target), target, **options)
+            wd.once()
+        db.close()
         soak.run(args.kills)
         assert bank.is_alive(), "the load has failed"
         bank.close()
@@ -279,7 +333,8 @@ def main() -> None:
     print(f"passed {soak.kills.total()} kills in {seconds:.0f} s, under {bank.transfers} transfers")
     print(f"kills: {listing(soak.kills)}")
     print(f"commits to accounts: {listing(soak.kinds)}")
-    print(f"all {soak.sampled} sampled versions held the total; each target and feed equals the source")
+    print(f"all {soak.sampled} sampled versions held the total, also in {soak.cuts} cuts")
+    print("each target and feed equals the source; no entry, version or appended row is lost or repeated")
     shutil.rmtree(home)
 
 

@@ -4,11 +4,12 @@ import os
 
 import pytest
 
-from harness.generator import Generator, play
+from harness.generator import Generator
+from harness.play import play
 
 
 def seeds():
-    first, _, last = (os.environ.get("SEEDS") or "1..4").partition("..")
+    first, _, last = (os.environ.get("SEEDS") or "1..5").partition("..")
     return range(int(first), int(last or first) + 1)
 
 

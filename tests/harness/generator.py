@@ -7,17 +7,11 @@ Postgres is the judge of those.
 import enum
 import itertools
 import random
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
-from harness import oracle
 from harness.postgres import quote
 from harness.samples import ARRAYS, NUMBERS, SHAPES, STRINGS, TIMES
-from harness.scenarios import assert_all_equal
-from harness.service import Waldelta
-from harness.targets import Replica
 
 PRELUDE = """
     CREATE TYPE mood AS ENUM ('m0', 'm1');
@@ -43,17 +37,6 @@ OUT_OF_LINE = {
 }
 KEY_TYPES = ["int8", "numeric", "numeric(5,2)", "text", "date", "timestamptz", "uuid", "bytea", "float8"]
 PARTS = range(4)
-
-# Seeds take these in turn, as the options of all their tables. Any five in a row cover every option.
-LAYOUTS: list[dict[str, Any]] = [
-    {},
-    {"change_feed": True, "cluster_by": ["id"]},
-    {"partition_by": ["part"]},
-    {"deletion_vectors": False, "partition_by": ["part"], "cluster_by": ["tag", "id"], "change_feed": True},
-    {},
-    {"change_feed": True, "partition_by": ["part"], "cluster_by": ["id"]},
-    {"deletion_vectors": False},
-]
 
 
 class Restart(enum.Enum):
@@ -83,7 +66,10 @@ class Table:
 
 
 class Generator:
-    def __init__(self, seed: int) -> None:
+    """With `streamed_only`, no migration brings rows that the stream does not show as inserts."""
+
+    def __init__(self, seed: int, *, streamed_only: bool = False) -> None:
+        self.streamed_only = streamed_only
         self.random = random.Random(seed)
         self.numbers = itertools.count(1)
         self.last_id = 0
@@ -238,7 +224,7 @@ class Generator:
         if table.leaves and self.chance(0.5):
             return self.change_leaves(table)
         changes = [self.change_columns, self.set_identity, self.change_tables, self.change_types]
-        return self.random.choices(changes, [6, 1, 2, 1])[0](table)
+        return self.random.choices(changes, [6, 1, 0 if self.streamed_only else 2, 1])[0](table)
 
     def change_columns(self, table: Table) -> str:
         alter, new = f"ALTER TABLE {table.name}", self.fresh_column()
@@ -270,13 +256,14 @@ class Generator:
     def change_leaves(self, table: Table) -> str:
         part, leaf = self.random.choice(list(table.leaves.items()))
         detach = f"ALTER TABLE {table.name} DETACH PARTITION {leaf}"
-        match self.random.choice(["add", "add", "drop", "detach", "truncate", "return"]):
+        changes = ["drop", "detach", "truncate"] + ([] if self.streamed_only else ["add", "add", "return"])
+        match self.random.choice(changes):
             case "add" if len(table.leaves) < len(PARTS):
                 return self.add_leaf(table)
             case "drop" | "detach" as how if len(table.leaves) > 1:
                 del table.leaves[part]
                 return f"DROP TABLE {leaf}" if how == "drop" else detach
-            case "truncate":
+            case how if how == "truncate" or self.streamed_only:
                 return f"TRUNCATE {leaf}"
             case _:
                 return f"""{detach}; UPDATE {leaf} SET id = -id WHERE {self.some_rows()};
@@ -313,54 +300,3 @@ class Generator:
         return self.random.choice(["VACUUM FULL {}", "VACUUM {}", "CREATE INDEX ON {} (id)"]).format(
             table.name
         )
-
-
-def play(wd: Waldelta, seed: int, rounds: int = 4) -> None:
-    """Runs a seed, and compares every table after each round. `steps.sql` in `wd.home` has what was done."""
-    generator = Generator(seed)
-    wd.config["batch"] = {
-        "interval": generator.random.choice(["20ms", "100ms", "1s"]),
-        "memory": generator.random.choice(["1MiB", "64MiB"]),
-    }
-    layout = wd.config["defaults"] = LAYOUTS[seed % len(LAYOUTS)]
-    replicas: dict[str, Replica] = {}
-
-    def record(line: str) -> None:
-        with (wd.home / "steps.sql").open("a") as script:
-            script.write(f"{line}\n")
-
-    def take(step: Step) -> None:
-        if isinstance(step, str):
-            record(f"{step};")
-            wd.db.sql(step)
-        elif (process := wd.processes[-1]).running:
-            record(f"-- {step.value}")
-            if step is Restart.STOP:
-                process.stop()
-            else:
-                process.kill()
-            if step is Restart.LOSE_CACHE:
-                shutil.rmtree(wd.cache, ignore_errors=True)
-            if step is not Restart.STAY_DOWN:
-                wd.start()
-
-    record(f"-- table options: {layout}")
-    for statement in generator.setup():
-        take(statement)
-    wd.start()
-    for number in range(rounds):
-        record(f"-- seed {seed}, round {number}")
-        for step in generator.round():
-            take(step)
-        if not wd.processes[-1].running:
-            assert wd.processes[-1].popen.returncode == -9, f"it exited:\n{wd.processes[-1].log()}"
-            wd.start()
-        if layout and number % 2:
-            record("-- maintain")
-            wd.run("maintain")
-        names = [table.name for table in generator.tables]
-        assert_all_equal(wd, names)
-        for name in names if layout.get("change_feed") else []:
-            replayed = replicas.setdefault(name, Replica(wd.location(name))).catch_up()
-            oracle.assert_same(f"the feed of {name}", replayed, oracle.source_rows(wd.db, ("public", name)))
-    wd.run("verify")

@@ -22,6 +22,7 @@ DEFAULT_SETTINGS = {
     "max_wal_senders": "20",
     "max_prepared_transactions": "10",
     "shared_buffers": "64MB",
+    "track_commit_timestamp": "on",
 }
 
 

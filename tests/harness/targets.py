@@ -3,17 +3,15 @@
 import hmac
 import re
 from collections import Counter
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-import pyarrow
-
-from harness import oracle
+from harness import audit, change_feed, modes, oracle
+from harness.modes import Rows
 from harness.oracle import Location, Rescued
 from harness.postgres import quote
 from harness.service import Waldelta
-
-Rows = tuple[list[str], Counter[Any]]
 
 DERIVED = {
     "year": "extract(year FROM {})::int",
@@ -30,6 +28,24 @@ def configure(wd: Waldelta, table: str, target: str | None = None, **options: An
     return entry
 
 
+def configure_modes(wd: Waldelta, table: str, *kinds: str, **options: Any) -> list[dict[str, Any]]:
+    """Lists a table once for each retaining kind, by default all, with targets such as `t_history`."""
+    chosen = kinds or modes.RETAINING
+    return [configure(wd, table, f"{table}_{kind}", **modes.RETAINING[kind], **options) for kind in chosen]
+
+
+def assert_feeds_give_tables(wd: Waldelta) -> None:
+    fed = [e for e in wd.config["tables"] if (wd.config.get("defaults", {}) | e).get("change_feed")]
+    assert fed
+    for entry in fed:
+        Replica(wd.location(entry["target"])).assert_is_the_table()
+
+
+def status(wd: Waldelta) -> dict[str, Any]:
+    """The entries of `status` by target, those in public by their bare names."""
+    return {entry["target"].removeprefix("public/"): entry for entry in wd.status()["tables"]}
+
+
 def set_mask_key(wd: Waldelta, key: str) -> None:
     file = wd.home / "mask.key"
     file.write_text(f"{key}\n")
@@ -38,7 +54,10 @@ def set_mask_key(wd: Waldelta, key: str) -> None:
 
 
 def expected_rows(wd: Waldelta, entry: dict[str, Any]) -> Rows:
-    """Postgres evaluates the filter and the derived columns, and Python the hashes."""
+    """Postgres evaluates the filter and the derived columns, and Python the hashes.
+
+    An `append` target must hold what the table's audit saw inserted.
+    """
     options = wd.config.get("defaults", {}) | entry
     schema, table = options["name"].split(".")
     masks, partitions = options.get("mask", {}), options.get("partition_by", [])
@@ -51,9 +70,15 @@ def expected_rows(wd: Waldelta, entry: dict[str, Any]) -> Rows:
         for name, how in masks.items()
     }
     for partition in partitions:
-        if call := re.fullmatch(r"(\w+)\((\w+)\)", partition):
+        if call := re.fullmatch(r"(\w+)\(([^_]\w*)\)", partition):
             computed[f"{call[2]}_{call[1]}"] = DERIVED[call[1]].format(quote(call[2]))
-    names, rows = oracle.source_rows(wd.db, (schema, table), columns, options.get("filter", "true"), computed)
+    where = options.get("filter", "true")
+    if options.get("mode") == "append":
+        schema, where = (
+            "audit",
+            f"({where}) AND {audit.inserted(table, options.get('dedupe', {}).get('key'))}",
+        )
+    names, rows = oracle.source_rows(wd.db, (schema, table), columns, where, computed)
     if not masks and not partitions:
         return names, rows
     key = Path(wd.config["mask_key_file"]).read_bytes().rstrip() if "hash" in masks.values() else b""
@@ -74,14 +99,51 @@ def assert_targets_equal(wd: Waldelta, readers: tuple[str, ...] = oracle.READERS
         wanted = expected_rows(wd, entry)
         try:
             for reader in readers:
-                oracle.assert_same(reader, oracle.lake_rows(wd.location(entry["target"]), reader), wanted)
+                oracle.assert_same(reader, found_rows(wd, entry, wanted[0], reader), wanted)
         except Exception as error:
             failures.append(f"{entry}: {type(error).__name__}: {error}")
     assert not failures, "\n".join(failures)
 
 
+def found_rows(wd: Waldelta, entry: dict[str, Any], names: list[str], reader: str) -> Rows:
+    """All of a plain mirror. Of any other target, those columns of the rows that it implies."""
+    options, location = wd.config.get("defaults", {}) | entry, wd.location(entry["target"])
+    if modes.kind(options) == "mirror" and not options.get("sync_columns"):
+        return oracle.lake_rows(location, reader)
+    stored = modes.Stored(location, options, reader)
+    return stored.implied(names, modes.key_of(wd.db, options["name"]))
+
+
+class Timeline:
+    """Runs transactions, and remembers what each history and changelog target must show as of each."""
+
+    def __init__(self, wd: Waldelta) -> None:
+        self.wd = wd
+        self.entries = [e for e in wd.config["tables"] if e.get("mode") in ("history", "changelog")]
+        self.moments: list[tuple[datetime, list[Rows]]] = []
+        self.latest = self.look()
+
+    def look(self) -> list[Rows]:
+        return [expected_rows(self.wd, entry) for entry in self.entries]
+
+    def commit(self, statements: str) -> modes.Commit:
+        commit = modes.commit(self.wd.db, statements)
+        before, self.latest = self.latest, self.look()
+        self.moments += [(commit.time - timedelta(microseconds=1), before), (commit.time, self.latest)]
+        return commit
+
+    def check(self) -> None:
+        assert self.entries and self.moments
+        for number, entry in enumerate(self.entries):
+            location, key = self.wd.location(entry["target"]), modes.key_of(self.wd.db, entry["name"])
+            table = modes.Stored(location, entry)
+            for time, wanted in self.moments:
+                found = table.implied(wanted[number][0], key, time)
+                oracle.assert_same(f"{entry['target']} as of {time}", found, wanted[number])
+
+
 class Replica:
-    """Rows that follow a table through its change feed alone, as deltalake's `load_cdf` reads it.
+    """Rows that follow a table through its change feed alone.
 
     After a rebuild that changed the columns it starts again from that version's rows.
     """
@@ -89,25 +151,25 @@ class Replica:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.version = -1
-        self.names: list[str] = []
         self.rows: Counter[Any] = Counter()
 
     def catch_up(self) -> Rows:
         table = self.location.open()
         newest = table.version()
-        if newest == self.version:
-            return self.names, self.rows
-        for commit in table.history(newest - self.version):
+        for commit in table.history(newest - self.version) if newest > self.version else []:
             if self.changes_columns(commit):
                 self.version = commit["version"]
-                self.names, self.rows = oracle.lake_rows(self.location, version=self.version)
+                self.rows = change_feed.stored(self.location, self.version)
                 break
         if newest > self.version:
-            feed = table.load_cdf(starting_version=self.version + 1, ending_version=newest)
-            changes = pyarrow.table(feed.read_all()).to_pydict()
-            self.apply(table, changes)
+            self.rows = change_feed.replay(table, self.version + 1, self.rows)
             self.version = newest
-        return self.names, self.rows
+        return change_feed.as_rows(table, self.rows)
+
+    def assert_is_the_table(self) -> None:
+        self.catch_up()
+        stored = change_feed.stored(self.location, self.version)
+        oracle.assert_same(f"the feed of {self.location.uri}", ([], self.rows), ([], stored))
 
     def changes_columns(self, commit: Any) -> bool:
         version = commit["version"]
@@ -115,16 +177,3 @@ class Replica:
             return False
         before, after = (self.location.open(v).schema().to_json() for v in (version - 1, version))
         return before != after
-
-    def apply(self, table: Any, changes: dict[str, list[Any]]) -> None:
-        names, rows = oracle.ordered_rows(table, changes)
-        added_columns = (None,) * (len(names) - len(self.names))
-        if added_columns:
-            self.rows = Counter({row + added_columns: count for row, count in self.rows.items()})
-        self.names = names
-        signs = [1 if kind in ("insert", "update_postimage") else -1 for kind in changes["_change_type"]]
-        steps = zip(changes["_commit_version"], signs, rows, strict=True)
-        for version, sign, row in sorted(steps, key=lambda step: step[:2]):
-            self.rows[row] += sign
-            assert self.rows[row] >= 0, f"{self.location.uri} {version} removes an absent row: {row!r:.1500}"
-        self.rows = +self.rows
