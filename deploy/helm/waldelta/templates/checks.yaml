@@ -1,0 +1,22 @@
+{{- /* Refuses what values.schema.json cannot, and renders nothing. */ -}}
+{{- if not .Values.image.repository }}
+{{- fail "image.repository: build deploy/docker/Dockerfile, push it, and name it here" }}
+{{- end }}
+
+{{- if and .Values.standby (ne .Values.mode "service") }}
+{{- fail "standby: it needs mode=service" }}
+{{- end }}
+
+{{- $config := fromToml .Values.config }}
+{{- with $config.Error }}
+{{- fail (printf "config: it is not TOML: %s" .) }}
+{{- end }}
+{{- if and (hasKey $config "shard") (gt (int .Values.pipelines) 1) }}
+{{- fail "config: leave `shard` out, since `pipelines` sets it" }}
+{{- end }}
+
+{{- $installed := lookup "v1" "ConfigMap" .Release.Namespace (include "waldelta.name" .) }}
+{{- $before := dig "metadata" "annotations" "waldelta/pipelines" .Values.pipelines $installed | int }}
+{{- if ne $before (int .Values.pipelines) }}
+{{- fail (printf "pipelines: the lake belongs to %d. For another count, install a new release with a new lake" $before) }}
+{{- end }}

@@ -1,0 +1,40 @@
+"""What `run` tells systemd, received on a socket of the test's own."""
+
+import signal
+
+import pytest
+
+from harness.system import eventually
+from harness.systemd import listening
+
+
+@pytest.fixture
+def managers():
+    with listening() as first, listening() as second:
+        yield first, second
+
+
+def test_writer_and_standby_report_readiness_reloads_health_and_their_end(db, wd, managers):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    processes = []
+    for manager, log in zip(managers, ("streaming from", "standing by"), strict=True):
+        wd.environment |= manager.variables
+        processes.append(wd.spawn("run"))
+        eventually("it is ready", manager.states)
+        processes[-1].wait_for_log(log)
+        manager.wait_for_pings()
+        assert any(line.startswith("STATUS=") for line in manager.lines)
+        assert manager.states() == ["READY=1"]
+
+    # systemd waits for READY=1 after a reload, also after one that is refused.
+    for count, log in ((3, "reloaded the configuration"), (5, "keeping the old configuration")):
+        for manager, process in zip(managers, processes, strict=True):
+            process.popen.send_signal(signal.SIGHUP)
+            eventually("it is ready again", lambda m=manager, count=count: len(m.states()) >= count)
+            process.wait_for_log(log)
+        (wd.home / "waldelta.toml").write_text("[broken")
+
+    for manager, process in reversed(list(zip(managers, processes, strict=True))):
+        process.stop()
+        manager.close()
+        assert manager.states() == ["READY=1", *["RELOADING=1", "READY=1"] * 2, "STOPPING=1"]
