@@ -1,0 +1,151 @@
+"""The manual and `--help` are true. The metrics are in `test_http`, the README's steps in `test_setup`."""
+
+import json
+import re
+import shlex
+import subprocess
+import tomllib
+
+import pytest
+
+from harness import manual
+from harness.service import binary, toml
+from harness.system import ROOT, clean_environment
+
+CONFIGURATION = ROOT / "docs/configuration.md"
+COMMANDS = ROOT / "docs/commands.md"
+KEY_LISTS = ROOT / "crates/cli/src/configuration/sources.rs"
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs the binary in an empty folder. Nothing here names a server that it could reach."""
+
+    def run(*args):
+        environment = clean_environment() | {"HOME": str(tmp_path)}
+        return subprocess.run(
+            [binary(), *args], env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=60
+        )
+
+    return run
+
+
+@pytest.fixture
+def load(run, tmp_path):
+    """Has the binary read a configuration, with every address and secret replaced by a local one."""
+
+    def load(config):
+        (tmp_path / "secret").write_text("0123456789abcdef")
+        nowhere = f"host={tmp_path} user=nobody"
+        config = json.loads(json.dumps(config))
+        config.setdefault("source", {})["url"] = nowhere
+        config.setdefault("lake", {})["url"] = str(tmp_path / "lake")
+        for section, key, local in [
+            (config, "mask_key_file", "secret"),
+            (config, "cache_dir", "cache"),
+            (config["source"], "password_file", "secret"),
+            (config["source"], "copy_url", nowhere),
+        ]:
+            if key in section:
+                section[key] = local
+        config["lake"].pop("options", None)
+        config.get("state", {}).pop("url", None)
+        (tmp_path / "example.toml").write_text("".join(f"{k} = {toml(v)}\n" for k, v in config.items()))
+        return run("status", "--config", "example.toml")
+
+    return load
+
+
+def test_every_example_configuration_is_accepted(load):
+    examples = [(page, code) for page in manual.PAGES for code in manual.blocks(page.read_text(), "toml")]
+    assert len(examples) > 3
+    for page, code in examples:
+        done = load(tomllib.loads(code))
+        assert done.returncode == 0, f"{page.name}:\n{code}\n{done.stderr}"
+
+
+def documented_keys(title):
+    return {
+        key for row in manual.rows(manual.section(CONFIGURATION, title)) for key in manual.code_spans(row[0])
+    }
+
+
+def test_documented_keys_are_those_that_the_binary_knows(load):
+    keys = documented_keys("Keys") | {f"tables.{key}" for key in documented_keys("Tables")}
+    for key in keys:
+        section, _, name = key.rpartition(".")
+        setting = {name: [{}]}
+        done = load({section: [setting] if section == "tables" else setting} if section else setting)
+        assert "no such key" not in done.stderr, key
+    assert "no such key" in load({"batch": {"size": [{}]}}).stderr
+
+    lists = re.findall(r"(?ms)^const \w*KEYS\b.*?^\];", KEY_LISTS.read_text())
+    known = set(re.findall(r'"(\w+)"', "".join(lists)))
+    assert len(known) > 30
+    words = {word for key in keys for word in key.split(".")}
+    assert known - words - set(manual.code_spans(CONFIGURATION.read_text())) == {"defaults"}
+
+
+def test_documented_commands_and_flags_are_those_of_the_help():
+    text = COMMANDS.read_text()
+    introduction, *sections = text.split("\n## ")
+    covered = {}
+    for section in sections:
+        covered |= dict.fromkeys(re.split(", | and ", section.split("\n")[0]), section)
+    assert set(covered) == set(manual.commands())
+    for command, section in covered.items():
+        linked = [
+            (COMMANDS.parent / page).read_text() for page in re.findall(r"See \[.*\]\((.*)\)\.", section)
+        ]
+        mentioned = set(re.findall(r"--[a-z-]+", "".join([introduction, section, *linked])))
+        assert manual.flags(command) <= mentioned, command
+
+
+def test_every_command_line_in_the_manual_has_flags_that_exist():
+    command = "|".join(manual.commands())
+    seen = 0
+    for page in manual.PAGES:
+        text = page.read_text()
+        lines = "\n".join(manual.blocks(text, "sh", "console"))
+        uses = re.findall(r"(?m)^(?:\$ |sudo |\w+=\S+ )*waldelta (\S+)([^#|\n]*)", lines)
+        spans = [
+            re.match(rf"(?:waldelta (?=[a-z])|(?=(?:{command}) ))(\w+)(.*)", s)
+            for s in manual.code_spans(text)
+        ]
+        for name, rest in uses + [span.groups() for span in spans if span]:
+            assert name in [*manual.commands(), *manual.flags(), "--help"], f"{page.name}: {name}"
+            unknown = set(re.findall(r"--[a-z-]+", rest)) - manual.flags(name) - {"--help"}
+            assert not unknown, f"{page.name}: {name} {unknown}"
+            seen += 1
+    assert seen > 30
+
+
+def test_every_example_in_the_help_parses(run):
+    for command in [(), *((name,) for name in manual.commands())]:
+        examples = manual.help_text(*command).split("Examples:\n")[1].split("\n\n")[0]
+        lines = re.findall(r"\bwaldelta ([^#|>;&)\n]*)", examples)
+        assert lines and all(any(line.startswith(name) for line in lines) for name in command), command
+        for line in lines:
+            # Arguments are parsed before the configuration is read, which ends the run before it connects.
+            words = shlex.split(re.sub(r"""--(config|source|lake)[ =]("[^"]*"|'[^']*'|\S+)""", "", line))
+            done = run(*words, "--config", "absent.toml")
+            assert done.returncode == 0 or re.search("absent.toml|no source is given", done.stderr), line
+            assert "Usage:" not in done.stderr and "invalid value" not in done.stderr, line
+
+
+def anchors(page):
+    titles = re.findall(r"(?m)^#+ (.*)", manual.FENCED.sub("", page.read_text()))
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_links_resolve_and_the_readme_lists_every_page():
+    broken = []
+    for page in manual.PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", manual.FENCED.sub("", page.read_text())):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert not broken
+    listed = re.findall(r"\(docs/(.*?)\)", manual.section(manual.README, "Documentation"))
+    assert sorted(listed) == [page.name for page in manual.PAGES[1:]]
