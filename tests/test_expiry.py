@@ -4,6 +4,7 @@ import time
 from collections import Counter
 
 from harness.modes import entries, select
+from harness.privacy import KEY, SECRET, assert_hidden
 from harness.scenarios import column, create
 from harness.system import eventually
 from harness.targets import (
@@ -14,7 +15,6 @@ from harness.targets import (
     configure_modes,
     set_mask_key,
 )
-from test_privacy import KEY, SECRET, assert_hidden
 
 
 def test_keep_expires_the_old_past_but_not_what_the_rows_at_the_cutoff_need(db, wd):

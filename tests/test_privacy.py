@@ -5,31 +5,16 @@ import json
 from pathlib import Path
 
 import pytest
-from pyarrow import parquet
 
+from harness.privacy import KEY, SECRET, assert_hidden
 from harness.scenarios import BIG, column, create, create_bulky, delta_types, reason, wait_for_copy
 from harness.system import eventually
 from harness.targets import assert_targets_equal, configure, set_mask_key
-
-KEY = "a mask key for the tests"
-SECRET = "topsecret"
 
 
 @pytest.fixture(autouse=True)
 def mask_key(wd):
     set_mask_key(wd, KEY)
-
-
-def assert_hidden(wd, *outputs, texts=(SECRET, KEY)):
-    """Searches the outputs, the logs, and each file of lake and cache, Parquet also decompressed."""
-    places = {f"output {n}": output.encode() for n, output in enumerate(outputs)}
-    places |= {process.log_file: process.log().encode() for process in wd.processes}
-    for file in [*wd.lake.rglob("*"), *wd.cache.rglob("*")]:
-        if file.is_file():
-            content = file.read_bytes()
-            decoded = parquet.ParquetFile(file).read().to_pydict() if content.endswith(b"PAR1") else ""
-            places[file] = f"{file}{decoded}".encode() + content
-    assert not [(text, place) for text in texts for place, found in places.items() if text.encode() in found]
 
 
 def test_chosen_and_masked_columns_are_alike_in_copy_stream_and_verify(db, wd):

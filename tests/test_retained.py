@@ -5,10 +5,11 @@ from collections import Counter
 
 import pytest
 
-from harness import audit, modes
+from harness import audit
 from harness.faults import kill_at, lsn, slot_position, wait_until_slots_are_free, wal_end, write_elsewhere
-from harness.modes import RETAINING, entries, select
+from harness.modes import RETAINING, entries, rows_of, select
 from harness.oracle import Rescued
+from harness.privacy import KEY, SECRET, assert_hidden
 from harness.proxies import after, before, commits
 from harness.scenarios import column, create, create_bulky, delta_types, wait_for_copy
 from harness.system import eventually
@@ -22,7 +23,6 @@ from harness.targets import (
     set_mask_key,
     status,
 )
-from test_privacy import KEY, SECRET, assert_hidden
 
 pytest_plugins = ["harness.store_fixtures"]
 
@@ -40,12 +40,6 @@ def assert_nothing_lost(wd):
     assert_targets_equal(wd)
     audit.assert_all_recorded(wd)
     assert not [entry for entry in status(wd).values() if entry.get("gaps") or entry.get("holds_wal_from")]
-
-
-def rows_of(wd, target, key, *names):
-    """The values that a target has for an id, leaving out a changelog's deletes and repeats."""
-    rows = modes.records(wd.location(target).read())
-    return {tuple(map(row.get, names)) for row in rows if row["id"] == key and row.get("_op") != "delete"}
 
 
 def test_rebuild_by_request_or_for_options_keeps_what_the_source_has_pruned(db, wd):
@@ -160,8 +154,8 @@ def test_column_that_came_and_went_unseen_is_rescued_unless_the_target_hides_col
     wd.once()
 
     for target in TARGETS:
-        assert rows_of(wd, target, 4, "v", "brief") == {("v4", Rescued("unseen"))}, target
-    assert rows_of(wd, "hiding", 4, "v", "brief") == {("v4", None)}
+        assert rows_of(wd, target, 4, "v", "(brief)") == {("v4", Rescued("unseen"))}, target
+    assert rows_of(wd, "hiding", 4, "v", "(brief)") == {("v4", None)}
 
 
 def test_newly_hidden_columns_are_hidden_in_old_rows_and_no_file_keeps_their_text(db, wd):

@@ -24,6 +24,7 @@ SETTINGS = {
     "max_wal_size": "16GB",
     "checkpoint_timeout": "1h",
     "autovacuum": "off",
+    "track_commit_timestamp": "off",
     "wal_init_zero": "off",
     "max_replication_slots": "100",
 }

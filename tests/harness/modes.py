@@ -155,3 +155,9 @@ def entries(wd: Waldelta, target: str, *names: str) -> list[tuple[Any, ...]]:
 
 def has_deletion_vectors(wd: Waldelta, target: str) -> bool:
     return "deletionVectors" in (wd.location(target).open().protocol().writer_features or [])
+
+
+def rows_of(wd: Waldelta, target: str, key: int, *names: str) -> set[tuple[Any, ...]]:
+    """The values that a target has for an id, leaving out a changelog's deletes and repeats."""
+    found = records(wd.location(target).read())
+    return {tuple(map(row.get, names)) for row in found if row["id"] == key and row.get("_op") != "delete"}

@@ -12,6 +12,9 @@ from harness.system import TOOLS, eventually
 PG18 = TOOLS / "pg18/bin"
 
 # 64 kB that stay out of line however Postgres compresses them.
+PARTITIONED = """CREATE TABLE t (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);
+                 CREATE TABLE p1 PARTITION OF t FOR VALUES FROM (0) TO (10);
+                 INSERT INTO t VALUES (1, 'v1'), (2, 'v2')"""
 BIG = "(SELECT string_agg(md5(g::text), '') FROM generate_series(1, 2000) g)"
 
 

@@ -39,14 +39,18 @@ async fn report_standing(service: &Service) -> Infallible {
 }
 
 async fn feed_watchdog(service: &Service) -> Infallible {
-    let mut micros = 0;
-    while sd_notify::watchdog_enabled(false, &mut micros) {
+    // The library asks for WATCHDOG_PID, which a service manager may leave out.
+    let number = |name| std::env::var(name).ok()?.parse::<u64>().ok();
+    let is_ours = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(std::process::id()));
+    let Some(micros) = number("WATCHDOG_USEC").filter(|&micros| is_ours && micros > 0) else {
+        return std::future::pending().await;
+    };
+    loop {
         if service.is_healthy() {
             notify(&[NotifyState::Watchdog]);
         }
         tokio::time::sleep(Duration::from_micros(micros / 3)).await;
     }
-    std::future::pending().await
 }
 
 async fn reload(

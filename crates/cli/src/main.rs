@@ -31,8 +31,6 @@ const NEEDS_OPERATOR: u8 = 3;
 const DIFFERENCES_FOUND: u8 = 4;
 
 fn main() -> ExitCode {
-    // Buffers move between threads quickly. Held for the default second, freed ones double the peak.
-    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 0);
     let Arguments { command, location, log_format } = Arguments::parse();
     let loaded = match &command {
         Command::Completions { shell } => {
@@ -51,6 +49,9 @@ fn main() -> ExitCode {
         Ok(configuration) => configuration,
         Err(error) => return terminal::fail(&error, WRONG_USAGE),
     };
+    // Giving freed memory back at once halves the peak, and makes a copy a third slower.
+    let delay_ms = if configuration.pipeline.memory < 128 << 20 { 0 } else { 20 };
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, delay_ms);
     let runtime = match tokio::runtime::Runtime::new() {
         Ok(runtime) => runtime,
         Err(error) => return terminal::fail(&error, FAILED),

@@ -234,7 +234,10 @@ pub(crate) fn resync(targets: &[Target], format: Format) {
 
 pub(crate) fn maintain(tables: &[Maintained], format: Format) {
     let line = |table: &Maintained| {
-        format!("{}: compacted, and {} files deleted", table.target, table.files_deleted)
+        format!(
+            "{}: compacted, {} rows removed, and {} files deleted",
+            table.target, table.rows_removed, table.files_deleted
+        )
     };
     print(format, &json!({"tables": tables}), || tables.iter().map(line).collect());
 }

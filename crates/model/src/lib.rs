@@ -1,5 +1,6 @@
 //! Positions, schemas and cells: the vocabulary that the other crates share. No I/O happens here.
 
+mod binary;
 mod cell;
 mod definition;
 mod lsn;
@@ -9,6 +10,7 @@ mod options;
 mod schema;
 mod severity;
 
+pub use binary::Binary;
 pub use cell::Cell;
 pub use definition::{ColumnDef, EnumLabel, Oid, Partition, Storage, TableDef};
 pub use lsn::{InvalidLsn, Lsn, LsnRange};

@@ -17,6 +17,12 @@ pub struct TableName {
 }
 
 impl TableName {
+    /// Whether it is a table of the Postgres state store.
+    pub fn is_own_state(&self) -> bool {
+        self.schema == "waldelta"
+            && ["checkpoints", "records", "migrations"].contains(&&*self.table)
+    }
+
     pub fn to_sql(&self) -> String {
         format!("{}.{}", quote_identifier(&self.schema), quote_identifier(&self.table))
     }

@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Mode, Oid};
@@ -56,6 +58,8 @@ pub struct Column {
     pub mask: Option<String>,
     pub role: Role,
     pub origin: Option<Origin>,
+    /// How retained rows may have the column, other than as it is now. Only the writer knows this.
+    pub earlier_forms: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +79,11 @@ pub struct Origin {
 }
 
 impl Column {
+    /// Among `earlier_forms`, which otherwise are masks: rows lack the value.
+    pub const ABSENT: &str = "absent";
+    /// Rows have the hash of another text than the source's.
+    pub const OTHER_TEXT: &str = "other text";
+
     /// One that is not the source's, or has the source's name and values.
     pub fn new(name: &str, column_type: ColumnType) -> Self {
         Self {
@@ -84,6 +93,7 @@ impl Column {
             mask: None,
             role: Role::Source,
             origin: None,
+            earlier_forms: BTreeSet::new(),
         }
     }
 }

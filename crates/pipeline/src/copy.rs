@@ -10,16 +10,16 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 use waldelta_model::{
-    Cell, Mode, Oid, RowKey, Shaping, Stamp, TableDef, TableName, TableOptions, quote_identifier,
-    quote_literal,
+    Binary, Cell, Mode, Oid, RowKey, Shaping, Stamp, TableDef, TableName, TableOptions,
+    quote_identifier, quote_literal,
 };
 use waldelta_state::{ColumnRange, Consent, Hidden, Hold, Lapse};
 use waldelta_wal_reader::{
     Catalog, DescribedFor, Operations, Progress, RowReader, Server, Snapshot, SourceError, Table,
 };
 use waldelta_writer::{
-    Changes, CopyStamper, Destination, FileWriter, RowBuilder, Rows, Slice, StagedCopy,
-    TableWriter, WriterError, check_ownership,
+    Changes, CopyStamper, Destination, FileWriter, Prospect, Reshaping, RowBuilder, Rows, Slice,
+    StagedCopy, TableWriter, WriterError,
 };
 
 use crate::filter::Kind;
@@ -69,6 +69,8 @@ pub(crate) struct CopySource {
     pub(crate) shaping: Shaping,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) lapse: Option<Lapse>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) retains: bool,
 }
 
 impl Order {
@@ -76,8 +78,20 @@ impl Order {
         (self.oid, Operations::of(self.options.shaping.mode))
     }
 
+    fn reshaping(&self, table: &TableDef, shape: &Shape) -> Reshaping {
+        shape.reshaping(
+            table,
+            &self.options.shaping,
+            self.hold.as_ref().map(|hold| &hold.covered.shaping),
+        )
+    }
+
     /// For a target whose rows stay: whether it needs the source's, and why changes may have gone unrecorded.
-    fn need(&self, table: &Table, shape: &Shape) -> Result<(bool, Option<&'static str>), Error> {
+    fn need(
+        &self,
+        table: &Table,
+        prospect: &Prospect,
+    ) -> Result<(bool, Option<&'static str>), Error> {
         let (lapse, may_lack_rows) = match &self.hold {
             None => (Some("the slot had not kept the table's changes"), true),
             Some(hold) if !was_streamed(&hold.covered.definition, table) => {
@@ -88,18 +102,15 @@ impl Order {
                 hold.may_lack_rows || hold.covered.shaping.filter != self.options.shaping.filter,
             ),
         };
-        let schema = &shape.schema;
-        match (schema.mode, may_lack_rows) {
+        match (prospect.stored_mode, may_lack_rows) {
             (Mode::Append, false) => Ok((false, None)),
-            (Mode::Append, true) if schema.key == RowKey::WholeRow && schema.window.is_none() => {
-                match self.consent {
-                    Some(_) => Ok((
-                        false,
-                        lapse.or(Some("an operator had it go on without rows that it may lack")),
-                    )),
-                    None => Err(Error::AppendWithoutKey),
-                }
-            }
+            (Mode::Append, true) if !prospect.has_comparable_keys => match self.consent {
+                Some(_) => Ok((
+                    false,
+                    lapse.or(Some("an operator had it go on without rows that it may lack")),
+                )),
+                None => Err(Error::AppendWithoutKey),
+            },
             _ => Ok((true, lapse)),
         }
     }
@@ -212,6 +223,7 @@ async fn take_snapshot(settings: &Settings, primary: &Server) -> Result<Snapshot
 pub(crate) fn decode_rows(
     reader: &mut RowReader,
     shape: &Shape,
+    binary_forms: Option<&[Binary]>,
     mut consume: impl FnMut(&Rows) -> Result<(), WriterError>,
 ) -> Result<u64, Error> {
     let mut rows = RowBuilder::new(&shape.schema.columns);
@@ -222,7 +234,13 @@ pub(crate) fn decode_rows(
             });
         }
     };
-    while reader.read(|cells| push(&mut rows, cells))? {
+    let mut scratch = Vec::new();
+    while match binary_forms {
+        Some(forms) => {
+            reader.read_binary(|values| rows.push_binary(forms, values, &mut scratch))?
+        }
+        None => reader.read(|cells| push(&mut rows, cells))?,
+    } {
         if rows.bytes() >= ROWS_BYTES {
             consume(&rows.finish()?)?;
         }
@@ -303,16 +321,21 @@ async fn copy_table(
         .map_err(misfit)?
         .unzip();
     let (destination, wanted) = (order.destination.clone(), shape.schema.mode);
-    let stored = blocking(move || check_ownership(&destination)).await?;
-    let retained =
-        stored.filter(|mode| mode.retains() && order.consent != Some(Consent::DiscardHistory));
-    let (needs_rows, lapse) = match retained {
-        Some(stored) if stored != wanted => {
-            return Err(
-                WriterError::WouldDiscard { stored: stored.name(), wanted: wanted.name() }.into()
-            );
+    let (schema, reshaping) = (shape.schema.clone(), order.reshaping(&table.definition, &shape));
+    let stored = blocking(move || Prospect::of(&destination, &schema, reshaping)).await?;
+    let retained = stored.filter(|table| {
+        table.stored_mode.retains() && order.consent != Some(Consent::DiscardHistory)
+    });
+    let (needs_rows, lapse) = match &retained {
+        Some(Prospect { stored_mode, .. }) if *stored_mode != wanted => {
+            return Err(WriterError::WouldDiscard {
+                stored: stored_mode.name(),
+                wanted: wanted.name(),
+            }
+            .into());
         }
-        Some(_) if slice.is_none() => order.need(&table, &shape)?,
+        Some(prospect) if slice.is_none() => order.need(&table, prospect)?,
+        Some(prospect) if !prospect.has_comparable_keys => return Err(Error::AppendWithoutKey),
         _ => (true, order.hold.as_ref().map(|_| "the Delta table was gone")),
     };
 
@@ -321,9 +344,12 @@ async fn copy_table(
     let mut copy = StagedCopy { files: Vec::new(), snapshot: stamp, rescued_values: 0 };
     let (destination, for_workers, stamper) =
         (order.destination.clone(), shape.clone(), CopyStamper::new(shape.schema.clone(), stamp));
+    let forms = shape.binary_forms(&table.definition);
     let work = move |reader: &mut RowReader| {
         let mut files = FileWriter::for_copy(&destination, &for_workers.schema);
-        let rescued = decode_rows(reader, &for_workers, |rows| files.write(&stamper.stamp(rows)?))?;
+        let rescued = decode_rows(reader, &for_workers, forms.as_deref(), |rows| {
+            files.write(&stamper.stamp(rows)?)
+        })?;
         Ok::<_, Error>((files.finish()?, rescued))
     };
     for (files, rescued) in
@@ -359,11 +385,12 @@ async fn stage(
     lapse: Option<Lapse>,
 ) -> Result<Staged, WriterError> {
     let shaping = order.options.shaping.clone();
-    let reshaping = retains.then(|| shape.reshaping(definition, &shaping));
+    let reshaping = retains.then(|| order.reshaping(definition, shape));
     let source = serde_json::to_string(&CopySource {
         definition: definition.clone(),
         shaping,
         lapse: lapse.clone(),
+        retains,
     });
     let (destination, schema, has_backlog) =
         (order.destination.clone(), shape.schema.clone(), retains && order.hold.is_some());

@@ -120,7 +120,7 @@ impl Entry {
                     && mirror.stalled().is_none()
                     && mirror.backlog.is_none()
             }
-            _ => !self.is_active(),
+            _ => !self.is_active() && !self.can_drain(),
         }
     }
 

@@ -78,8 +78,9 @@ pub enum Error {
     )]
     NoCut,
     #[error(
-        "it may lack rows, and has no key by which to tell which. Run `waldelta resync` on it to go on as it is, \
-         or first give it a primary key or `dedupe`, or add --discard-history to replace it by a fresh copy"
+        "it may lack rows, and not all its rows have a key by which to tell which. Run `waldelta resync` on it \
+         to go on as it is, or first give it a primary key or `dedupe` on columns that it has always had, or add \
+         --discard-history to replace it by a fresh copy"
     )]
     AppendWithoutKey,
     #[error("the pipeline is running. Stop it first")]

@@ -13,6 +13,7 @@ use crate::backlog::Backlog;
 use crate::entry::State;
 use crate::mapping::Layout;
 use crate::shape::Shape;
+use crate::spool::Commit;
 
 /// Batches and upkeep take turns at a table's writer. Lock it only on blocking threads.
 #[derive(Clone)]
@@ -94,6 +95,12 @@ impl Mirror {
         kind != ChangeKind::Insert && self.mode() == Mode::Append
     }
 
+    /// Call for each Relation message.
+    pub(crate) fn describe(&mut self, relation: &Relation) {
+        self.layouts.remove(&relation.oid);
+        self.backlog.iter_mut().for_each(|(backlog, _)| backlog.describe(relation));
+    }
+
     pub(crate) fn start_changes(&mut self) {
         self.changes.push(match &self.backlog {
             Some((backlog, _)) => backlog.new_changes(),
@@ -115,15 +122,12 @@ impl Mirror {
         &mut self,
         relation: &Relation,
         change: &Change<'_>,
-        stamp: Stamp,
+        commit: Commit,
     ) -> Result<usize, SourceError> {
-        let before = self.open_changes().0.bytes();
-        let Some(((backlog, _), changes)) = self.backlog.as_mut().zip(self.changes.last_mut())
-        else {
-            return Ok(0);
-        };
-        backlog.apply(relation, change, stamp, changes)?;
-        Ok(changes.bytes() - before)
+        self.dirty = true;
+        self.backlog.as_mut().map_or(Ok(0), |(backlog, _)| {
+            backlog.apply(relation, change, commit, &mut self.changes)
+        })
     }
 
     /// Stages the copy, if it waits for the end of a backlog.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use aws_lc_rs::hmac;
 use waldelta_model::{
-    Cell, Column, ColumnDef, ColumnType, Dedupe, Mask, Oid, Origin, PartitionBy, Partitioning,
-    Role, RowKey, Shaping, TableDef, TableLayout, TableOptions, TableSchema, TypeOverride, Window,
-    column_names,
+    Binary, Cell, Column, ColumnDef, ColumnType, Dedupe, Mask, Oid, Origin, PartitionBy,
+    Partitioning, Role, RowKey, Shaping, TableDef, TableLayout, TableOptions, TableSchema,
+    TypeOverride, Window, column_names,
 };
 use waldelta_state::Hidden;
 use waldelta_wal_reader::pgoutput::ChangeKind;
@@ -32,6 +32,11 @@ impl MaskKey {
         std::array::from_fn(|digit| {
             b"0123456789abcdef"[usize::from(tag.as_ref()[digit / 2] >> (4 - digit % 2 * 4) & 15)]
         })
+    }
+
+    /// As a hashed column's metadata has it.
+    pub(crate) fn mask(&self) -> String {
+        format!("hash {}", self.name())
     }
 
     /// Tells keys apart. No text value has a zero byte, so this is no value's hash.
@@ -154,6 +159,7 @@ fn columns(table: &TableDef, shaping: &Shaping) -> Result<Vec<(usize, Column)>, 
                 mask,
                 role: Role::Source,
                 origin,
+                earlier_forms: Default::default(),
             },
         ));
     }
@@ -305,7 +311,7 @@ impl Shape {
             .clone()
             .unwrap_or_else(|| (0..width).map(|source| (source, None)).collect());
         let added = stored.columns_that_are(Role::Added).map(|_| (usize::MAX, None));
-        let own_hash = self.mask_key.as_ref().map(|key| format!("hash {}", key.name()));
+        let own_hash = self.mask_key.as_ref().map(MaskKey::mask);
         let mask = |column: &Column| {
             column
                 .mask
@@ -321,9 +327,22 @@ impl Shape {
     }
 
     /// What rewriting retained rows must know.
-    pub(crate) fn reshaping(&self, table: &TableDef, shaping: &Shaping) -> Reshaping {
+    pub(crate) fn reshaping(
+        &self,
+        table: &TableDef,
+        shaping: &Shaping,
+        before: Option<&Shaping>,
+    ) -> Reshaping {
         let left_out = table.columns.iter().filter(|column| shaping.leaves_out(&column.name));
         Reshaping {
+            hides_any: shaping.hides_any(),
+            is_newly_listed: !shaping.columns.is_empty()
+                && before.is_some_and(|before| before.columns.is_empty()),
+            own_types: table
+                .columns
+                .iter()
+                .map(|column| (column.name.clone(), column.column_type.clone()))
+                .collect(),
             left_out: left_out
                 .map(|column| {
                     (Origin { table: table.oid, attnum: column.attnum }, column.name.clone())
@@ -331,6 +350,19 @@ impl Shape {
                 .collect(),
             hash: self.mask_key.clone().map(|key| Box::new(move |text: &[u8]| key.hash(text)) as _),
         }
+    }
+
+    /// The columns' binary forms, if all have one and no option needs their text.
+    pub(crate) fn binary_forms(&self, table: &TableDef) -> Option<Vec<Binary>> {
+        let form = |(source, stored): (&ColumnDef, &Column)| {
+            Binary::of(source).filter(|_| {
+                stored.column_type == source.column_type
+                    || stored.column_type == ColumnType::NonEmptyString
+                        && source.column_type == ColumnType::String
+            })
+        };
+        let forms: Option<_> = table.columns.iter().zip(&self.schema.columns).map(form).collect();
+        forms.filter(|_| self.filter.is_none() && self.sources.is_none())
     }
 
     /// For a row that has all its values.
@@ -394,7 +426,7 @@ impl Shape {
                     (false, false) => {}
                     (true, false) => match old {
                         Some(old) => changes.delete(old),
-                        None => changes.delete(&self.key_alone(new)),
+                        None => changes.delete(&key_alone(new, changes.key_columns())),
                     },
                     (_, true) if again => self.upsert(old.filter(|_| had_old), new, changes),
                     (true, true) => changes.update(old, new),
@@ -402,15 +434,6 @@ impl Shape {
                 }
             });
         });
-    }
-
-    /// A changelog must not show the values with which a row left the filter.
-    fn key_alone<'c>(&self, row: &[Cell<'c>]) -> Vec<Cell<'c>> {
-        let key = self.schema.key_columns();
-        row.iter()
-            .enumerate()
-            .map(|(column, &cell)| if key.contains(&column) { cell } else { Cell::Null })
-            .collect()
     }
 
     /// Unchanged values can be taken from the stored row only if the key stayed: another row may
@@ -427,4 +450,12 @@ impl Shape {
         }
         changes.update(None, new);
     }
+}
+
+/// A changelog must not show the values with which a row left the filter.
+fn key_alone<'c>(row: &[Cell<'c>], key: &[usize]) -> Vec<Cell<'c>> {
+    row.iter()
+        .enumerate()
+        .map(|(column, &cell)| if key.contains(&column) { cell } else { Cell::Null })
+        .collect()
 }

@@ -16,6 +16,7 @@ use waldelta_model::{Lsn, Oid, Stamp};
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Commit {
     pub(crate) start: Lsn,
+    pub(crate) xid: u32,
     /// Its LSN is known only if the transaction was received whole before it was applied.
     pub(crate) stamp: Stamp,
 }
@@ -70,7 +71,8 @@ impl Spool {
         self.appended += 1;
         message.clone_into(&mut self.sealed);
         let header =
-            [commit.start.0, commit.stamp.lsn.0, commit.stamp.time as u64].map(u64::to_le_bytes);
+            [commit.start.0, commit.stamp.lsn.0, commit.stamp.time as u64, commit.xid.into()]
+                .map(u64::to_le_bytes);
         let (header, number) = (header.as_flattened(), self.appended.to_le_bytes());
         key.seal_in_place_append_tag(nonce(number), Aad::from(header), &mut self.sealed)
             .map_err(io::Error::other)?;
@@ -113,7 +115,7 @@ impl SpoolReader {
         let Some((file, key)) = self.0.as_mut().filter(|(file, _)| file.limit() > 0) else {
             return Ok(None);
         };
-        let (mut header, mut number, mut length) = ([[0; 8]; 3], [0; 8], [0; 4]);
+        let (mut header, mut number, mut length) = ([[0; 8]; 4], [0; 8], [0; 4]);
         file.read_exact(header.as_flattened_mut())?;
         file.read_exact(&mut number)?;
         file.read_exact(&mut length)?;
@@ -124,8 +126,12 @@ impl SpoolReader {
             .map_err(io::Error::other)?
             .len();
         message.truncate(opened);
-        let [start, end, time] = header.map(u64::from_le_bytes);
-        Ok(Some(Commit { start: Lsn(start), stamp: Stamp { lsn: Lsn(end), time: time as i64 } }))
+        let [start, end, time, xid] = header.map(u64::from_le_bytes);
+        Ok(Some(Commit {
+            start: Lsn(start),
+            xid: xid as u32,
+            stamp: Stamp { lsn: Lsn(end), time: time as i64 },
+        }))
     }
 }
 

@@ -85,7 +85,12 @@ pub(crate) async fn survey(
         let table = fit(settings, &wanted, wanted.source().and_then(|source| tables.get(&source)));
         Surveyed { target, wanted, table }
     };
-    Ok(resolved.wanted.into_iter().map(surveyed).collect())
+    Ok(resolved
+        .wanted
+        .into_iter()
+        .filter(|(_, wanted)| wanted.is_named || !wanted.name.is_own_state())
+        .map(surveyed)
+        .collect())
 }
 
 impl Pipeline {
@@ -110,7 +115,7 @@ impl Pipeline {
         let owner = self.owner(checkpoint);
         let check = move |target| {
             let destination = Destination::new(owner.clone(), &self.lake, &target);
-            blocking(move || check_ownership(&destination).map(drop))
+            blocking(move || check_ownership(&destination))
         };
         stream::iter(targets).map(check).buffered(16).collect().await
     }

@@ -44,7 +44,12 @@ pub enum Answer {
     /// The version of each target that was right at the pinned LSN.
     Pinned { versions: BTreeMap<Target, u64> },
     /// For each target, the files deleted or what went wrong.
-    Maintained { results: BTreeMap<Target, Result<usize, String>> },
+    Maintained {
+        results: BTreeMap<Target, Result<usize, String>>,
+        /// Expired or erased.
+        #[serde(default)]
+        rows_removed: BTreeMap<Target, u64>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -59,6 +64,7 @@ pub struct ColumnRange {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Erasure {
     pub target: Target,
-    /// A column, and a value as the target has it: hashed, if the column is. None to purge only.
-    pub matching: Option<(String, String)>,
+    pub column: String,
+    /// The value in each form that the target may have it in. With none, it is only purged.
+    pub values: Vec<String>,
 }

@@ -6,6 +6,7 @@ mod connection;
 mod copy;
 mod diagnosis;
 mod error;
+mod pace;
 pub mod pgoutput;
 mod provider;
 mod publication;
@@ -15,7 +16,7 @@ mod stream;
 
 pub use catalog::{Catalog, Described, DescribedFor, Listed, NamePattern, Table, Unfit};
 pub use connection::{Address, Server, Sql};
-pub use copy::{CopyLimits, Progress, RowReader, Snapshot, split_row};
+pub use copy::{CopyLimits, Progress, RowReader, Snapshot, split_binary_row, split_row};
 pub use diagnosis::{Finding, Level};
 pub use error::{ServerError, SourceError};
 pub use publication::{Operations, Publications};

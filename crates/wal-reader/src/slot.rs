@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use waldelta_model::{Lsn, Oid, quote_identifier};
 
 use crate::connection::Wire;
+use crate::pace::Pace;
 use crate::{Server, SourceError, Sql, Stream};
 
 /// Where the server has none, a frozen writer would hold the slot for ever.
@@ -209,8 +210,9 @@ impl Replication {
             "START_REPLICATION SLOT {} LOGICAL 0/0 (proto_version '1', publication_names '{names}', messages 'true')",
             quote_identifier(slot)
         );
+        let pace = Pace::new(self.wire.narrow_window());
         match self.wire.into_copy_both(&command).await {
-            Ok((socket, buffered)) => Ok(Stream::new(socket, buffered, timeout)),
+            Ok((socket, buffered)) => Ok(Stream::new(socket, buffered, timeout, pace)),
             Err(error) if error.code() == Some("55006") => Err(SourceError::SlotInUse),
             Err(error) => Err(error),
         }

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::{BufMut, BytesMut};
 use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
@@ -13,13 +13,10 @@ use waldelta_model::Lsn;
 
 use crate::SourceError;
 use crate::connection::{Frames, Socket, frames, server_error};
+use crate::pace::Pace;
 
 /// How far reading may run ahead of the consumer.
 const READ_AHEAD_BYTES: usize = 16 << 20;
-/// The WAL sender writes each message by itself, and waking us for each costs it more than decoding
-/// does. So after a read shorter than this, we let the socket fill for a moment.
-const WORTHWHILE_READ: usize = 256 << 10;
-const PAUSE: Duration = Duration::from_millis(4);
 const FEEDBACK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -75,7 +72,12 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub(crate) fn new(socket: Socket, buffered: Frames, sender_timeout: Duration) -> Self {
+    pub(crate) fn new(
+        socket: Socket,
+        buffered: Frames,
+        sender_timeout: Duration,
+        pace: Pace,
+    ) -> Self {
         let (incoming, outgoing) = tokio::io::split(socket);
         let (sender, chunks) = mpsc::unbounded_channel();
         let (confirmed, confirmations) = watch::channel(Lsn::default());
@@ -85,7 +87,7 @@ impl Stream {
         // A server that is busy decoding looks at our messages at half its timeout.
         let silence = sender_timeout + Duration::from_secs(5);
         let reader = tokio::spawn(async move {
-            if let Err(error) = read(incoming, buffered, &sender, &ping, silence).await {
+            if let Err(error) = read(incoming, buffered, &sender, &ping, silence, pace).await {
                 let _ = sender.send(Err(error));
             }
         });
@@ -127,7 +129,9 @@ async fn read(
     chunks: &mpsc::UnboundedSender<Result<Chunk, SourceError>>,
     ping: &Ping,
     silence: Duration,
+    mut pace: Pace,
 ) -> Result<(), SourceError> {
+    let mut paused = Instant::now();
     let room = Arc::new(Semaphore::new(READ_AHEAD_BYTES));
     loop {
         let mut bytes = incoming.read(&mut socket, true, None, silence).await?;
@@ -146,8 +150,9 @@ async fn read(
         if chunks.send(Ok(Chunk { bytes, _room: permit })).is_err() {
             return Ok(());
         }
-        if length < WORTHWHILE_READ {
-            tokio::time::sleep(PAUSE).await;
+        if let Some(pause) = pace.after_read(length, paused.elapsed()) {
+            paused = Instant::now();
+            tokio::time::sleep(pause).await;
         }
     }
 }
@@ -175,20 +180,20 @@ async fn answer(
     loop {
         let mut closing = false;
         let message = tokio::select! {
-                   // Asking for an answer is how we tell an idle server from a dead connection.
-                   _ = timer.tick() => {
-        let position = *confirmed.borrow();
-        status_update(position, position, true)
-        }
-                   changed = confirmed.changed() => {
-                       closing = changed.is_err();
-                       let position = *confirmed.borrow();
-                       status_update(position, position, false)
-                   }
-                   // A server that shuts down waits until we have caught up. With no flush position it
-                   // goes by what we have received, and the slot stays where it is.
-                   () = ping.asked.notified() => status_update(Lsn(ping.position.load(Relaxed)), Lsn(0), false),
-               };
+            // Asking for an answer is how we tell an idle server from a dead connection.
+            _ = timer.tick() => {
+                let position = *confirmed.borrow();
+                status_update(position, position, true)
+            }
+            changed = confirmed.changed() => {
+                closing = changed.is_err();
+                let position = *confirmed.borrow();
+                status_update(position, position, false)
+            }
+            // A server that shuts down waits until we have caught up. With no flush position it
+            // goes by what we have received, and the slot stays where it is.
+            () = ping.asked.notified() => status_update(Lsn(ping.position.load(Relaxed)), Lsn(0), false),
+        };
         let terminate: &[u8] = if closing { b"X\0\0\0\x04" } else { b"" };
         let sent = socket.write_all(&[&message[..], terminate].concat()).await;
         if sent.and(socket.flush().await).is_err() || closing {

@@ -41,6 +41,7 @@ impl std::ops::AddAssign for Counts {
 /// schema's columns; those missing at the end are NULL.
 pub struct Changes {
     pub(crate) schema: Arc<TableSchema>,
+    /// The schema's, unless these changes were made under another key.
     key_columns: Vec<usize>,
     /// Set if the source was emptied before these changes.
     pub(crate) truncate: Option<Stamp>,
@@ -59,6 +60,8 @@ pub struct Changes {
     pub(crate) lenient: bool,
     /// Whether these were made under another schema, so that rows and values may not be found.
     pub(crate) is_loose: bool,
+    /// Whether the table may still have a row with an inserted key.
+    pub(crate) insert_replaces: bool,
     /// What the source held before these changes.
     pub(crate) copy: Option<StagedCopy>,
     /// Swapped in before these changes apply.
@@ -76,6 +79,10 @@ fn at<'a>(cells: &[Cell<'a>], column: usize) -> Cell<'a> {
 impl Changes {
     pub fn new(schema: Arc<TableSchema>) -> Self {
         let key_columns = schema.key_columns();
+        Self::keyed_by(schema, key_columns)
+    }
+
+    fn keyed_by(schema: Arc<TableSchema>, key_columns: Vec<usize>) -> Self {
         let key: Vec<_> = key_columns.iter().map(|&c| schema.columns[c].clone()).collect();
         let has_stamps =
             schema.window.is_some() || schema.source_columns().len() < schema.columns.len();
@@ -88,6 +95,7 @@ impl Changes {
             stamps: has_stamps.then(Vec::new),
             counts: Counts::default(),
             is_loose: false,
+            insert_replaces: false,
             copy: None,
             operations: Vec::new(),
             new_rows: RowBuilder::new(&schema.columns),
@@ -113,14 +121,25 @@ impl Changes {
         Self { copy: Some(copy), counts, ..Self::new(schema) }
     }
 
-    /// For changes that the source made under another schema. They are recorded as well as they can be.
-    pub fn loosen(&mut self) {
-        self.is_loose = true;
+    /// Changes that the source made under another schema, in which these columns told rows apart. They
+    /// are recorded as well as they can be.
+    pub fn loose(schema: Arc<TableSchema>, key_columns: Vec<usize>, insert_replaces: bool) -> Self {
+        Self { is_loose: true, insert_replaces, ..Self::keyed_by(schema, key_columns) }
     }
 
-    /// Sets the values that the next new row has for no column. They go to its `_rescued`.
+    pub fn key_columns(&self) -> &[usize] {
+        &self.key_columns
+    }
+
+    pub(crate) fn has_other_key(&self) -> bool {
+        self.key_columns != self.schema.key_columns()
+    }
+
+    /// Sets the values that the next new row has for no column. They go to its `_rescued`, under names
+    /// in parentheses, which no column can have.
     pub fn set_strays(&mut self, strays: impl IntoIterator<Item = (String, String)>) {
-        self.new_rows.strays = strays.into_iter().collect();
+        self.new_rows.strays =
+            strays.into_iter().map(|(name, text)| (format!("({name})"), text)).collect();
     }
 
     pub(crate) fn counts(&self) -> Counts {
@@ -159,6 +178,11 @@ impl Changes {
         self.incomplete = true;
     }
 
+    /// Whether a change since the last call could not be applied.
+    pub fn take_incomplete(&mut self) -> bool {
+        std::mem::take(&mut self.incomplete)
+    }
+
     pub fn insert(&mut self, new: &[Cell<'_>]) {
         self.incomplete |= new.contains(&Cell::Unchanged);
         self.new_rows.push(|column| at(new, column));
@@ -195,7 +219,8 @@ impl Changes {
             truncate: Some(self.stamp),
             counts,
             is_loose: self.is_loose,
-            ..Self::new(self.schema.clone())
+            insert_replaces: self.insert_replaces,
+            ..Self::keyed_by(self.schema.clone(), self.key_columns.clone())
         };
     }
 

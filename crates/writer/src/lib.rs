@@ -54,7 +54,7 @@ pub use log::{
     LandedCopy, check_ownership, has_version, landed_copy, stored_position, write_checkpoint,
 };
 pub use removal::{Doomed, Removal, Survey};
-pub use reshape::Reshaping;
+pub use reshape::{Prospect, Reshaping};
 pub use rows::{RowBuilder, Rows};
 pub use sink::ExportFormat;
 pub use slice::Slice;

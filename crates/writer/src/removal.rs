@@ -1,24 +1,26 @@
 //! Finds the rows that `keep` or `maintain --erase` removes. It needs no hold on the writer.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use deltalake::arrow::array::{BooleanArray, Scalar};
 use deltalake::arrow::compute::kernels::cmp::eq;
 use roaring::RoaringBitmap;
-use waldelta_model::{Column, ColumnType, Mode, TableSchema, added};
+use waldelta_model::{Column, ColumnType, Mode, Role, TableSchema, added};
 
-use crate::files::FileView;
+use crate::files::{FileView, Files};
 use crate::log::Ledger;
 use crate::modes::changelog::{Order, Replay};
 use crate::modes::history::open_rows;
 use crate::values::{ColumnBuilder, Fit};
-use crate::{Destination, Rows, WriterError, scan};
+use crate::{Destination, FileWriter, Rows, WriterError, scan};
 
 #[derive(Clone)]
 pub enum Removal {
     /// What is not needed to know the table at this time or later, in microseconds since 1970.
     Expired { before: i64 },
     /// Rows with this text in this column of the source, unless the mode shows them to be current.
+    /// If the source has dropped the column, those lose the value.
     Matching { column: String, value: String },
 }
 
@@ -30,27 +32,77 @@ pub struct Survey {
     pub(crate) files: Vec<FileView>,
 }
 
-/// Rows by their file's path.
-pub struct Doomed(pub(crate) Vec<(String, RoaringBitmap)>);
+pub struct Doomed {
+    /// By a file's path, the rows that go, and those that only lose a value.
+    rows: HashMap<String, [RoaringBitmap; 2]>,
+    /// That value's column.
+    name: String,
+}
 
 impl Doomed {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.rows.is_empty()
+    }
+
+    /// Returns how many rows lost a value.
+    pub(crate) fn apply(
+        self,
+        destination: &Destination,
+        schema: &TableSchema,
+        files: &mut Files,
+    ) -> Result<u64, WriterError> {
+        let (mut output, mut count) = (FileWriter::new(destination, schema), 0);
+        for file in &mut files.live {
+            let Some([gone, blanked]) = self.rows.get(&file.add.path) else { continue };
+            let rows = Vec::from_iter(blanked - &file.deleted);
+            if !rows.is_empty() {
+                let position = schema
+                    .columns
+                    .iter()
+                    .position(|column| column.name == self.name)
+                    .ok_or(WriterError::Abandoned)?;
+                scan::read_file(destination, &file.add, &schema.columns, Some(&rows), |rows| {
+                    output.write(&rows.without(position)?)
+                })?;
+            }
+            count += rows.len() as u64;
+            file.end(&(gone | blanked));
+        }
+        files.extend(output.finish()?);
+        Ok(count)
     }
 }
 
 impl Survey {
     pub fn find(&self, removal: &Removal) -> Result<Doomed, WriterError> {
-        let found = match removal {
+        let (mut blanked, mut name) = (Vec::new(), String::new());
+        let gone = match removal {
             Removal::Expired { before } => self.expired(*before)?,
-            Removal::Matching { column, value } => self.matching(column, value)?,
+            Removal::Matching { column, value } => {
+                let Some(column) =
+                    self.schema.columns.iter().find(|stored| stored.source_name == *column)
+                else {
+                    return Ok(Doomed { rows: HashMap::new(), name });
+                };
+                let (found, past) = self.matching(column, value)?;
+                if column.role == Role::Dropped {
+                    (blanked, name) = (
+                        found.iter().zip(&past).map(|(found, past)| found - past).collect(),
+                        column.name.clone(),
+                    );
+                }
+                past
+            }
         };
-        let live = self
-            .files
-            .iter()
-            .zip(found)
-            .map(|(file, rows)| (file.add.path.clone(), rows - &file.deleted));
-        Ok(Doomed(live.filter(|(_, rows)| !rows.is_empty()).collect()))
+        let blanked = blanked.into_iter().chain(std::iter::repeat(RoaringBitmap::new()));
+        let live =
+            self.files.iter().zip(gone.into_iter().zip(blanked)).map(|(file, (gone, blanked))| {
+                (file.add.path.clone(), [gone - &file.deleted, blanked - &file.deleted])
+            });
+        Ok(Doomed {
+            rows: live.filter(|(_, rows)| rows.iter().any(|rows| !rows.is_empty())).collect(),
+            name,
+        })
     }
 
     fn select(
@@ -115,11 +167,12 @@ impl Survey {
         Ok(if any_old { self.replay()?.superseded(until) } else { Vec::new() })
     }
 
-    fn matching(&self, name: &str, value: &str) -> Result<Vec<RoaringBitmap>, WriterError> {
-        let Some(column) = self.schema.columns.iter().find(|column| column.source_name == name)
-        else {
-            return Ok(Vec::new());
-        };
+    /// The rows that have the value, and those of them that only the lake holds.
+    fn matching(
+        &self,
+        column: &Column,
+        value: &str,
+    ) -> Result<(Vec<RoaringBitmap>, Vec<RoaringBitmap>), WriterError> {
         let mut builder = ColumnBuilder::new(&column.column_type);
         let (fit, wanted) = (builder.push(value.as_bytes()), Scalar::new(builder.finish()?));
         let mut found = self.select(std::slice::from_ref(column), |rows| match fit {
@@ -129,7 +182,7 @@ impl Survey {
                 .collect()),
         })?;
         let past = match self.schema.mode {
-            Mode::Mirror | Mode::Append => return Ok(found),
+            Mode::Mirror | Mode::Append => found.clone(),
             Mode::History | Mode::SoftDelete => self.past_rows()?,
             Mode::Changelog => {
                 let replay = self.replay()?;
@@ -137,6 +190,7 @@ impl Survey {
                 replay.superseded(u128::MAX)
             }
         };
-        Ok(found.into_iter().zip(past).map(|(found, past)| found & past).collect())
+        let past = found.iter().zip(past).map(|(found, past)| found & past).collect();
+        Ok((found, past))
     }
 }

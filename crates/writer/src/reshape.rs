@@ -3,13 +3,14 @@
 //! A value that changes its type or mask goes back through Postgres's text, and then the way that a
 //! new value goes. So an old row ends up as the same row would if it arrived now.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use deltalake::arrow::array::{Array, ArrayRef, RecordBatch, StringArray, new_null_array};
-use waldelta_model::{Column, ColumnType, Origin, RESCUED, Role, TableSchema};
+use waldelta_model::{Column, ColumnType, Mode, Origin, RESCUED, Role, RowKey, TableSchema};
 
 use crate::files::Files;
-use crate::log::Definition;
+use crate::log::Snapshot;
 use crate::rows::{Rescued, arrow_schema, rescued_to_json};
 use crate::values::{ColumnBuilder, Fit, arrow_type, text};
 use crate::{Destination, FileWriter, Rows, WriterError, scan};
@@ -22,6 +23,12 @@ pub struct Reshaping {
     /// The source's columns that the target is not to have.
     pub left_out: Vec<(Origin, String)>,
     pub hash: Option<Hash>,
+    /// If so, values that were rescued for no column go: they may be a hidden one's.
+    pub hides_any: bool,
+    /// Whether `columns` is new. It cannot name dropped columns, so they go.
+    pub is_newly_listed: bool,
+    /// By the source's name, each column's type without `types` or a mask.
+    pub own_types: BTreeMap<String, ColumnType>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,7 +45,7 @@ pub(crate) struct Plan {
     pub(crate) schema: Arc<TableSchema>,
     /// For each new column, the old one that it continues.
     sources: Vec<Option<(usize, Conversion)>>,
-    hash: Option<Hash>,
+    reshaping: Reshaping,
     keeps_files: bool,
 }
 
@@ -47,6 +54,86 @@ pub(crate) fn is_taken(schema: &TableSchema, name: &str) -> bool {
     let names =
         schema.columns.iter().cloned().chain(schema.derived_columns()).map(|column| column.name);
     names.chain([RESCUED.to_owned()]).any(|taken| taken.to_lowercase() == name.to_lowercase())
+}
+
+/// `schema`, with what only the table knows of its columns.
+pub(crate) fn with_stored(
+    schema: &TableSchema,
+    stored: &[Column],
+    has_rows: bool,
+) -> Result<Arc<TableSchema>, WriterError> {
+    let mut all = schema.clone();
+    for column in
+        all.columns.iter_mut().filter(|column| column.role == Role::Source && schema.mode.retains())
+    {
+        match stored.iter().find(|stored| stored.name == column.name) {
+            Some(stored) => column.earlier_forms.clone_from(&stored.earlier_forms),
+            None => column.earlier_forms.extend(has_rows.then(|| Column::ABSENT.into())),
+        }
+    }
+    for column in stored.iter().filter(|column| column.role == Role::Dropped) {
+        if is_taken(schema, &column.name) {
+            return Err(WriterError::Altered {
+                reason: format!("a new column has the name of the dropped {:?}", column.name),
+            });
+        }
+        all.columns.push(column.clone());
+    }
+    Ok(all.into())
+}
+
+/// Whether an `append` table's rows can be told by their key.
+pub(crate) fn has_comparable_keys(schema: &TableSchema) -> bool {
+    let key = match (&schema.window, &schema.key) {
+        (Some(window), _) => &window.key,
+        (None, RowKey::Unique(key)) => key,
+        (None, RowKey::WholeRow) => return false,
+    };
+    key.iter().all(|&column| schema.columns[column].earlier_forms.is_empty())
+}
+
+/// What a table is, and would be after a rebuild.
+pub struct Prospect {
+    pub stored_mode: Mode,
+    pub has_comparable_keys: bool,
+}
+
+impl Prospect {
+    /// None if the folder is empty. It refuses one that is somebody else's.
+    pub fn of(
+        destination: &Destination,
+        wanted: &TableSchema,
+        reshaping: Reshaping,
+    ) -> Result<Option<Self>, WriterError> {
+        let Some(snapshot) = Snapshot::load_own(destination)? else { return Ok(None) };
+        let stored_mode = snapshot.definition.mode();
+        let has_comparable_keys = stored_mode == Mode::Append
+            && has_comparable_keys(&Plan::new(destination, &snapshot, wanted, reshaping)?.schema);
+        Ok(Some(Self { stored_mode, has_comparable_keys }))
+    }
+}
+
+/// The forms that a column's old values will have, besides the new one.
+fn earlier_forms(old: &Column, new: &Column, own_type: Option<&ColumnType>) -> BTreeSet<String> {
+    let mut forms = old.earlier_forms.clone();
+    let is_exact = |own: &ColumnType| match own {
+        ColumnType::Array { delimiter, .. } if *delimiter != b',' => false,
+        _ => {
+            !matches!(own.scalar(), ColumnType::Money { .. })
+                && (arrow_type(own) == arrow_type(&old.column_type)
+                    || old.column_type == ColumnType::String)
+        }
+    };
+    match (old.mask.as_deref(), new.mask.as_deref()) {
+        (_, Some("null")) => forms.clear(),
+        (Some("null"), _) => _ = forms.insert(Column::ABSENT.into()),
+        (None, Some(_)) if !own_type.is_none_or(is_exact) => {
+            _ = forms.insert(Column::OTHER_TEXT.into())
+        }
+        (hash, _) => forms.extend(hash.map(Into::into)),
+    }
+    forms.retain(|form| Some(form) != new.mask.as_ref());
+    forms
 }
 
 /// For each of `new`, its position in `old`: by origin, and else by name.
@@ -68,11 +155,13 @@ fn pair(old: &[Column], new: &[Column]) -> Vec<Option<usize>> {
 impl Plan {
     /// Origins from before a gap mean nothing: the source may be another cluster now.
     pub(crate) fn new(
-        before: &Definition,
-        origins_hold: bool,
+        destination: &Destination,
+        snapshot: &Snapshot,
         wanted: &TableSchema,
         reshaping: Reshaping,
     ) -> Result<Self, WriterError> {
+        let (before, origins_hold) =
+            (&snapshot.definition, snapshot.ledger.epoch == Some(destination.owner.lineage.epoch));
         let mut old = before.own_columns()?;
         old.iter_mut().for_each(|column| column.origin = column.origin.filter(|_| origins_hold));
         let left_out = reshaping.left_out.iter().map(|(origin, name)| Column {
@@ -84,6 +173,7 @@ impl Plan {
         let (mut schema, hidden) = (wanted.clone(), sources.split_off(wanted.columns.len()));
         for (position, column) in old.iter().enumerate() {
             if column.role != Role::Added
+                && !reshaping.is_newly_listed
                 && !sources.contains(&Some(position))
                 && !hidden.contains(&Some(position))
             {
@@ -113,6 +203,19 @@ impl Plan {
             Some((source?, conversion))
         };
         let sources: Vec<_> = sources.into_iter().zip(&schema.columns).map(conversion).collect();
+        for (new, source) in schema
+            .columns
+            .iter_mut()
+            .zip(&sources)
+            .filter(|(new, _)| new.role == Role::Source && !snapshot.files.is_empty())
+        {
+            new.earlier_forms = match source {
+                Some((source, _)) => {
+                    earlier_forms(&old[*source], new, reshaping.own_types.get(&new.source_name))
+                }
+                None => [Column::ABSENT.into()].into(),
+            };
+        }
         let stays = |(position, column): (usize, &Column)| {
             let mut continued = sources.iter().zip(&schema.columns);
             continued.any(|(source, new)| {
@@ -121,8 +224,9 @@ impl Plan {
         };
         let keeps_files = old.iter().enumerate().all(stays)
             && partitions.iter().eq(schema.layout.partition_by.iter().map(|p| &p.name))
+            && !(reshaping.hides_any && before.has_rescued())
             && (before.is_copy_on_write() || !schema.layout.copy_on_write);
-        Ok(Self { old, schema: schema.into(), sources, hash: reshaping.hash, keeps_files })
+        Ok(Self { old, schema: schema.into(), sources, reshaping, keeps_files })
     }
 
     /// Returns whether the files had to be rewritten.
@@ -152,9 +256,7 @@ impl Plan {
 
     fn convert(&self, rows: &Rows) -> Result<Rows, WriterError> {
         let before: Vec<Rescued> = (0..rows.len()).map(|row| rows.rescued(row)).collect();
-        // What was rescued for no column stays, unless a column now has its name.
-        let is_stray =
-            |name: &String| self.old.iter().chain(&self.schema.columns).all(|c| c.name != *name);
+        let is_stray = |name: &String| name.starts_with('(') && !self.reshaping.hides_any;
         let strays = |rescued: &Rescued| {
             rescued.clone().into_iter().filter(|(name, _)| is_stray(name)).collect()
         };
@@ -178,7 +280,7 @@ impl Plan {
                     rows.0.column(source),
                     exact(source),
                     conversion,
-                    new,
+                    [&self.old[source], new],
                     &mut after,
                 )?,
             });
@@ -192,7 +294,7 @@ impl Plan {
         values: &ArrayRef,
         exact: impl Iterator<Item = Option<&'a String>>,
         conversion: Conversion,
-        new: &Column,
+        [old, new]: [&Column; 2],
         rescued: &mut [Rescued],
     ) -> Result<ArrayRef, WriterError> {
         let mut builder = ColumnBuilder::new(&match new.column_type {
@@ -210,8 +312,13 @@ impl Plan {
                     continue;
                 }
             }
-            if conversion == Conversion::Hash {
-                written = self.hash.as_ref().ok_or(WriterError::Abandoned)?(&written).to_vec();
+            // A mask that was lifted has left its hashes in the rows of its time.
+            let is_hash = written.len() == 64
+                && written.iter().all(u8::is_ascii_hexdigit)
+                && old.earlier_forms.iter().any(|form| form.starts_with("hash"));
+            if conversion == Conversion::Hash && !is_hash {
+                written =
+                    self.reshaping.hash.as_ref().ok_or(WriterError::Abandoned)?(&written).to_vec();
             }
             if builder.push(&written) == Fit::Lossy {
                 rescued[row]

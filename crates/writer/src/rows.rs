@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use deltalake::arrow::array::{Array, AsArray, BooleanArray, Int64Array, RecordBatch, StringArray};
+use deltalake::arrow::array::{
+    Array, AsArray, BooleanArray, Int64Array, RecordBatch, StringArray, new_null_array,
+};
 use deltalake::arrow::compute::{cast, filter_record_batch};
 use deltalake::arrow::datatypes::{DataType, Date32Type, Field, Schema, SchemaRef};
-use waldelta_model::{Cell, Column, ColumnType, RESCUED};
+use waldelta_model::{Binary, Cell, Column, ColumnType, RESCUED};
 
 use crate::WriterError;
-use crate::values::{ColumnBuilder, Fit, arrow_type};
+use crate::values::{ColumnBuilder, Fit, arrow_type, binary};
 
 /// Exact texts by column name.
 pub(crate) type Rescued = BTreeMap<String, String>;
@@ -60,6 +62,20 @@ impl Rows {
         })
     }
 
+    /// The same rows, with no value in this column.
+    pub(crate) fn without(&self, column: usize) -> Result<Rows, WriterError> {
+        let (field, mut columns) = (self.0.schema_ref().field(column), self.0.columns().to_vec());
+        let others = |row| {
+            rescued_to_json(
+                &self.rescued(row).into_iter().filter(|(name, _)| name != field.name()).collect(),
+            )
+        };
+        columns[column] = new_null_array(field.data_type(), self.len());
+        columns[self.0.num_columns() - 1] =
+            Arc::new((0..self.len()).map(others).collect::<StringArray>());
+        Ok(Rows(RecordBatch::try_new(self.0.schema(), columns)?))
+    }
+
     pub(crate) fn filter(&self, is_kept: impl Into<BooleanArray>) -> Result<Rows, WriterError> {
         Ok(Rows(filter_record_batch(&self.0, &is_kept.into())?))
     }
@@ -74,8 +90,8 @@ pub struct RowBuilder {
     schema: SchemaRef,
     columns: Vec<ColumnBuilder>,
     rescued: ColumnBuilder,
-    /// The first column whose rescued text was not UTF-8.
-    invalid: Option<usize>,
+    /// A column with a value that cannot be stored, and why.
+    invalid: Option<(usize, &'static str)>,
     rows: usize,
     bytes: usize,
     /// Goes into the next row's `_rescued`.
@@ -99,21 +115,55 @@ impl RowBuilder {
 
     /// Appends the row whose cell in each column `cell` gives. An unchanged cell is left NULL.
     pub fn push<'a>(&mut self, mut cell: impl FnMut(usize) -> Cell<'a>) {
-        for (position, column) in self.columns.iter_mut().enumerate() {
-            let Cell::Text(text) = cell(position) else {
-                column.push_null();
-                continue;
-            };
-            self.bytes += text.len();
-            if column.push(text) == Fit::Lossy {
-                match String::from_utf8(text.to_vec()) {
-                    Ok(text) => {
-                        drop(self.strays.insert(self.schema.field(position).name().clone(), text))
-                    }
-                    Err(_) => self.invalid = Some(position),
-                }
+        for position in 0..self.columns.len() {
+            match cell(position) {
+                Cell::Text(text) => self.push_text(position, text),
+                _ => self.columns[position].push_null(),
             }
         }
+        self.end_row();
+    }
+
+    /// Appends a row of values in these binary forms. The columns must have the forms' own types,
+    /// and any after them are left NULL.
+    pub fn push_binary(
+        &mut self,
+        forms: &[Binary],
+        values: &[Option<&[u8]>],
+        scratch: &mut Vec<u8>,
+    ) {
+        for position in 0..self.columns.len() {
+            match values.get(position).copied().flatten().zip(forms.get(position)) {
+                None => self.columns[position].push_null(),
+                Some((bytes, _)) if self.columns[position].push_binary(bytes).is_some() => {
+                    self.bytes += bytes.len()
+                }
+                Some((bytes, &form)) => match binary::text(form, bytes, scratch) {
+                    Some(text) => self.push_text(position, text),
+                    None => self.invalid = Some((position, "its binary form is malformed")),
+                },
+            }
+        }
+        self.end_row();
+    }
+
+    #[inline]
+    fn push_text(&mut self, position: usize, text: &[u8]) {
+        self.bytes += text.len();
+        if self.columns[position].push(text) == Fit::Lossy {
+            self.rescue(position, text);
+        }
+    }
+
+    #[cold]
+    fn rescue(&mut self, position: usize, text: &[u8]) {
+        match String::from_utf8(text.to_vec()) {
+            Ok(text) => drop(self.strays.insert(self.schema.field(position).name().clone(), text)),
+            Err(_) => self.invalid = Some((position, "it is not UTF-8")),
+        }
+    }
+
+    fn end_row(&mut self) {
         self.rescued_values += self.strays.len() as u64;
         if self.strays.is_empty() {
             self.rescued.push_null();
@@ -145,8 +195,8 @@ impl RowBuilder {
             column: self.schema.field(position).name().clone(),
             reason: reason.to_owned(),
         };
-        if let Some(position) = self.invalid.take() {
-            return Err(invalid(position, "it is not UTF-8"));
+        if let Some((position, reason)) = self.invalid.take() {
+            return Err(invalid(position, reason));
         }
         (self.rows, self.bytes) = (0, 0);
         let builders = self.columns.iter_mut().chain([&mut self.rescued]).enumerate();

@@ -10,7 +10,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use waldelta_model::{Lsn, LsnRange, Role, RowKey, TableSchema};
+use waldelta_model::{Lsn, LsnRange, RowKey, TableSchema};
 
 use crate::compaction::{Compacted, Compaction, Effort};
 use crate::feed::{Feed, SentRows};
@@ -19,7 +19,7 @@ use crate::log::{
     self, Action, Commit, CommitInfo, CommitKind, Definition, Ledger, Provenance, Snapshot,
 };
 use crate::modes::{Recall, Stager};
-use crate::reshape;
+use crate::reshape::{Plan, with_stored};
 use crate::{
     Changes, Counts, Destination, Doomed, Reshaping, StagedFile, Survey, WriterError, block_on,
 };
@@ -132,7 +132,11 @@ impl TableWriter {
         let short = snapshot.definition.columns_short_of(&schema);
         let short = short.ok_or_else(|| altered("its columns are not the source's"))?;
         let schema = match schema.mode.retains() {
-            true => with_dropped(&schema, snapshot.definition.own_columns()?)?,
+            true => with_stored(
+                &schema,
+                &snapshot.definition.own_columns()?,
+                !snapshot.files.is_empty(),
+            )?,
             false => schema,
         };
         Ok(Self { columns_changed: short > 0, ..Self::new(destination, schema, Some(snapshot))? })
@@ -167,12 +171,14 @@ impl TableWriter {
                 _ => break,
             }
         }
+        let plan = retained
+            .zip(snapshot.as_ref())
+            .map(|(reshaping, snapshot)| Plan::new(destination, snapshot, &schema, reshaping));
         let mut writer = Self::new(destination, schema, snapshot)?;
-        if let Some((reshaping, (_, before))) = retained.zip(writer.committed.as_ref()) {
-            let origins_hold = writer.ledger.epoch == Some(destination.owner.lineage.epoch);
-            let plan = reshape::Plan::new(before, origins_hold, &writer.schema, reshaping)?;
+        if let Some(plan) = plan.transpose()? {
             writer.has_rescued &= !plan.apply(destination, &mut writer.files)?;
             writer.schema = plan.schema;
+            writer.ledger.reshape(&writer.schema);
         } else {
             match writer.files.remove_all(&writer.schema) {
                 // The old rows cannot be shown in the change feed, which must not keep them from going.
@@ -259,7 +265,11 @@ impl TableWriter {
             writer.has_staged = true;
             writer.counts += changes.counts();
             if changes.schema.source_columns().len() > writer.schema.source_columns().len() {
-                writer.schema = with_dropped(&changes.schema, writer.schema.columns.clone())?;
+                writer.schema = with_stored(
+                    &changes.schema,
+                    &writer.schema.columns,
+                    !writer.files.live.is_empty(),
+                )?;
                 writer.columns_changed = true;
             }
             let Self { destination, schema, files, ledger, recall, upsert, .. } = writer;
@@ -267,6 +277,19 @@ impl TableWriter {
                 Stager { destination, stored: schema, files, ledger, recall, upsert: *upsert };
             writer.sent_rows = stager.stage(changes)?;
             Ok(())
+        })
+    }
+
+    /// A commit names the partitions of the files that it removes, and a purge keeps the newest one.
+    /// So this adds one that names nothing. Call while the writer is clean.
+    pub fn cover_last_commit(&mut self) -> Result<(), WriterError> {
+        let Some(Head { position, .. }) =
+            self.head().filter(|_| !self.schema.layout.partition_by.is_empty())
+        else {
+            return Ok(());
+        };
+        self.attempt(|writer| {
+            writer.write_commit(CommitKind::Compact, position, position).map(drop)
         })
     }
 
@@ -278,17 +301,14 @@ impl TableWriter {
     }
 
     /// Commits the removal of rows that a survey found. Call while the writer is clean, and no
-    /// compaction has been finished since the survey. Returns how many went.
-    pub fn remove(&mut self, Doomed(doomed): Doomed) -> Result<u64, WriterError> {
+    /// compaction has been finished since the survey. Returns how many went, or lost a value.
+    pub fn remove(&mut self, doomed: Doomed) -> Result<u64, WriterError> {
         let Some(Head { position, rows, .. }) = self.head().filter(|_| !doomed.is_empty()) else {
             return Ok(0);
         };
         self.attempt(|writer| {
-            let doomed = std::collections::HashMap::<_, _>::from_iter(doomed);
-            for file in &mut writer.files.live {
-                doomed.get(&file.add.path).inspect(|rows| file.end(rows));
-            }
-            Ok(rows - writer.write_commit(CommitKind::Batch, position, position)?.rows)
+            let blanked = doomed.apply(&writer.destination, &writer.schema, &mut writer.files)?;
+            Ok(blanked + rows - writer.write_commit(CommitKind::Batch, position, position)?.rows)
         })
     }
 
@@ -416,23 +436,6 @@ impl TableWriter {
             Ok(Some(head))
         })
     }
-}
-
-/// `schema`, and after its columns the dropped ones among `stored`.
-fn with_dropped(
-    schema: &TableSchema,
-    stored: Vec<waldelta_model::Column>,
-) -> Result<Arc<TableSchema>, WriterError> {
-    let mut all = schema.clone();
-    for column in stored.into_iter().filter(|column| column.role == Role::Dropped) {
-        if reshape::is_taken(schema, &column.name) {
-            return Err(WriterError::Altered {
-                reason: format!("a new column has the name of the dropped {:?}", column.name),
-            });
-        }
-        all.columns.push(column);
-    }
-    Ok(all.into())
 }
 
 fn commit_info(provenance: Provenance) -> CommitInfo {

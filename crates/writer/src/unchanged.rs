@@ -27,7 +27,7 @@ pub(crate) struct Survivors<'a> {
     pub(crate) unchanged: &'a [(u32, u32)],
     /// Where the rows in `folded.ended` were found.
     pub(crate) addresses: &'a [Option<RowAddress>],
-    /// Whether a cell that nothing can fill may stay NULL.
+    /// Whether a cell that nothing can fill may stay NULL, with a note in `_rescued`.
     pub(crate) is_loose: bool,
 }
 
@@ -115,7 +115,7 @@ impl Survivors<'_> {
             column[row as usize] = match self.folded.previous[row as usize] {
                 Previous::New(earlier) => column[earlier as usize],
                 Previous::Stored(_) => None,
-                Previous::None if self.is_loose => Some(row),
+                Previous::None if self.is_loose => None,
                 Previous::None => return Err(WriterError::ValueNotSent),
             };
         }
@@ -169,6 +169,12 @@ impl Survivors<'_> {
                         .map(|(stored, origins)| stored.rescued(origins[n]))
                         .unwrap_or_default(),
                 };
+                if sources[row as usize].is_none() && stored.is_none() {
+                    rescued.insert(
+                        format!("({} was not sent)", self.schema.columns[column].name),
+                        String::new(),
+                    );
+                }
                 rescued.extend(earlier.remove_entry(&self.schema.columns[column].name));
             }
             rescued_to_json(&rescued)

@@ -1,12 +1,13 @@
 //! One version of a table, as `verify` reads it.
 
-use waldelta_model::{RowKey, TableSchema};
+use waldelta_model::TableSchema;
 
 use crate::compare::key_text;
 use crate::files::FileView;
 use crate::key::KeyDeriver;
 use crate::log::{self, Commit, Definition, Ledger, Snapshot};
 use crate::lookup::Lookup;
+use crate::reshape::{has_comparable_keys, with_stored};
 use crate::{
     Destination, Difference, DifferenceKind, Rows, Survey, WriterError, block_on, deletion_vector,
     scan,
@@ -90,13 +91,15 @@ impl TableVersion {
         scan::read_live_rows(&self.destination, add, deleted, &schema.columns, consume)
     }
 
-    /// The keys of an `append` table: those of `dedupe`, or else the primary one. None if it has neither.
+    /// The keys of an `append` table: those of `dedupe`, or else the primary one. None if not all rows have them.
     pub fn keys(&self, schema: &TableSchema) -> Result<Option<KeySet>, WriterError> {
-        let positions = match (&schema.window, &schema.key) {
-            (Some(window), _) => window.key.clone(),
-            (None, RowKey::Unique(key)) => key.clone(),
-            (None, RowKey::WholeRow) => return Ok(None),
-        };
+        if !has_comparable_keys(&*with_stored(schema, &self.definition.own_columns()?, true)?) {
+            return Ok(None);
+        }
+        let positions = schema
+            .window
+            .as_ref()
+            .map_or_else(|| schema.key_columns(), |window| window.key.clone());
         let (keys, mut lookup) = (
             KeyDeriver::over(schema, positions.clone(), self.destination.owner.pipeline),
             Lookup::default(),

@@ -1,16 +1,13 @@
-use std::collections::BTreeMap;
-
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
-use waldelta_model::{Mode, Target, quote_identifier, quote_literal};
-use waldelta_state::{Answer, Ask, Checkpoint, Covered, Erasure, Status};
+use waldelta_model::{Column, ColumnDef, Mode, Role, Target, quote_identifier, quote_literal};
+use waldelta_state::{Answer, Ask, Checkpoint, Covered, Erasure, Status, TargetRecord};
 use waldelta_wal_reader::Sql;
 use waldelta_writer::{Destination, TableVersion};
 
 use super::choose;
-use crate::filter::Kind;
 use crate::session::Marker;
-use crate::{Error, Pipeline, blocking};
+use crate::{Error, MaskKey, Pipeline, blocking};
 
 pub struct Maintenance {
     /// Tables, globs or targets. None for all.
@@ -25,33 +22,70 @@ pub struct Maintenance {
 pub struct Maintained {
     pub target: Target,
     pub files_deleted: usize,
+    /// Expired or erased.
+    pub rows_removed: u64,
 }
 
-/// Neither error repeats the value.
-async fn refuse_if_in_source(
+const INCOMPARABLE: &str = "the column cannot be compared with that value";
+
+/// None if the server finds fault with the value. Its error would repeat it.
+async fn ask(sql: &Sql, query: &str) -> Result<Option<String>, Error> {
+    match sql.value(query, &[]).await {
+        Err(error)
+            if error.code().is_some_and(|code| {
+                code.starts_with("22") || code.starts_with("23") || code == "42883"
+            }) =>
+        {
+            Ok(None)
+        }
+        answer => Ok(answer?),
+    }
+}
+
+/// The value as the stream would have it in this column, unless the column would round it or cut it short.
+async fn source_text(sql: &Sql, column: &ColumnDef, value: &str) -> Result<Option<String>, Error> {
+    let names = "SELECT ARRAY[format_type($1, $2), format_type($1, -1)]";
+    let names: Vec<String> = sql.value(names, &[&column.type_oid, &column.typmod]).await?;
+    let casts = Vec::from_iter(
+        names.iter().map(|name| format!("CAST({} AS {name})", quote_literal(value))),
+    );
+    let is_exact = if column.typmod == -1 { "true".into() } else { casts.join(" = ") };
+    ask(
+        sql,
+        &format!(
+            "SELECT CASE WHEN {is_exact} THEN format('%s', {}) END",
+            casts.first().map_or("NULL", String::as_str)
+        ),
+    )
+    .await
+}
+
+async fn is_in_source(
     sql: &Sql,
     covered: &Covered,
     column: &str,
-    value: &str,
-) -> Result<(), Error> {
-    let table = &covered.definition.name;
-    let query = format!(
-        "SELECT EXISTS (SELECT FROM {} WHERE {} = {})",
-        table.to_sql(),
-        quote_identifier(column),
-        quote_literal(value)
-    );
-    let problem = match sql.value(&query, &[]).await {
-        Ok(false) => return Ok(()),
-        Ok(true) => "the source still has such a row. Delete it there first",
-        Err(error)
-            if error.code().is_some_and(|code| code.starts_with("22") || code == "42883") =>
-        {
-            "the column cannot be compared with that value"
+    text: &str,
+) -> Result<Option<bool>, Error> {
+    let (table, column, text) =
+        (covered.definition.name.to_sql(), quote_identifier(column), quote_literal(text));
+    Ok(ask(sql, &format!("SELECT EXISTS (SELECT FROM {table} WHERE {column} = {text})::text"))
+        .await?
+        .map(|answer| answer == "true"))
+}
+
+/// The text in each form that rows may have it in. None if one of those cannot be made any more.
+fn forms(column: &Column, text: &str, key: Option<&MaskKey>) -> Option<Vec<String>> {
+    let form = |mask: Option<&str>| match (mask, key) {
+        (None, _) => Some(Some(text.to_owned())),
+        (Some("null" | Column::ABSENT), _) => Some(None),
+        (Some(mask), Some(key)) if mask == key.mask() => {
+            Some(Some(String::from_utf8_lossy(&key.hash(text.as_bytes())).into_owned()))
         }
-        Err(error) => return Err(error.into()),
+        _ => None,
     };
-    Err(Error::InvalidSelection(format!("cannot erase from {table}: {problem}")))
+    let masks =
+        column.earlier_forms.iter().map(|form| Some(form.as_str())).chain([column.mask.as_deref()]);
+    Some(masks.map(form).collect::<Option<Vec<_>>>()?.into_iter().flatten().collect())
 }
 
 impl Pipeline {
@@ -72,6 +106,7 @@ impl Pipeline {
             if let Some((column, value)) = &asked.erase {
                 erase = pipeline.erasures(&checkpoint, &targets, column, value).await?;
                 targets = erase.iter().map(|erasure| erasure.target.clone()).collect();
+                targets.dedup();
             }
             let (purge, discard_history) =
                 (asked.purge || asked.erase.is_some(), asked.discard_history);
@@ -79,15 +114,20 @@ impl Pipeline {
                 pipeline.file(Ask::Maintain { targets, purge, discard_history, erase }).await?;
             pipeline.mark(&pipeline.connect().await?, Marker::Requests).await?;
             match pipeline.await_answer(request.id).await? {
-                Answer::Maintained { results } => Ok(results),
-                Answer::Pinned { .. } => Ok(BTreeMap::new()),
+                Answer::Maintained { results, rows_removed } => Ok((results, rows_removed)),
+                Answer::Pinned { .. } => Ok(Default::default()),
             }
         };
+        let (results, removed) = pipeline.with_writer(stop, command).await?;
         let report = |(target, result): (Target, Result<usize, String>)| match result {
-            Ok(files_deleted) => Ok(Maintained { target, files_deleted }),
+            Ok(files_deleted) => Ok(Maintained {
+                rows_removed: removed.get(&target).copied().unwrap_or(0),
+                target,
+                files_deleted,
+            }),
             Err(reason) => Err(Error::Stalled { table: target.to_string(), reason }),
         };
-        pipeline.with_writer(stop, command).await?.into_iter().map(report).collect()
+        results.into_iter().map(report).collect()
     }
 
     /// For those of the targets that have the column.
@@ -101,49 +141,28 @@ impl Pipeline {
         let (sql, mut erasures) = (self.connect().await?, Vec::new());
         let records = targets.iter().filter_map(|target| checkpoint.targets.get_key_value(target));
         for (target, record) in records.filter(|(_, record)| record.version.is_some()) {
-            let invalid = |problem: &str| {
-                Error::InvalidSelection(format!("cannot erase from {target}: {problem}"))
-            };
             let destination = Destination::new(self.owner(checkpoint), &self.lake, target);
             let columns =
                 blocking(move || TableVersion::open(&destination, None)?.columns()).await?;
-            let Some(stored) = columns.into_iter().find(|stored| stored.source_name == column)
-            else {
-                continue;
+            // A dropped column whose name another has taken is the same column to whoever asks.
+            let is_meant = |stored: &&Column| {
+                let is_earlier = |rest: &str| {
+                    stored.role == Role::Dropped && rest.trim_start_matches("_dropped").is_empty()
+                };
+                stored.source_name == column
+                    || stored.source_name.strip_prefix(column).is_some_and(is_earlier)
             };
-            let Status::Streaming(covered) = &record.status else {
-                return Err(invalid(
-                    "it is not streaming. Mend that, or delete its folder, or name the other tables",
-                ));
-            };
-            let source = covered.definition.columns.iter().find(|source| source.name == column);
-            let is_nested = stored.column_type != *stored.column_type.scalar();
-            let value = source
-                .and_then(Kind::of)
-                .map_or(Some(value.to_owned()), |kind| kind.normalize(value));
-            let mut value = value
-                .filter(|_| !is_nested)
-                .ok_or_else(|| invalid("the column cannot be compared with that value"))?;
-            // Such a table cannot tell which of its rows the source still has.
-            let is_blind = covered.shaping.mode == Mode::Append
-                || covered.shaping.mode.is_mirror() && !record.kept_partitions.is_empty();
-            if is_blind && source.is_some() {
-                refuse_if_in_source(&sql, covered, column, &value).await?;
+            for stored in columns.iter().filter(is_meant) {
+                let values = self.values_to_erase(&sql, record, stored, value).await?;
+                let values = values.map_err(|problem| {
+                    Error::InvalidSelection(format!("cannot erase from {target}: {problem}"))
+                })?;
+                erasures.push(Erasure {
+                    target: target.clone(),
+                    column: stored.source_name.clone(),
+                    values,
+                });
             }
-            let is_hashed = stored.mask.is_some_and(|mask| mask != "null");
-            if let Some(key) = self.settings.mask_key.as_ref().filter(|_| is_hashed) {
-                value = String::from_utf8_lossy(&key.hash(value.as_bytes())).into_owned();
-            }
-            // A plain mirror's rows are all the source's, so it is only purged.
-            let column = if is_blind || covered.shaping.mode.retains() {
-                Some(column.to_owned())
-            } else {
-                None
-            };
-            erasures.push(Erasure {
-                target: target.clone(),
-                matching: column.map(|column| (column, value)),
-            });
         }
         if erasures.is_empty() {
             return Err(Error::InvalidSelection(format!(
@@ -151,5 +170,42 @@ impl Pipeline {
             )));
         }
         Ok(erasures)
+    }
+
+    async fn values_to_erase(
+        &self,
+        sql: &Sql,
+        record: &TargetRecord,
+        stored: &Column,
+        value: &str,
+    ) -> Result<Result<Vec<String>, &'static str>, Error> {
+        let Status::Streaming(covered) = &record.status else {
+            return Ok(Err(
+                "it is not streaming. Mend that, or delete its folder, or name the other tables",
+            ));
+        };
+        let source =
+            covered.definition.columns.iter().find(|source| source.name == stored.source_name);
+        let text = match source {
+            _ if stored.column_type != *stored.column_type.scalar() => None,
+            Some(source) => source_text(sql, source, value).await?,
+            None => Some(value.to_owned()),
+        };
+        let Some(text) = text else { return Ok(Err(INCOMPARABLE)) };
+        let mode = covered.shaping.mode;
+        if mode.is_mirror() && record.kept_partitions.is_empty() {
+            return Ok(Ok(Vec::new()));
+        }
+        // Such a table cannot tell which of its rows the source still has.
+        if let Some(source) = source.filter(|_| matches!(mode, Mode::Append | Mode::Mirror)) {
+            match is_in_source(sql, covered, &source.name, &text).await? {
+                None => return Ok(Err(INCOMPARABLE)),
+                Some(true) => {
+                    return Ok(Err("the source still has such a row. Delete it there first"));
+                }
+                Some(false) => {}
+            }
+        }
+        Ok(forms(stored, &text, self.settings.mask_key.as_ref()).ok_or("older rows have that column hashed in a way that cannot be repeated. Erase by another column"))
     }
 }

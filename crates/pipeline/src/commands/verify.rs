@@ -100,7 +100,7 @@ impl Sides<'_> {
         let source =
             self.snapshot.read(self.table, self.progress, move |reader: &mut RowReader| {
                 let mut part = start.clone();
-                decode_rows(reader, &shape, |rows| part.add(rows)).map(|_| part)
+                decode_rows(reader, &shape, None, |rows| part.add(rows)).map(|_| part)
             });
         let read_file = |file| {
             let (lake, schema, mut part) =
@@ -140,7 +140,7 @@ impl Sides<'_> {
         let keys = blocking(move || lake.keys(&schema)).await?;
         let work = move |reader: &mut RowReader| {
             let (mut count, mut missing) = (0, Vec::new());
-            decode_rows(reader, &shape, |rows| {
+            decode_rows(reader, &shape, None, |rows| {
                 count += rows.len() as u64;
                 keys.iter().try_for_each(|keys| {
                     keys.missing(rows, LISTED_DIFFERENCES - missing.len())

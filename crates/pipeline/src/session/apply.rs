@@ -106,7 +106,7 @@ impl Session<'_> {
                 self.transaction = Some((Transaction { commit_start, xid, time }, false));
                 let stamp =
                     Stamp { lsn: Lsn::default(), time: time.saturating_add(MICROS_BEFORE_2000) };
-                self.commit = Commit { start: commit_start, stamp };
+                self.commit = Commit { start: commit_start, xid, stamp };
             }
             Message::Commit { end } => self.on_commit(end).await?,
             Message::Relation(relation) => Box::pin(self.on_relation(relation, bytes)).await?,
@@ -124,7 +124,10 @@ impl Session<'_> {
         let (transaction, had_work) = self.transaction.take().ok_or(OUT_OF_PLACE)?;
         self.last_described = None;
         if let Some(audit) = &mut self.audit {
-            audit.seen = Some(transaction).filter(|_| had_work).or(audit.seen);
+            // What Postgres 14 sends of an attached partition depends on where the connection started.
+            audit.seen = Some(transaction)
+                .filter(|&seen| had_work || Some(seen) == audit.expected)
+                .or(audit.seen);
             return Box::pin(self.reach(end)).await;
         }
         self.position = self.position.max(end);
@@ -163,11 +166,12 @@ impl Session<'_> {
         if !self.routes.contains_key(&oid) && self.audit.is_none() {
             self.look_for_partitions().await?;
         }
-        if !self.routes.contains_key(&oid) {
-            self.look_for_lost_partition(&relation).await?;
-        }
+        self.look_for_lost_partition(&relation).await?;
         for &index in self.routes.get(&oid).into_iter().flatten() {
-            self.entries[index].mirror_mut().map(|mirror| mirror.layouts.remove(&oid));
+            self.entries[index]
+                .mirror_mut()
+                .into_iter()
+                .for_each(|mirror| mirror.describe(&relation));
             spool_of(&mut self.entries, &mut self.slices, index)
                 .map(|spool| spool.described.remove(&oid));
         }
@@ -198,7 +202,7 @@ impl Session<'_> {
             {
                 continue;
             }
-            self.spool(index, commit, Some(change.relation), bytes);
+            self.spool(index, commit, &[change.relation], bytes);
             match &mut self.entries[index].state {
                 State::Streaming(mirror)
                     if !mirror.wants(commit_start) || mirror.ignores(change.kind) => {}
@@ -242,7 +246,7 @@ impl Session<'_> {
         indexes.dedup();
         indexes.retain(|&index| !self.has_passed(index));
         for index in indexes {
-            self.spool(index, commit, None, bytes);
+            self.spool(index, commit, oids, bytes);
             self.truncate(index, commit, oids).await;
         }
         Ok(())
@@ -254,9 +258,11 @@ impl Session<'_> {
         let is_affected =
             |mirror: &&mut Mirror| mirror.wants(commit.start) && mirror.mode() != Mode::Append;
         let Some(mirror) = self.entries[index].mirror_mut().filter(is_affected) else { return };
-        if oids.contains(&mirror.definition.oid)
-            || mirror.backlog.as_ref().is_some_and(|(backlog, _)| backlog.is_among(oids))
-        {
+        let is_emptied = match &mut mirror.backlog {
+            Some((backlog, _)) => backlog.is_emptied_by(oids),
+            None => oids.contains(&mirror.definition.oid),
+        };
+        if is_emptied {
             mirror.truncate(commit.stamp);
             self.batch.add(0);
         } else if mirror.backlog.is_none()
@@ -264,21 +270,24 @@ impl Session<'_> {
         {
             self.rebuild(index, "a partition was truncated".into());
         }
+        self.note_doubts(index);
     }
 
-    fn spool(&mut self, index: usize, commit: Commit, relation: Option<Oid>, message: &[u8]) {
+    fn spool(&mut self, index: usize, commit: Commit, relations: &[Oid], message: &[u8]) {
         let Some(spool) = spool_of(&mut self.entries, &mut self.slices, index) else { return };
         let directory = &self.pipeline.settings.cache_dir;
         if spool.complete_to.includes_commit_at(commit.start) {
             return;
         }
         let before = spool.bytes();
-        let described = relation
-            .filter(|&oid| spool.described.insert(oid))
-            .and_then(|oid| self.relations.get(&oid));
-        let mut append = |message| spool.append(directory, commit, message);
-        let appended =
-            described.map_or(Ok(()), |known| append(&known.message)).and_then(|()| append(message));
+        let appended = relations
+            .iter()
+            .filter_map(|oid| Some((oid, self.relations.get(oid)?)))
+            .try_for_each(|(&oid, known)| match spool.described.insert(oid) {
+                true => spool.append(directory, commit, &known.message),
+                false => Ok(()),
+            });
+        let appended = appended.and_then(|()| spool.append(directory, commit, message));
         self.spooled += spool.bytes() - before;
         if let Err(error) = appended {
             let error = self.pipeline.settings.spool_error(error);
@@ -327,7 +336,7 @@ impl Session<'_> {
     pub(super) async fn apply_slowly(
         &mut self,
         index: usize,
-        Commit { start: commit_start, stamp }: Commit,
+        commit @ Commit { start: commit_start, stamp, .. }: Commit,
         relation: &Relation,
         change: &Change<'_>,
     ) -> Result<(), Error> {
@@ -344,7 +353,8 @@ impl Session<'_> {
                 return Ok(());
             };
             if mirror.backlog.is_some() {
-                self.batch.add(mirror.apply_to_backlog(relation, change, stamp)?);
+                self.batch.add(mirror.apply_to_backlog(relation, change, commit)?);
+                self.note_doubts(index);
                 return Ok(());
             }
             let layout = live.and_then(|live| Layout::new(relation, &live, is_kept, mirror.mode()));

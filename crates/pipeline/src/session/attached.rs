@@ -53,6 +53,8 @@ impl Session<'_> {
                         }
                         unsettled => {
                             unsettled?;
+                            // A later replay must end with a transaction that both connections are sent.
+                            self.sql.emit_message(MARKER_PREFIX, "").await?;
                             self.entries[index].attached_by =
                                 Some((self.doubtful_partitions(&table), Lsn::default()));
                         }

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
-use waldelta_model::Severity;
+use waldelta_model::{Oid, Severity};
 use waldelta_state::{Retained, Retry};
 use waldelta_wal_reader::SourceError;
 use waldelta_wal_reader::pgoutput::{self, Message};
@@ -233,7 +233,7 @@ impl Session<'_> {
         if let Some((copy, hold)) = copy.zip(entry.retained.hold.as_ref()) {
             let backlog = Backlog::new(
                 &hold.covered,
-                &mirror.definition,
+                mirror.definition.clone(),
                 &entry.options.shaping,
                 &mirror.shape,
                 writer.schema(),
@@ -250,6 +250,9 @@ impl Session<'_> {
             };
         }
         lapse.into_iter().for_each(|lapse| entry.note_lapse(lapse));
+        let held = entry.retained.hold.iter().flat_map(|hold| hold.covered.definition.relations());
+        let gone =
+            Vec::from_iter(held.filter(|oid| mirror.definition.relations().all(|own| own != *oid)));
         (mirror.writer, mirror.dirty) = (Some(SharedWriter::new(*writer)), true);
         let State::Copying(Copying { spool, .. }) =
             std::mem::replace(&mut entry.state, State::Streaming(mirror))
@@ -264,7 +267,7 @@ impl Session<'_> {
         // The spool may have columns that were added after the snapshot.
         self.refresh(&[index]).await?;
 
-        self.replay_spool(index, spool).await?;
+        self.replay_spool(index, spool, &gone).await?;
         if let Some(mirror) = self.entries[index].mirror_mut() {
             mirror.take_copy();
             mirror.position = mirror.position.max(complete_to);
@@ -272,13 +275,23 @@ impl Session<'_> {
         // The routes may have had tables and partitions for the backlog alone.
         self.reroute();
         (self.batch.is_urgent, self.wants_cut) = (true, true);
+        // What the backlog could not record must be known before the commit that has it.
+        if self.unsaved && self.entries[index].retained.hold.is_some() {
+            self.await_flush().await?;
+            self.save().await?;
+        }
         Ok(())
     }
 
-    /// Applies the spooled transactions that the entry wants.
-    pub(super) async fn replay_spool(&mut self, index: usize, spool: Spool) -> Result<(), Error> {
+    /// Applies the spooled transactions that the entry wants. The relations in `gone` count only in its backlog.
+    pub(super) async fn replay_spool(
+        &mut self,
+        index: usize,
+        spool: Spool,
+        gone: &[Oid],
+    ) -> Result<(), Error> {
         let replayed = match spool.into_reader() {
-            Ok(spool) => self.apply_spool(index, spool).await?,
+            Ok(spool) => self.apply_spool(index, spool, gone).await?,
             Err(error) => Err(error),
         };
         if let Err(error) = replayed {
@@ -293,6 +306,7 @@ impl Session<'_> {
         &mut self,
         index: usize,
         mut spool: SpoolReader,
+        gone: &[Oid],
     ) -> Result<std::io::Result<()>, Error> {
         let (mut relations, mut message) = (HashMap::default(), Vec::new());
         while let Some(mirror) = self.entries[index].mirror_mut() {
@@ -306,9 +320,11 @@ impl Session<'_> {
             }
             match pgoutput::decode(&message)? {
                 Message::Relation(relation) => {
-                    mirror.layouts.remove(&relation.oid);
+                    mirror.describe(&relation);
                     relations.insert(relation.oid, relation);
                 }
+                Message::Change(change)
+                    if mirror.backlog.is_none() && gone.contains(&change.relation) => {}
                 Message::Truncate(oids) => self.truncate(index, commit, &oids).await,
                 Message::Change(change)
                     if mirror.wants(commit.start) && !mirror.ignores(change.kind) =>

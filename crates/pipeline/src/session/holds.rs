@@ -6,9 +6,8 @@
 //! reconciled, and then the later ones are applied. All that is one commit, which ends the hold.
 //! The spool is only a cache: the alternative, a spool in the lake, would store masked text there.
 
-use std::collections::BTreeSet;
-
-use waldelta_model::{Mode, Storage};
+use tokio::time::Instant;
+use waldelta_model::{Oid, Storage, TableDef};
 use waldelta_state::{Lapse, Retry};
 use waldelta_wal_reader::Operations;
 use waldelta_wal_reader::pgoutput::Relation;
@@ -28,13 +27,19 @@ impl Entry {
     }
 
     /// Whether only its backlog keeps it from being set aside for good.
-    fn can_drain(&self) -> bool {
-        self.has_ended
-            && self.retained.hold.is_some()
-            && matches!(
-                self.state,
-                State::Skipped { .. } | State::Failed { retry: Retry::WhenMended, .. }
-            )
+    pub(crate) fn can_drain(&self) -> bool {
+        let is_writable = match &self.state {
+            State::Skipped { .. }
+            | State::Failed { retry: Retry::WhenMended | Retry::WhenRebuildsAreAllowed, .. } => {
+                true
+            }
+            _ => self.lacks_a_key(),
+        };
+        self.has_ended && self.retained.hold.is_some() && is_writable
+    }
+
+    pub(super) fn lacks_a_key(&self) -> bool {
+        matches!(&self.state, State::Failed { reason, .. } if *reason == Error::AppendWithoutKey.to_string())
     }
 
     pub(super) fn lacks_backlog(&self) -> bool {
@@ -45,7 +50,53 @@ impl Entry {
 impl Session<'_> {
     /// Whether a held target needs a new connection.
     pub(super) fn needs_backlog(&self) -> bool {
-        self.entries.iter().any(|entry| entry.lacks_backlog() || entry.can_drain())
+        let must_wait = |entry: &Entry| matches!(entry.state, State::Waiting { not_before, .. } if not_before > Instant::now());
+        self.entries
+            .iter()
+            .any(|entry| entry.lacks_backlog() && !must_wait(entry) || entry.can_drain())
+    }
+
+    /// Call after giving a backlog a message.
+    pub(super) fn note_doubts(&mut self, index: usize) {
+        let entry = &mut self.entries[index];
+        let Some((backlog, after)) = entry.mirror_mut().and_then(|mirror| mirror.backlog.as_mut())
+        else {
+            return;
+        };
+        let (until, time) = match after {
+            AfterBacklog::Copy(copy) => (copy.snapshot.lsn, copy.snapshot.time),
+            AfterBacklog::Leave(until, _) => (*until, self.commit.stamp.time),
+        };
+        for reason in std::mem::take(&mut backlog.doubts) {
+            entry.note_lapse(Lapse { until, time, reason: reason.into() });
+            self.unsaved = true;
+        }
+    }
+
+    /// A partition that has left a held table may be published as a table of its own from now on.
+    pub(super) async fn note_departures(&mut self, index: usize) -> Result<(), Error> {
+        let entry = &mut self.entries[index];
+        let Some((hold, table)) = entry.retained.hold.as_ref().zip(entry.live.as_ref()) else {
+            return Ok(());
+        };
+        let is_there = |oid: Oid| table.definition.relations().any(|own| own == oid);
+        let is_new = |oid: &Oid| !is_there(*oid) && !entry.kept_partitions.contains_key(oid);
+        let gone = Vec::from_iter(
+            hold.covered
+                .definition
+                .partitions()
+                .iter()
+                .map(|partition| partition.oid)
+                .filter(is_new),
+        );
+        entry.kept_partitions.retain(|oid, _| !is_there(*oid));
+        if !gone.is_empty() {
+            let now = self.sql.inserted_lsn().await?;
+            entry.kept_partitions.extend(gone.into_iter().map(|oid| (oid, now)));
+            // Before it is published.
+            self.save().await?;
+        }
+        Ok(())
     }
 
     /// Call before anything is read from the stream.
@@ -73,7 +124,7 @@ impl Session<'_> {
                     let (covered, shape) = (&hold.covered, &mirror.shape);
                     let backlog = Backlog::new(
                         covered,
-                        &covered.definition,
+                        covered.definition.clone(),
                         &covered.shaping,
                         shape,
                         shape.schema.clone(),
@@ -160,42 +211,68 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// For a relation that no target has. If it is gone, and had the columns of a partitioned table,
-    /// it may have been a partition that came and went between two looks. Nothing can prove that.
+    /// A relation that arrives though nobody knew it to be published, and has the columns of a
+    /// partitioned table, may have been a partition that came and went between two looks.
     pub(super) async fn look_for_lost_partition(
         &mut self,
         relation: &Relation,
     ) -> Result<(), Error> {
-        let names = BTreeSet::from_iter(relation.columns.iter().map(|column| &column.name));
+        let is_known = |entry: &Entry| {
+            entry.name == relation.name
+                || entry
+                    .live
+                    .iter()
+                    .any(|table| table.definition.relations().any(|oid| oid == relation.oid))
+        };
         let may_be_root = |&index: &usize| {
             let entry = &self.entries[index];
-            let is_like = entry.live.as_ref().map(|table| &table.definition).is_some_and(|table| {
-                matches!(table.storage, Storage::Partitioned(_))
-                    && table.columns.iter().filter(|c| names.contains(&c.name)).count()
-                        == names.len()
-            });
-            let has_it = entry
-                .retained
-                .hold
+            let hold = entry.retained.hold.as_ref();
+            let table = entry
+                .live
                 .as_ref()
-                .map_or(entry.checkpointed, |hold| hold.lsn)
-                .includes_commit_at(self.commit.start);
-            is_like
-                && !has_it
+                .map(|table| &table.definition)
+                .or(hold.map(|hold| &*hold.covered.definition));
+            let is_like = |table: &TableDef| {
+                matches!(table.storage, Storage::Partitioned(_))
+                    && relation
+                        .columns
+                        .iter()
+                        .all(|sent| table.columns.iter().any(|column| column.name == sent.name))
+            };
+            entry.options.shaping.mode.retains()
                 && entry.version.is_some()
-                && entry.options.shaping.mode != Mode::Mirror
+                && table.is_some_and(is_like)
+                && !hold
+                    .map_or(entry.checkpointed, |hold| hold.lsn)
+                    .includes_commit_at(self.commit.start)
+                && !entry.relations().contains(&relation.oid)
+                && hold.is_none_or(|hold| {
+                    hold.covered.definition.relations().all(|oid| oid != relation.oid)
+                })
+                && !is_known(entry)
         };
         let roots = Vec::from_iter((0..self.entries.len()).filter(may_be_root));
-        if roots.is_empty()
-            || !self.catalog().describe(&[relation.oid], Operations::Inserts).await?.is_empty()
-        {
-            return Ok(());
-        }
-        for index in roots {
-            let reason = format!(
-                "{} may have been a partition, and was dropped before it was seen",
-                relation.name
-            );
+        let is_lost = match self.published_at.get(&relation.oid) {
+            _ if roots.is_empty() => false,
+            Some(since) => since.includes_commit_at(self.commit.start),
+            None if self.entries.iter().any(is_known)
+                || self.routes.contains_key(&relation.oid) =>
+            {
+                false
+            }
+            // A DBA's publication may have tables that we know nothing of.
+            None => {
+                self.publications.is_own
+                    || self
+                        .catalog()
+                        .describe(&[relation.oid], Operations::Inserts)
+                        .await?
+                        .is_empty()
+            }
+        };
+        for index in roots.into_iter().filter(|_| is_lost) {
+            let reason =
+                format!("{} may have been a partition, and left before it was seen", relation.name);
             self.entries[index].note_lapse(Lapse {
                 until: self.commit.start,
                 time: self.commit.stamp.time,

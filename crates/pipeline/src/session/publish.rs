@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use waldelta_model::{Oid, TableName};
-use waldelta_wal_reader::Operations;
+use waldelta_wal_reader::{Catalog, Operations};
 
 use super::Session;
 use crate::Error;
@@ -15,21 +15,6 @@ use crate::entry::Entry;
 const PUBLISH_AGAIN_AFTER: Duration = Duration::from_secs(4);
 
 type Members = BTreeMap<Oid, TableName>;
-
-impl Entry {
-    /// What must stay published though it may not be active: a hold is worth nothing otherwise, and
-    /// the role may be unable to publish a paused table again.
-    fn stays_published(&self) -> impl Iterator<Item = Oid> {
-        let hold = self.retained.hold.as_ref().filter(|_| !self.has_ended);
-        let live = self.live.as_ref().filter(|_| self.options.paused || hold.is_some());
-        // The catalog has said that these can be published safely, if nothing else.
-        let held = hold
-            .filter(|_| live.is_none())
-            .into_iter()
-            .flat_map(|hold| hold.covered.definition.relations());
-        held.chain(live.into_iter().flat_map(|table| table.to_publish.iter().map(|(oid, _)| *oid)))
-    }
-}
 
 impl Session<'_> {
     /// Of each publication that is ours to change.
@@ -74,7 +59,20 @@ impl Session<'_> {
         let active =
             entries().filter(|entry| entry.is_active()).filter_map(|entry| entry.live.as_ref());
         let wanted: Members = active.flat_map(|table| table.to_publish.clone()).collect();
-        let kept: BTreeSet<Oid> = entries().flat_map(Entry::stays_published).collect();
+        // A hold is worth nothing once its table is unpublished, and the role may be unable to publish a paused one again.
+        let resting = entries()
+            .filter(|entry| entry.options.paused || entry.retained.hold.is_some())
+            .filter_map(|entry| entry.live.as_ref());
+        let mut kept: BTreeSet<Oid> =
+            resting.flat_map(|table| table.to_publish.iter().map(|(oid, _)| *oid)).collect();
+        let blocked = entries()
+            .filter(|entry| entry.live.is_none() && !entry.has_ended)
+            .filter_map(|entry| entry.retained.hold.as_ref());
+        let blocked = Vec::from_iter(blocked.map(|hold| (hold.covered.definition.oid, operations)));
+        let safe = Catalog { is_planning: true, ..self.catalog() }.describe_each(blocked).await?;
+        kept.extend(
+            safe.into_values().flatten().flat_map(|table| table.to_publish).map(|(oid, _)| oid),
+        );
         for (_, name) in
             members.iter().filter(|(oid, _)| !wanted.contains_key(oid) && !kept.contains(oid))
         {
@@ -90,7 +88,9 @@ impl Session<'_> {
             if self.publish_again_at.get(&oid).is_some_and(|&at| at > Instant::now()) {
                 continue;
             }
+            let before = self.sql.inserted_lsn().await?;
             if self.publications.set_member(&self.sql, operations, name, true).await? {
+                self.published_at.entry(oid).or_insert(before);
                 published = true;
             } else {
                 self.publish_again_at.insert(oid, Instant::now() + PUBLISH_AGAIN_AFTER);

@@ -180,7 +180,10 @@ impl Session<'_> {
         for (&(index, _), found) in tables.iter().zip(found) {
             let before = self.entries[index].record();
             match found {
-                Some(Ok(table)) => changed |= self.reconcile_table(index, table).await?,
+                Some(Ok(table)) => {
+                    changed |= self.reconcile_table(index, table).await?;
+                    self.note_departures(index).await?;
+                }
                 Some(Err(unfit)) => set_aside(&mut self.entries[index], unfit),
                 None if self.entries[index].is_named => set_aside(
                     &mut self.entries[index],

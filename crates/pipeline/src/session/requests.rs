@@ -107,13 +107,9 @@ impl Session<'_> {
         self.await_flush().await?;
         for index in indexes {
             let entry = &mut self.entries[index];
-            entry.resync(match (&request.ask, &entry.state) {
-                (Ask::Discard { .. }, _) => Some(Consent::DiscardHistory),
-                (Ask::Resync { .. }, State::Failed { reason, .. })
-                    if *reason == Error::AppendWithoutKey.to_string() =>
-                {
-                    Some(Consent::MissingRows)
-                }
+            entry.resync(match request.ask {
+                Ask::Discard { .. } => Some(Consent::DiscardHistory),
+                Ask::Resync { .. } if entry.lacks_a_key() => Some(Consent::MissingRows),
                 _ => None,
             });
         }
@@ -131,7 +127,12 @@ impl Session<'_> {
         effort: Effort,
     ) -> Result<(), Error> {
         if indexes.is_empty() {
-            return self.answer(request, Answer::Maintained { results: BTreeMap::new() }).await;
+            return self
+                .answer(
+                    request,
+                    Answer::Maintained { results: BTreeMap::new(), rows_removed: BTreeMap::new() },
+                )
+                .await;
         }
         // Deletions that are waiting in the batch are among what is to be erased.
         self.close_batch().await?;
@@ -149,6 +150,7 @@ impl Session<'_> {
             unfinished: indexes.len(),
             to_start: indexes,
             results: BTreeMap::new(),
+            rows_removed: BTreeMap::new(),
         });
         Ok(())
     }

@@ -82,6 +82,7 @@ impl<'a> Session<'a> {
             taken_requests: Default::default(),
             refresh_due: Instant::now(),
             publish_again_at: Default::default(),
+            published_at: Default::default(),
             replay: None,
             warned: Default::default(),
             checkpoint,
@@ -236,9 +237,9 @@ impl<'a> Session<'a> {
                 match usable.and_then(|landed| {
                     Some((landed.head, serde_json::from_str(&landed.source).ok()?))
                 }) {
-                    Some((head, CopySource { definition, shaping, lapse })) => {
+                    Some((head, CopySource { definition, shaping, lapse, retains })) => {
                         self.checkpoint.copied_at = crate::now_millis() as i64 * 1000;
-                        if entry.version.is_none() {
+                        if !retains {
                             entry.retained.keep_ms = entry.options.keep_ms;
                         }
                         entry.note_commit(head, self.checkpoint.retention_ms);
@@ -279,9 +280,9 @@ impl<'a> Session<'a> {
 /// A longer `keep` discards nothing. A shorter one waits for an operator.
 fn adopt_keep(entry: &mut Entry) {
     let (wanted, in_force) = (entry.options.keep_ms, entry.retained.keep_ms);
-    if entry.version.is_none() || wanted.unwrap_or(u64::MAX) >= in_force.unwrap_or(u64::MAX) {
+    if wanted.unwrap_or(u64::MAX) >= in_force.unwrap_or(u64::MAX) {
         entry.retained.keep_ms = wanted;
-    } else {
+    } else if entry.version.is_some() {
         tracing::warn!(
             table = entry.name.to_string(),
             "the new `keep` would discard history. It takes effect after `waldelta maintain --discard-history`"

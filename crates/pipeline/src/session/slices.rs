@@ -145,7 +145,7 @@ impl Session<'_> {
         // An `append` table loses no row to the copy, so it needs none again.
         if mirror.mode().is_mirror() {
             (mirror.is_replaying, mirror.position) = (true, copied.snapshot.lsn);
-            self.replay_spool(index, spool).await?;
+            self.replay_spool(index, spool, &[]).await?;
         }
         self.entries[index].mirror_mut().into_iter().for_each(|mirror| mirror.is_replaying = false);
         self.close_batch().await?;

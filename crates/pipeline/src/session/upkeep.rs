@@ -1,5 +1,6 @@
 //! Expiry, Delta checkpoints, compaction and vacuum, beside the stream.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,6 +39,7 @@ pub(super) struct Asked {
     pub(super) to_start: Vec<usize>,
     pub(super) unfinished: usize,
     pub(super) results: BTreeMap<Target, Result<usize, String>>,
+    pub(super) rows_removed: BTreeMap<Target, u64>,
 }
 
 struct Job {
@@ -46,6 +48,7 @@ struct Job {
     writer: Option<SharedWriter>,
     effort: Effort,
     removals: Vec<Removal>,
+    rows_removed: Cell<u64>,
     /// The newest version known, if vacuum is due.
     vacuum: Option<u64>,
     cancelled: CancellationToken,
@@ -60,6 +63,7 @@ pub(super) struct Done {
     /// The writer's head afterwards, and whether it can go on.
     head: Option<(Head, bool)>,
     needs_more: bool,
+    rows_removed: u64,
     /// After a vacuum: the files deleted, and whether more will expire.
     result: Result<Option<(usize, bool)>, WriterError>,
 }
@@ -82,6 +86,9 @@ impl Job {
         if let Some(writer) = &self.writer {
             self.removals.iter().try_for_each(|removal| self.remove(writer, removal))?;
             self.compact(writer)?;
+            if self.effort == Effort::Purge {
+                self.when_clean(writer)?.cover_last_commit()?;
+            }
             let due = writer.lock().take_checkpoint_due();
             due.map_or(Ok(()), |version| write_checkpoint(&self.destination, version))?;
             keep = keep.and(writer.lock().head().map(|head| head.version));
@@ -106,6 +113,7 @@ impl Job {
                 return Ok(());
             }
             let rows = self.when_clean(writer)?.remove(doomed)?;
+            self.rows_removed.update(|removed| removed + rows);
             tracing::info!(table = self.table, rows, "removed rows that only the lake held");
             if matches!(removal, Removal::Expired { .. }) {
                 return Ok(());
@@ -193,15 +201,18 @@ impl Session<'_> {
         for asked in self.upkeep.asked.iter().filter(|asked| Some(asked.request.id) == request) {
             if let Ask::Maintain { erase, .. } = &asked.request.ask {
                 let own = erase.iter().filter(|erasure| erasure.target == entry.target);
-                removals.extend(
-                    own.filter_map(|erasure| erasure.matching.clone())
-                        .map(|(column, value)| Removal::Matching { column, value }),
-                );
+                removals.extend(own.flat_map(|erasure| {
+                    erasure.values.iter().map(|value| Removal::Matching {
+                        column: erasure.column.clone(),
+                        value: value.clone(),
+                    })
+                }));
             }
         }
         let job = Job {
             table: entry.name.to_string(),
             removals,
+            rows_removed: Cell::new(0),
             destination: entry.destination.clone(),
             writer: entry.mirror().and_then(|mirror| mirror.writer.clone()),
             effort,
@@ -223,13 +234,21 @@ impl Session<'_> {
                 .and_then(|w| Some((w.head()?, !w.is_abandoned())));
             let needs_more = result.is_ok()
                 && job.writer.as_ref().is_some_and(|writer| writer.lock().needs_upkeep());
-            Done { index, request, writer: job.writer, head, needs_more, result }
+            Done {
+                index,
+                request,
+                writer: job.writer,
+                head,
+                needs_more,
+                rows_removed: job.rows_removed.get(),
+                result,
+            }
         });
         true
     }
 
     pub(super) async fn on_upkeep(&mut self, done: Result<Done, JoinError>) -> Result<(), Error> {
-        let Done { index, request, writer, head, needs_more, result } =
+        let Done { index, request, writer, head, needs_more, rows_removed, result } =
             done.map_err(|_| WriterError::Abandoned)?;
         let was_cancelled =
             self.upkeep.running.remove(&index).is_some_and(|job| job.is_cancelled());
@@ -273,7 +292,7 @@ impl Session<'_> {
         let is_deferred = was_cancelled && self.entries[index].is_covered()
             || matches!(result, Err(WriterError::Conflict { .. }));
         match request.filter(|_| !is_deferred) {
-            Some(request) => self.report_upkeep(request, index, result).await,
+            Some(request) => self.report_upkeep(request, index, rows_removed, result).await,
             None => Ok(()),
         }
     }
@@ -282,6 +301,7 @@ impl Session<'_> {
         &mut self,
         request: Uuid,
         index: usize,
+        rows_removed: u64,
         result: Result<Option<(usize, bool)>, WriterError>,
     ) -> Result<(), Error> {
         let entry = &self.entries[index];
@@ -301,11 +321,12 @@ impl Session<'_> {
         };
         let asked = &mut self.upkeep.asked[position];
         asked.results.insert(entry.target.clone(), result);
+        asked.rows_removed.insert(entry.target.clone(), rows_removed);
         asked.unfinished -= 1;
         if asked.unfinished == 0 {
-            let Asked { request, results, .. } = self.upkeep.asked.remove(position);
+            let Asked { request, results, rows_removed, .. } = self.upkeep.asked.remove(position);
             self.save().await?;
-            self.answer(request, Answer::Maintained { results }).await?;
+            self.answer(request, Answer::Maintained { results, rows_removed }).await?;
         }
         Ok(())
     }

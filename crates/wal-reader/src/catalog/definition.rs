@@ -153,9 +153,7 @@ impl<'a> Tree<'a> {
     }
 
     fn check_kind(&self) -> Result<(), Unfit> {
-        if self.root.name.schema == "waldelta"
-            && ["checkpoints", "records", "migrations"].contains(&&*self.root.name.table)
-        {
+        if self.root.name.is_own_state() {
             return unsupported("it holds waldelta's own state");
         }
         for relation in self.leaves() {

@@ -143,9 +143,9 @@ impl Server {
         Ok(wire)
     }
 
-    async fn socket(&self) -> std::io::Result<Socket> {
+    async fn socket(&self) -> std::io::Result<(Socket, Option<socket2::Socket>)> {
         if let Some(path) = self.host.socket_path() {
-            return Ok(Box::new(UnixStream::connect(path).await?));
+            return Ok((Box::new(UnixStream::connect(path).await?), None));
         }
         let socket = TcpStream::connect((self.host.name.as_str(), self.host.port)).await?;
         socket.set_nodelay(true)?;
@@ -153,7 +153,8 @@ impl Server {
             .with_time(Duration::from_secs(30))
             .with_interval(Duration::from_secs(10));
         SockRef::from(&socket).set_tcp_keepalive(&probes)?;
-        Ok(Box::new(socket))
+        let handle = SockRef::from(&socket).try_clone()?;
+        Ok((Box::new(socket), Some(handle)))
     }
 
     /// Tries the kinds of encryption that `sslmode` allows, in its order.
@@ -172,8 +173,9 @@ impl Server {
             let unreachable =
                 |reason: String| SourceError::Unreachable { host: self.host.to_string(), reason };
             let started = async {
-                let socket = self.socket().await.map_err(|error| unreachable(error.to_string()))?;
-                start(self, tls::secure(self, socket, encryption).await?).await
+                let (socket, tcp) =
+                    self.socket().await.map_err(|error| unreachable(error.to_string()))?;
+                start(self, Channel { tcp, ..tls::secure(self, socket, encryption).await? }).await
             };
             let started = tokio::time::timeout(self.address.connect_timeout, started).await;
             started.unwrap_or_else(|_| Err(unreachable("it did not answer in time".into())))

@@ -3,6 +3,7 @@
 //! The snapshot comes from a temporary slot, which is what ties it to an LSN. It is handed on to a
 //! plain transaction at once, so that the slot holds back no WAL while tables are read.
 
+mod binary;
 mod reader;
 mod text;
 
@@ -10,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+pub use binary::split_binary_row;
 use futures::future::try_join_all;
 use reader::Throttle;
 pub use reader::{Progress, RowReader};
@@ -137,7 +139,7 @@ impl Snapshot {
                         &select,
                         pages * worker / workers..pages * (worker + 1) / workers,
                     ),
-                    false => vec![format!("COPY ({select}) TO STDOUT")],
+                    false => vec![select.clone()],
                 },
                 running: false,
                 progress: progress.clone(),
@@ -261,7 +263,7 @@ async fn select(wire: &mut Wire, table: &Table) -> Result<String, SourceError> {
 fn statements(select: &str, pages: std::ops::Range<u64>) -> Vec<String> {
     let copy = |start: u64| {
         let end = pages.end.min(start + PAGES_PER_STATEMENT);
-        format!("COPY ({select} AND ctid >= '({start},0)' AND ctid < '({end},0)') TO STDOUT")
+        format!("{select} AND ctid >= '({start},0)' AND ctid < '({end},0)'")
     };
     let mut all: Vec<_> = pages.clone().step_by(PAGES_PER_STATEMENT as usize).map(copy).collect();
     all.reverse();

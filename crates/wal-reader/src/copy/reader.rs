@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use waldelta_model::Cell;
 
-use super::split_row;
+use super::{split_binary_row, split_row};
 use crate::SourceError;
 use crate::connection::{Wire, frames, server_error};
 
@@ -44,7 +44,7 @@ impl Throttle {
 /// Use it on a blocking thread.
 pub struct RowReader {
     pub(super) wire: Wire,
-    /// COPY statements that are still to run, last first.
+    /// Queries that are still to be copied, last first.
     pub(super) statements: Vec<String>,
     pub(super) running: bool,
     pub(super) width: usize,
@@ -53,31 +53,54 @@ pub struct RowReader {
     pub(super) cancelled: CancellationToken,
 }
 
+const WRONG_WIDTH: SourceError =
+    SourceError::Malformed("a copied row has the wrong number of columns");
+const CUT_SHORT: SourceError = SourceError::Malformed("a copied row is cut short");
+
 impl RowReader {
     /// Passes the rows that have arrived to `row`. Returns false once there are no more.
     pub fn read(&mut self, mut row: impl FnMut(&[Cell<'_>])) -> Result<bool, SourceError> {
-        if !self.running && self.statements.is_empty() {
+        let (Some(mut bytes), mut cells, width) = (self.receive("text")?, Vec::new(), self.width)
+        else {
             return Ok(false);
-        }
-        let cancelled = self.cancelled.clone();
-        let received = Handle::current().block_on(cancelled.run_until_cancelled(self.receive()));
-        let (mut bytes, mut cells) = (received.ok_or(SourceError::Cancelled)??, Vec::new());
+        };
+        self.split(&mut bytes, |message| {
+            let [line @ .., b'\n'] = message else { return Err(CUT_SHORT) };
+            split_row(line, &mut cells);
+            (cells.len() == width).then(|| row(&cells)).ok_or(WRONG_WIDTH)
+        })
+    }
+
+    /// As [`RowReader::read`], for values in their binary forms. A reader takes only one of the two.
+    pub fn read_binary(
+        &mut self,
+        mut row: impl FnMut(&[Option<&[u8]>]),
+    ) -> Result<bool, SourceError> {
+        let (Some(mut bytes), mut values, width) =
+            (self.receive("binary")?, Vec::new(), self.width)
+        else {
+            return Ok(false);
+        };
+        self.split(&mut bytes, |message| {
+            match split_binary_row(message, &mut values).map(|()| values.len()) {
+                None => Err(CUT_SHORT),
+                Some(0) => Ok(()),
+                Some(count) => (count == width).then(|| row(&values)).ok_or(WRONG_WIDTH),
+            }
+        })
+    }
+
+    fn split<'b>(
+        &mut self,
+        bytes: &'b mut [u8],
+        mut data: impl FnMut(&'b mut [u8]) -> Result<(), SourceError>,
+    ) -> Result<bool, SourceError> {
         let mut count = 0;
-        for (tag, body) in frames(&mut bytes) {
-            match (tag, body) {
-                (b'd', [line @ .., b'\n']) => {
-                    split_row(line, &mut cells);
-                    if cells.len() != self.width {
-                        return Err(SourceError::Malformed(
-                            "a copied row has the wrong number of columns",
-                        ));
-                    }
-                    row(&cells);
-                    count += 1;
-                }
-                (b'd', _) => return Err(SourceError::Malformed("a copied row is cut short")),
-                (b'E', body) => return Err(server_error(body)),
-                (b'Z', _) => {
+        for (tag, body) in frames(bytes) {
+            match tag {
+                b'd' => data(body).map(|()| count += 1)?,
+                b'E' => return Err(server_error(body)),
+                b'Z' => {
                     self.running = false;
                     self.wire.finished();
                 }
@@ -88,17 +111,23 @@ impl RowReader {
         Ok(true)
     }
 
-    async fn receive(&mut self) -> Result<bytes::BytesMut, SourceError> {
-        if !self.running
-            && let Some(statement) = self.statements.pop()
-        {
-            self.running = true;
-            self.wire.start(&statement).await?;
-        }
-        let bytes = self.wire.receive_bulk().await?;
-        if let Some(throttle) = &self.throttle {
-            tokio::time::sleep_until(throttle.charge(bytes.len())).await;
-        }
-        Ok(bytes)
+    /// None once all has been read.
+    fn receive(&mut self, format: &str) -> Result<Option<bytes::BytesMut>, SourceError> {
+        let Self { wire, statements, running, throttle, cancelled, .. } = self;
+        let receive = async {
+            if !*running {
+                let Some(query) = statements.pop() else { return Ok(None) };
+                *running = true;
+                wire.start(&format!("COPY ({query}) TO STDOUT (FORMAT {format})")).await?;
+            }
+            let bytes = wire.receive_bulk().await?;
+            if let Some(throttle) = throttle {
+                tokio::time::sleep_until(throttle.charge(bytes.len())).await;
+            }
+            Ok(Some(bytes))
+        };
+        Handle::current()
+            .block_on(cancelled.run_until_cancelled(receive))
+            .ok_or(SourceError::Cancelled)?
     }
 }

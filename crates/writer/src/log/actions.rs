@@ -86,7 +86,9 @@ impl Add {
     /// checkpoint huge. Our vacuum does not need them.
     pub(crate) fn to_remove(&self, data_change: bool, file_leaves: bool) -> Remove {
         let now = SystemTime::now();
+        // One with partition values would carry an erased one into later checkpoints.
         let lasting = file_leaves
+            && self.partition_values.is_empty()
             && (self.size >= TOMBSTONE_BYTES
                 || self.modification_time < millis(now - TOMBSTONE_AGE));
         Remove {

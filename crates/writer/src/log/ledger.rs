@@ -5,13 +5,15 @@
 
 use std::collections::BTreeMap;
 
-use waldelta_model::Window;
+use waldelta_model::{Mode, TableSchema, Window};
 
 use super::Action;
 
 const COPIED_AT: &str = "waldelta.copied_at";
 const EPOCH: &str = "waldelta.epoch";
 const LSN_RESTARTS: &str = "waldelta.lsn_restarts";
+const BASIS: &str = "waldelta.basis";
+const KEYED_SINCE: &str = "waldelta.keyed_since";
 pub(super) const WATERMARK: &str = "waldelta.watermark";
 pub(super) const LATE_ROWS: &str = "waldelta.late_rows";
 
@@ -23,9 +25,35 @@ pub(crate) struct Ledger {
     pub(crate) epoch: Option<u32>,
     /// The times of the copies that followed a gap, from which on LSNs may be lower than before.
     pub(crate) lsn_restarts: Vec<i64>,
+    /// Opaque. It differs once a changelog has another key, or `dedupe` another time column.
+    basis: String,
+    /// A changelog's entries from before this time may have had another key.
+    pub(crate) keyed_since: i64,
     /// The newest event time that `dedupe` has seen.
     pub(crate) watermark: Option<i64>,
     pub(crate) late_rows: u64,
+}
+
+fn basis(schema: &TableSchema) -> String {
+    let columns = match (&schema.window, schema.mode) {
+        (Some(window), _) => vec![window.time],
+        (None, Mode::Changelog) => schema.key_columns(),
+        _ => return String::new(),
+    };
+    let described = columns.iter().map(|&column| &schema.columns[column]).map(|column| {
+        format!(
+            "{}/{}",
+            column.origin.map_or(0, |origin| origin.attnum),
+            column.mask.as_deref().unwrap_or_default()
+        )
+    });
+    let is_whole_row = schema.window.is_none() && schema.key == waldelta_model::RowKey::WholeRow;
+    format!(
+        "{:016x}",
+        xxhash_rust::xxh3::xxh3_64(
+            format!("{is_whole_row} {}", described.collect::<String>()).as_bytes()
+        )
+    )
 }
 
 impl Ledger {
@@ -33,6 +61,8 @@ impl Ledger {
         let text = |key: &str| properties.get(key).map_or("", String::as_str);
         Self {
             copied_at: text(COPIED_AT).parse().unwrap_or(0),
+            basis: text(BASIS).into(),
+            keyed_since: text(KEYED_SINCE).parse().unwrap_or(0),
             epoch: text(EPOCH).parse().ok(),
             lsn_restarts: text(LSN_RESTARTS)
                 .split(' ')
@@ -46,9 +76,13 @@ impl Ledger {
     pub(super) fn to_properties(&self, is_plain: bool, properties: &mut BTreeMap<String, String>) {
         let restarts = Vec::from_iter(self.lsn_restarts.iter().map(i64::to_string)).join(" ");
         let epoch = self.epoch.map(|epoch| epoch.to_string()).unwrap_or_default();
-        for (key, value) in
-            [(COPIED_AT, self.copied_at.to_string()), (EPOCH, epoch), (LSN_RESTARTS, restarts)]
-        {
+        for (key, value) in [
+            (COPIED_AT, self.copied_at.to_string()),
+            (EPOCH, epoch),
+            (LSN_RESTARTS, restarts),
+            (BASIS, self.basis.clone()),
+            (KEYED_SINCE, self.keyed_since.to_string()),
+        ] {
             match is_plain || value.is_empty() {
                 true => properties.remove(key),
                 false => properties.insert(key.into(), value),
@@ -62,7 +96,17 @@ impl Ledger {
             .map(|(app_id, version)| Action::Txn { app_id: app_id.into(), version })
     }
 
-    pub(crate) fn note_copy(&mut self, time: i64, epoch: u32) {
+    /// Call before a rebuild stages anything.
+    pub(crate) fn reshape(&mut self, schema: &TableSchema) {
+        if self.basis != basis(schema) {
+            self.watermark = None;
+        }
+    }
+
+    pub(crate) fn note_copy(&mut self, schema: &TableSchema, time: i64, epoch: u32) {
+        if std::mem::replace(&mut self.basis, basis(schema)) != self.basis {
+            self.keyed_since = time;
+        }
         self.lsn_restarts
             .extend(self.epoch.replace(epoch).filter(|&before| before != epoch).map(|_| time));
         self.copied_at = time;

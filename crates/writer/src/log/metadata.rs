@@ -17,6 +17,7 @@ const FORMATS: [&str; 2] = ["1", "2"];
 const MODE_PROPERTY: &str = "waldelta.mode";
 const VECTORS_PROPERTY: &str = "delta.enableDeletionVectors";
 const ROLE: &str = "waldelta.role";
+const EARLIER_FORMS: &str = "waldelta.earlier_forms";
 const ORIGIN: &str = "waldelta.origin";
 const FEED_PROPERTY: &str = "delta.enableChangeDataFeed";
 const MASK: &str = "waldelta.mask";
@@ -92,6 +93,10 @@ fn field(column: &Column) -> Value {
         Role::Added => metadata[ROLE] = json!("added"),
         Role::Dropped => metadata[ROLE] = json!("dropped"),
     }
+    if !column.earlier_forms.is_empty() {
+        metadata[EARLIER_FORMS] =
+            json!(Vec::from_iter(column.earlier_forms.iter().cloned()).join(","));
+    }
     if let Some(Origin { table, attnum }) = column.origin {
         metadata[ORIGIN] = json!(format!("{table}.{attnum}"));
     }
@@ -154,6 +159,11 @@ impl Definition {
                     Some("dropped") => Role::Dropped,
                     _ => Role::Source,
                 },
+                earlier_forms: text(EARLIER_FORMS)
+                    .into_iter()
+                    .flat_map(|all| all.split(','))
+                    .map(Into::into)
+                    .collect(),
                 origin: text(ORIGIN).and_then(|text| text.split_once('.')).and_then(origin),
             })
         };

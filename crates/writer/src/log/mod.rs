@@ -139,9 +139,8 @@ impl Snapshot {
 }
 
 /// Succeeds if the folder is empty, or holds a table that this pipeline wrote and can write to.
-/// Returns that table's mode.
-pub fn check_ownership(destination: &Destination) -> Result<Option<Mode>, WriterError> {
-    Ok(Snapshot::load_own(destination)?.map(|snapshot| snapshot.definition.mode()))
+pub fn check_ownership(destination: &Destination) -> Result<(), WriterError> {
+    Snapshot::load_own(destination).map(drop)
 }
 
 /// The position in the table's newest version, if it has one.

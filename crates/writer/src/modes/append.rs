@@ -34,7 +34,11 @@ impl Events {
     /// None for a key with a NULL in it, which equals no other.
     fn keys(&self, keys: &Rows) -> Result<Vec<Option<Key>>, WriterError> {
         let columns = &keys.0.columns()[..self.keys.columns.len()];
-        let whole = |(row, key)| columns.iter().all(|column| column.is_valid(row)).then_some(key);
+        let has = |row: usize, column: usize| {
+            columns[column].is_valid(row)
+                || keys.rescued(row).contains_key(&self.keys.columns[column].name)
+        };
+        let whole = |(row, key)| (0..columns.len()).all(|column| has(row, column)).then_some(key);
         Ok(self.keys.of_keys(keys)?.into_iter().enumerate().map(whole).collect())
     }
 }

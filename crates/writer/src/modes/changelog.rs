@@ -14,7 +14,7 @@ use crate::fold::Previous;
 use crate::key::{Key, KeyDeriver};
 use crate::log::Ledger;
 use crate::lookup::{Describe, Entry, Lookup};
-use crate::{Destination, FileWriter, RowBuilder, Rows, WriterError};
+use crate::{Changes, Destination, FileWriter, RowBuilder, Rows, WriterError};
 
 /// Stands for the key of a `truncate`, and sorts first.
 const TRUNCATE: Key = Key { high: 0, low: 0 };
@@ -24,6 +24,7 @@ pub(crate) struct Order {
     keys: KeyDeriver,
     added: Vec<Column>,
     lsn_restarts: Vec<i64>,
+    keyed_since: i64,
 }
 
 impl Order {
@@ -32,6 +33,7 @@ impl Order {
             keys: KeyDeriver::new(schema, destination.owner.pipeline),
             added: schema.columns_that_are(Role::Added).cloned().collect(),
             lsn_restarts: ledger.lsn_restarts.clone(),
+            keyed_since: ledger.keyed_since,
         }
     }
 
@@ -55,7 +57,17 @@ impl Describe for Order {
         let entry = |(row, key): (usize, Key)| {
             let rank =
                 self.rank(lsns.value(row), times.value(row)) | u128::from(seqs.value(row) as u64);
-            let key = if operations.value(row) == "truncate" { TRUNCATE } else { key };
+            let key = match operations.value(row) {
+                "truncate" => TRUNCATE,
+                // Nothing shows which of these belong together, so each lasts until the next truncate.
+                _ if times.value(row) < self.keyed_since => {
+                    return Some(Entry::new(
+                        Key { high: (rank >> 64) as u64, low: rank as u64 },
+                        rank,
+                    ));
+                }
+                _ => key,
+            };
             Some(Entry { is_delete: operations.value(row) == "delete", ..Entry::new(key, rank) })
         };
         Ok(self.keys.of_keys(rows)?.into_iter().enumerate().map(entry).collect())
@@ -158,10 +170,23 @@ impl Stager<'_> {
     }
 
     /// For each key, the stored entry that is its row. A key that is asked for again has none left.
-    fn find(&mut self, keys: &[Key]) -> Result<Vec<Option<RowAddress>>, WriterError> {
+    fn find(
+        &mut self,
+        changes: &Changes,
+        keys: &[Key],
+    ) -> Result<Vec<Option<RowAddress>>, WriterError> {
         self.files.load_vectors()?;
-        let order = Order::new(self.destination, self.stored, self.ledger);
-        let lookup = self.recall.lookup.open(self.destination, self.files.numbered(), &order)?;
+        let by = KeyDeriver::over(
+            &changes.schema,
+            changes.key_columns().to_vec(),
+            self.destination.owner.pipeline,
+        );
+        let order = Order { keys: by, ..Order::new(self.destination, self.stored, self.ledger) };
+        let lookup = self.recall.lookup_by(changes.key_columns()).open(
+            self.destination,
+            self.files.numbered(),
+            &order,
+        )?;
         let newest = |keys: &[Key]| lookup.newest(keys, |entry| self.files.has(entry));
         let (truncated_at, mut seen) =
             (newest(&[TRUNCATE])[0].map(|entry| entry.rank), HashSet::default());
@@ -178,7 +203,7 @@ impl Stager<'_> {
         let Folding { changes, rows, new_keys, old_keys, folded, stamps } = &mut folding;
         let schema = changes.schema.clone();
         let addresses = match changes.lenient || !changes.unchanged.is_empty() {
-            true => self.find(&folded.ended)?,
+            true => self.find(changes, &folded.ended)?,
             false => vec![None; folded.ended.len()],
         };
         let (mut new, mut old) = (Labels::default(), Labels::default());

@@ -120,7 +120,9 @@ impl Stager<'_> {
                 &mut closed,
             )?;
         }
-        self.remove_tombstones(&folding.new_keys)?;
+        if !folding.changes.has_other_key() {
+            self.remove_tombstones(&folding.new_keys)?;
+        }
         self.write(&folding, &addresses, None)?;
         self.files.extend(closed.finish()?);
         Ok(())

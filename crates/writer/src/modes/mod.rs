@@ -14,7 +14,7 @@ use crate::files::{Files, RowAddress};
 use crate::fold::{Folded, Operation, fold};
 use crate::key::{Key, KeyDeriver};
 use crate::log::Ledger;
-use crate::lookup::Lookup;
+use crate::lookup::{Entry, Lookup};
 use crate::unchanged::Survivors;
 use crate::{Changes, Destination, FileWriter, Rows, WriterError};
 
@@ -22,10 +22,21 @@ use crate::{Changes, Destination, FileWriter, Rows, WriterError};
 #[derive(Default)]
 pub(crate) struct Recall {
     lookup: Lookup,
+    /// The columns that it goes by.
+    lookup_key: Vec<usize>,
     /// For `dedupe`: by path, a time that no row of the file is later than.
     latest: HashMap<String, i64>,
     /// A changelog's newest transaction, and its next `_seq`.
     sequence: (Lsn, i64),
+}
+
+impl Recall {
+    fn lookup_by(&mut self, key: &[usize]) -> &mut Lookup {
+        if self.lookup_key != key {
+            (self.lookup, self.lookup_key) = (Lookup::default(), key.to_vec());
+        }
+        &mut self.lookup
+    }
 }
 
 pub(crate) struct Stager<'a> {
@@ -62,7 +73,7 @@ impl Stager<'_> {
 
     /// Returns the committed rows that the changes ended, if the source sent them all.
     pub(crate) fn stage(&mut self, mut changes: Changes) -> Result<Option<SentRows>, WriterError> {
-        if changes.incomplete && !changes.is_loose {
+        if changes.incomplete {
             return Err(WriterError::ValueNotSent);
         }
         if let Some(stamp) = changes.truncate {
@@ -95,13 +106,20 @@ impl Stager<'_> {
         if schema.mode == Mode::Append {
             return self.append(&schema, rows, &stamps).map(|()| None);
         }
-        if self.upsert && schema.mode.closing_column().is_some() {
+        if (self.upsert || changes.insert_replaces) && schema.mode.closing_column().is_some() {
             changes.lenient = true;
             let inserts =
                 changes.operations.iter_mut().filter(|operation| **operation == Operation::Insert);
             inserts.for_each(|operation| *operation = Operation::Update);
         }
-        let keys = KeyDeriver::new(&schema, self.destination.owner.pipeline);
+        let keys = match changes.has_other_key() {
+            true => KeyDeriver::over(
+                &schema,
+                changes.key_columns().to_vec(),
+                self.destination.owner.pipeline,
+            ),
+            false => KeyDeriver::new(&schema, self.destination.owner.pipeline),
+        };
         let (new_keys, old_keys) =
             (keys.of_rows(&rows)?, keys.of_keys(&changes.old_keys.finish()?)?);
         let folded =
@@ -143,9 +161,34 @@ impl Stager<'_> {
         Folding { changes, folded, .. }: &Folding,
     ) -> Result<Vec<Option<RowAddress>>, WriterError> {
         match changes.lenient || changes.is_loose {
+            true if changes.has_other_key() => self.end_by_other_key(changes, &folded.ended),
             true => self.files.delete_if_present(&self.keys(), &folded.ended),
             false => self.files.delete(&self.keys(), &folded.ended),
         }
+    }
+
+    fn end_by_other_key(
+        &mut self,
+        changes: &Changes,
+        keys: &[Key],
+    ) -> Result<Vec<Option<RowAddress>>, WriterError> {
+        self.files.load_vectors()?;
+        let by = KeyDeriver::over(
+            &changes.schema,
+            changes.key_columns().to_vec(),
+            self.destination.owner.pipeline,
+        );
+        let lookup = self.recall.lookup_by(changes.key_columns()).open(
+            self.destination,
+            self.files.numbered(),
+            &by,
+        )?;
+        let end = |&key: &Key| {
+            let Entry { file, row, .. } = lookup.newest(&[key], |entry| self.files.has(entry))[0]?;
+            self.files.live[file as usize].end(&[row].into());
+            Some(RowAddress { file, row })
+        };
+        Ok(keys.iter().map(end).collect())
     }
 
     /// Adds the new rows that survive, and `more`. The addresses are not valid afterwards.

@@ -1,9 +1,10 @@
 //! Brings a table into line with a copy of its source, and keeps what only the table has.
 
 use std::collections::HashSet;
+use std::ops::RangeBounds;
 
 use roaring::RoaringBitmap;
-use waldelta_model::Mode;
+use waldelta_model::{Mode, RowKey};
 
 use super::Stager;
 use crate::key::KeyDeriver;
@@ -15,7 +16,8 @@ impl Stager<'_> {
         &mut self,
         StagedCopy { files, snapshot, .. }: StagedCopy,
     ) -> Result<(), WriterError> {
-        self.ledger.note_copy(snapshot.time, self.destination.owner.lineage.epoch);
+        self.ledger.note_copy(self.stored, snapshot.time, self.destination.owner.lineage.epoch);
+        self.recall.lookup = Lookup::default();
         let (first, mode) = (self.files.live.len(), self.stored.mode);
         if mode == Mode::Append {
             return self.add_missing(files);
@@ -28,8 +30,33 @@ impl Stager<'_> {
         if mode.closing_column().is_none() || first == 0 {
             return Ok(());
         }
-        let mut differing =
-            self.drop_known((0..self.stored.source_columns().len()).collect(), first)?;
+        let all: Vec<usize> = (0..self.stored.source_columns().len()).collect();
+        let (mut differing, known) = self.pair(all.clone(), first, &[])?;
+        self.end_rows(&known, first..);
+        // Without a key, only its older columns show that a row has gained a value and is not gone.
+        let older: Vec<_> = all
+            .iter()
+            .copied()
+            .filter(|&column| self.stored.columns[column].earlier_forms.is_empty())
+            .collect();
+        if mode == Mode::SoftDelete && self.stored.key == RowKey::WholeRow && older != all {
+            let matched = Vec::from_iter(
+                self.files
+                    .views()?
+                    .iter()
+                    .zip(&differing)
+                    .take(first)
+                    .map(|(file, differing)| file.live() - differing),
+            );
+            let (gone, _) = self.pair(older, first, &matched)?;
+            self.end_rows(
+                &Vec::from_iter(
+                    differing.iter().zip(&gone).map(|(differing, gone)| differing - gone),
+                ),
+                ..first,
+            );
+            differing = gone;
+        }
         differing.truncate(first);
         self.close_among(differing, snapshot)?;
         let keys = self.keys();
@@ -52,7 +79,8 @@ impl Stager<'_> {
         self.files.load_vectors()?;
         self.files.extend(copy);
         if first > 0 && !is_empty {
-            self.drop_known(self.stored.key_columns(), first)?;
+            let (_, known) = self.pair(self.stored.key_columns(), first, &[])?;
+            self.end_rows(&known, first..);
         }
         if let Some(window) =
             self.stored.window.as_ref().filter(|_| !is_empty || self.ledger.watermark.is_none())
@@ -64,32 +92,41 @@ impl Stager<'_> {
             .rewrite(self.stored, |file| is_partitioned && file.add.partition_values.is_empty())
     }
 
-    /// Pairs stored rows with rows of a copy, which is the files from `first` on, that are equal in
-    /// these columns, and drops the latter. Returns the stored rows that are left over.
-    fn drop_known(
+    fn end_rows(&mut self, rows: &[RoaringBitmap], files: impl RangeBounds<usize>) {
+        let numbered = self.files.live.iter_mut().zip(rows).enumerate();
+        numbered
+            .filter(|(number, _)| files.contains(number))
+            .for_each(|(_, (file, rows))| file.end(rows));
+    }
+
+    /// Pairs stored rows, but for those in `except`, with rows of a copy that are equal in these columns.
+    /// The copy is the files from `first` on. Returns, by file, the stored rows that found no partner,
+    /// and the copy's that did.
+    fn pair(
         &mut self,
         columns: Vec<usize>,
         first: usize,
-    ) -> Result<Vec<RoaringBitmap>, WriterError> {
+        except: &[RoaringBitmap],
+    ) -> Result<(Vec<RoaringBitmap>, Vec<RoaringBitmap>), WriterError> {
         self.files.load_vectors()?;
         let (keys, mut lookup) = (
             KeyDeriver::over(self.stored, columns, self.destination.owner.pipeline),
             Lookup::default(),
         );
         lookup.open(self.destination, self.files.numbered(), &keys)?;
-        let mut marked = vec![RoaringBitmap::new(); self.files.live.len()];
-        lookup.for_each_key(
-            |entry| self.files.has(entry),
-            |entries| {
-                let (stored, copied) = entries
-                    .split_at(entries.partition_point(|entry| (entry.file as usize) < first));
-                let pairs = stored.len().min(copied.len());
-                for Entry { file, row, .. } in stored[pairs..].iter().chain(&copied[..pairs]) {
-                    marked[*file as usize].insert(*row);
-                }
-            },
-        );
-        self.files.live.iter_mut().zip(&marked).skip(first).for_each(|(file, rows)| file.end(rows));
-        Ok(marked)
+        let mut marked = [(); 2].map(|()| vec![RoaringBitmap::new(); self.files.live.len()]);
+        let counts = |entry: &Entry| {
+            self.files.has(entry)
+                && except.get(entry.file as usize).is_none_or(|rows| !rows.contains(entry.row))
+        };
+        lookup.for_each_key(counts, |entries| {
+            let (stored, copied) =
+                entries.split_at(entries.partition_point(|entry| (entry.file as usize) < first));
+            let pairs = stored.len().min(copied.len());
+            for (marked, entries) in marked.iter_mut().zip([&stored[pairs..], &copied[..pairs]]) {
+                entries.iter().for_each(|entry| _ = marked[entry.file as usize].insert(entry.row));
+            }
+        });
+        Ok(marked.into())
     }
 }

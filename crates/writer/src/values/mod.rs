@@ -1,10 +1,11 @@
 //! Postgres's text becomes Arrow values, with no allocation for each. Copy, stream and `verify`
-//! all come through here.
+//! all come through here, and only a copy may use binary forms instead.
 //!
 //! No text is refused. What a type cannot hold exactly is reported as [`Fit::Lossy`], and the
 //! caller keeps the text.
 
 mod array;
+pub(crate) mod binary;
 mod number;
 pub(crate) mod text;
 mod time;

@@ -6,14 +6,17 @@ use super::Fit;
 use super::number::digits;
 
 const DAYS_BEFORE_1970: i32 = 719_163;
-const FIRST_DAY: i32 = 1 - DAYS_BEFORE_1970;
-const LAST_DAY: i32 = 2_932_896;
-const MICROS_PER_DAY: i64 = 86_400_000_000;
+pub(super) const FIRST_DAY: i32 = 1 - DAYS_BEFORE_1970;
+pub(super) const LAST_DAY: i32 = 2_932_896;
+pub(super) const MICROS_PER_DAY: i64 = 86_400_000_000;
 
 fn beyond_range<T>(text: &[u8], first: T, last: T) -> Option<(T, Fit)> {
-    if text == b"-infinity" || text.ends_with(b" BC") {
+    // Any text can come here, from a column that has since been given this type.
+    let year = text.iter().take_while(|byte| byte.is_ascii_digit()).count();
+    let is_date = year >= 4 && matches!(text[year..], [b'-', _, _, b'-', _, _, ..]);
+    if text == b"-infinity" || is_date && text.ends_with(b" BC") {
         Some((first, Fit::Lossy))
-    } else if text == b"infinity" || text.get(4).is_some_and(u8::is_ascii_digit) {
+    } else if text == b"infinity" || is_date && year > 4 {
         Some((last, Fit::Lossy))
     } else {
         None

@@ -1,0 +1,362 @@
+//! Records changes that the source made before DDL which the catalog already shows.
+//!
+//! A mirror drops those, since its copy has their outcome. A target that retains rows must have each
+//! of them, in its new columns. Where that cannot be done exactly, the backlog says so.
+
+mod columns;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use waldelta_model::{
+    Cell, ColumnDef, ColumnType, Mode, Oid, Origin, Role, RowKey, Shaping, TableDef, TableSchema,
+};
+use waldelta_state::Covered;
+use waldelta_wal_reader::SourceError;
+use waldelta_wal_reader::pgoutput::{Change, ChangeKind, Relation};
+use waldelta_writer::Changes;
+
+use self::columns::{Candidate, Slot, align, by_name, names_agree};
+use crate::shape::{RowChange, Shape};
+use crate::spool::Commit;
+
+const OTHER_KEY: &str = "rows were changed under a key that the target no longer has, and their earlier versions could not be found";
+const UNDECIDED: &str = "a change came without a value that it needed. Identity FULL prevents that";
+const PARTLY_TRUNCATED: &str =
+    "some partitions were truncated, and their rows were ended only by the next copy";
+
+/// What one Relation message comes to.
+struct Reading {
+    slots: Vec<Slot>,
+    /// The target's columns by which its changes say which row they are of. None if it lacks them.
+    key: Option<Vec<usize>>,
+}
+
+pub(crate) struct Backlog {
+    shape: Shape,
+    before: Arc<TableDef>,
+    now: Arc<TableDef>,
+    /// In the order of their attribute numbers.
+    candidates: Vec<Candidate>,
+    /// For a column of which nothing is known: it may be a hidden one under a passing name.
+    unknown: Slot,
+    /// The slots of the columns that are masked or left out.
+    hidden: Vec<Slot>,
+    has_same_key: bool,
+    readings: HashMap<Oid, Reading>,
+    /// The partitions that may have rows.
+    leaves: BTreeSet<Oid>,
+    /// Where another table has taken the name: the one of the two that does not have it at this point.
+    nameless: BTreeSet<Oid>,
+    /// Why the record may not be exact.
+    pub(crate) doubts: BTreeSet<&'static str>,
+}
+
+fn candidates(
+    covered: &Covered,
+    now: &TableDef,
+    shaping: &Shaping,
+    stored: &TableSchema,
+    unknown: Slot,
+) -> Vec<Candidate> {
+    let (before, is_same_table) = (&covered.definition, covered.definition.oid == now.oid);
+    let same = |old: &ColumnDef| {
+        now.columns.iter().position(|new| is_same_table && new.attnum == old.attnum)
+    };
+    let known = |column: &ColumnDef| (column.name.clone(), column.type_oid);
+    let old = before.columns.iter().map(|old| {
+        let origin = Some(Origin { table: before.oid, attnum: old.attnum });
+        let dropped =
+            stored.columns_that_are(Role::Dropped).position(|column| column.origin == origin);
+        let namesake =
+            now.columns.iter().position(|new| new.name == old.name).filter(|&position| {
+                before.columns.iter().all(|other| same(other) != Some(position))
+                    && (shaping.hides(&old.name) || !covered.shaping.hides(&old.name))
+            });
+        let slot = same(old)
+            .or(dropped.map(|n| now.columns.len() + n))
+            .or(namesake)
+            .map_or(Slot::Nowhere, Slot::Column);
+        let lasts = same(old).map(|position| known(&now.columns[position]));
+        (
+            old.attnum,
+            Candidate { before: Some(known(old)), is_lasting: lasts.is_some(), now: lasts, slot },
+        )
+    });
+    let new = now
+        .columns
+        .iter()
+        .enumerate()
+        .filter(|(position, _)| before.columns.iter().all(|old| same(old) != Some(*position)));
+    let new = new.map(|(position, new)| {
+        (
+            new.attnum,
+            Candidate {
+                before: None,
+                now: Some(known(new)),
+                is_lasting: new.attnum > before.last_attnum,
+                slot: Slot::Column(position),
+            },
+        )
+    });
+    let passing = (before.last_attnum + 1..=now.last_attnum)
+        .filter(|&attnum| now.columns.iter().all(|new| new.attnum != attnum));
+    let passing = passing.map(|attnum| {
+        (attnum, Candidate { before: None, now: None, is_lasting: false, slot: unknown })
+    });
+    let mut all: Vec<_> = old.chain(new).chain(passing).collect();
+    all.sort_by_key(|&(attnum, _)| attnum);
+    all.into_iter().map(|(_, candidate)| candidate).collect()
+}
+
+impl Backlog {
+    /// `shape` and `shaping` are those of `now`, and `stored` is the target's whole schema.
+    pub(crate) fn new(
+        covered: &Covered,
+        now: Arc<TableDef>,
+        shaping: &Shaping,
+        shape: &Shape,
+        stored: Arc<TableSchema>,
+    ) -> Self {
+        let before = covered.definition.clone();
+        let unknown = if shaping.hides_any() || covered.shaping.hides_any() {
+            Slot::Nowhere
+        } else {
+            Slot::Rescued
+        };
+        let candidates = candidates(covered, &now, shaping, &stored, unknown);
+        let old_slot = |column: &usize| {
+            let name = &before.columns[*column].name;
+            candidates
+                .iter()
+                .find(|known| known.before.as_ref().is_some_and(|(old, _)| old == name))
+                .map_or(Slot::Nowhere, |known| known.slot)
+        };
+        let has_same_key = matches!((&before.key, &now.key), (RowKey::Unique(old), RowKey::Unique(new)) if old.iter().map(old_slot).eq(new.iter().copied().map(Slot::Column)));
+        Self {
+            shape: shape.with_dropped(stored, now.columns.len()),
+            hidden: (0..now.columns.len())
+                .filter(|&n| shaping.hides(&now.columns[n].name))
+                .map(Slot::Column)
+                .chain([Slot::Nowhere])
+                .collect(),
+            leaves: before
+                .partitions()
+                .iter()
+                .filter(|partition| partition.relfilenode != 0)
+                .map(|leaf| leaf.oid)
+                .collect(),
+            nameless: now
+                .relations()
+                .filter(|_| before.oid != now.oid)
+                .filter(|oid| before.relations().all(|old| old != *oid))
+                .collect(),
+            readings: HashMap::default(),
+            doubts: BTreeSet::new(),
+            candidates,
+            unknown,
+            has_same_key,
+            before,
+            now,
+        }
+    }
+
+    pub(crate) fn new_changes(&self) -> Changes {
+        self.changes_by(self.shape.schema.key_columns())
+    }
+
+    fn changes_by(&self, key: Vec<usize>) -> Changes {
+        Changes::loose(self.shape.schema.clone(), key, self.has_same_key)
+    }
+
+    /// The slot's position in the target, if its values are there.
+    fn stored(&self, slot: Slot) -> Option<usize> {
+        let (Slot::Column(n), columns) = (slot, &self.shape.schema.columns) else { return None };
+        let position = match self.now.columns.get(n) {
+            Some(column) => self
+                .shape
+                .schema
+                .source_columns()
+                .iter()
+                .position(|stored| stored.source_name == column.name)?,
+            None => {
+                columns.iter().position(|column| column.role == Role::Dropped)? + n
+                    - self.now.columns.len()
+            }
+        };
+        (columns[position].mask.as_deref() != Some("null")).then_some(position)
+    }
+
+    fn key(&self, relation: &Relation, slots: &[Slot]) -> Option<Vec<usize>> {
+        let identity = slots
+            .iter()
+            .zip(&relation.columns)
+            .filter(|(_, column)| column.in_identity)
+            .map(|(&slot, _)| slot);
+        // Stored rows lack the values that a newer column's default gave them.
+        let is_older = |slot: &Slot| {
+            self.candidates.iter().any(|known| known.before.is_some() && known.slot == *slot)
+        };
+        let mut key: Vec<usize> = match relation.identity_is_full {
+            _ if self.has_same_key || self.shape.schema.mode == Mode::Append => {
+                self.shape.schema.key_columns()
+            }
+            true => identity.filter(is_older).filter_map(|slot| self.stored(slot)).collect(),
+            false => identity.map(|slot| self.stored(slot)).collect::<Option<_>>()?,
+        };
+        key.sort_unstable();
+        Some(key).filter(|key| !key.is_empty())
+    }
+
+    /// Call for each Relation message.
+    pub(crate) fn describe(&mut self, relation: &Relation) {
+        self.readings.remove(&relation.oid);
+        if self.before.oid != self.now.oid
+            && [self.before.oid, self.now.oid].contains(&relation.oid)
+        {
+            match relation.name == self.before.name || relation.name == self.now.name {
+                true => self.nameless.remove(&relation.oid),
+                false => self.nameless.insert(relation.oid),
+            };
+        }
+    }
+
+    /// Whether truncating these relations empties the table.
+    pub(crate) fn is_emptied_by(&mut self, oids: &[Oid]) -> bool {
+        let has = |oid: &Oid| oids.contains(oid) && !self.nameless.contains(oid);
+        let is_emptied = [self.before.oid, self.now.oid].iter().any(has)
+            || !self.leaves.is_empty() && self.leaves.iter().all(has);
+        self.doubts
+            .extend((!is_emptied && self.leaves.iter().any(has)).then_some(PARTLY_TRUNCATED));
+        is_emptied
+    }
+
+    fn read(&self, relation: &Relation, xid: u32) -> Reading {
+        let (all, sent) = (&self.candidates, &relation.columns);
+        // A transaction that began after the last ALTER saw the columns as they are now.
+        let is_late =
+            self.now.columns.iter().all(|column| xid.wrapping_sub(column.xmin) as i32 >= 0);
+        let reading = |latest: bool| -> Vec<Slot> {
+            let in_order = align(sent, all, latest).filter(|positions| {
+                self.before.oid == self.now.oid
+                    && (relation.oid == self.now.oid || names_agree(relation, all, positions))
+            });
+            let latest = if self.before.oid == self.now.oid {
+                latest
+            } else {
+                self.now.relations().any(|oid| oid == relation.oid)
+            };
+            let position = |(n, column)| {
+                in_order
+                    .as_ref()
+                    .map_or_else(|| by_name(column, all, latest), |positions| Some(positions[n]))
+            };
+            sent.iter()
+                .enumerate()
+                .map(position)
+                .map(|position| position.map_or(self.unknown, |n: usize| all[n].slot))
+                .collect()
+        };
+        let choose = |((likely, other), column): (
+            (Slot, Slot),
+            &waldelta_wal_reader::pgoutput::RelationColumn,
+        )| match likely {
+            _ if likely != other
+                && !is_late
+                && self.hidden.contains(&other)
+                && !self.hidden.contains(&likely) =>
+            {
+                Slot::Nowhere
+            }
+            // Any digits would pass for an amount in cents.
+            Slot::Column(n)
+                if self.now.columns.get(n).is_some_and(|new| {
+                    new.type_oid != column.type_oid
+                        && matches!(new.column_type.scalar(), ColumnType::Money { .. })
+                }) =>
+            {
+                self.unknown
+            }
+            _ => likely,
+        };
+        let slots: Vec<Slot> =
+            reading(is_late).into_iter().zip(reading(!is_late)).zip(sent).map(choose).collect();
+        Reading { key: self.key(relation, &slots), slots }
+    }
+
+    /// Returns the memory that the change took.
+    pub(crate) fn apply(
+        &mut self,
+        relation: &Relation,
+        change: &Change<'_>,
+        commit: Commit,
+        all: &mut Vec<Changes>,
+    ) -> Result<usize, SourceError> {
+        if self.nameless.contains(&relation.oid) {
+            return Ok(0);
+        }
+        if !self.readings.contains_key(&relation.oid) {
+            self.readings.insert(relation.oid, self.read(relation, commit.xid));
+            self.leaves.extend(
+                Some(relation.oid).filter(|oid| ![self.before.oid, self.now.oid].contains(oid)),
+            );
+        }
+        let (Reading { slots, key }, mut old, mut new) =
+            (&self.readings[&relation.oid], Vec::new(), Vec::new());
+        let wanted = key.clone().unwrap_or_else(|| self.shape.schema.key_columns());
+        if all.last().is_none_or(|changes| changes.key_columns() != wanted) {
+            all.push(self.changes_by(wanted));
+        }
+        let last = all.len() - 1;
+        let (before, changes) = (all[last].bytes(), &mut all[last]);
+        change.read(slots.len(), &mut old, &mut new)?;
+        let strays = relation.columns.iter().zip(slots).zip(&new).filter_map(
+            |((column, slot), cell)| match (slot, cell) {
+                (Slot::Rescued, Cell::Text(text)) => {
+                    Some((column.name.clone(), String::from_utf8_lossy(text).into_owned()))
+                }
+                _ => None,
+            },
+        );
+        changes.set_strays(strays);
+        let width =
+            self.now.columns.len() + self.shape.schema.columns_that_are(Role::Dropped).count();
+        let [mut old, mut new] = [old, new].map(|tuple| {
+            let mut row = vec![Cell::Null; if tuple.is_empty() { 0 } else { width }];
+            for (slot, cell) in slots.iter().zip(tuple) {
+                if let Slot::Column(position) = *slot {
+                    row[position] = cell;
+                }
+            }
+            row
+        });
+
+        // By any other key, a change could end some other row, and take its values.
+        let mut kind = change.kind;
+        if key.is_none() && kind != ChangeKind::Insert {
+            let is_logged = self.shape.schema.mode == Mode::Changelog;
+            for (position, cell) in
+                new.iter_mut().enumerate().filter(|(_, cell)| **cell == Cell::Unchanged)
+            {
+                *cell = old.get(position).copied().unwrap_or(Cell::Null);
+                self.doubts.extend((*cell == Cell::Null).then_some(UNDECIDED));
+            }
+            if !is_logged {
+                self.doubts.insert(OTHER_KEY);
+                if kind == ChangeKind::Delete {
+                    return Ok(0);
+                }
+                (kind, old) = (ChangeKind::Insert, Vec::new());
+            }
+        }
+        changes.stamp = commit.stamp;
+        self.shape.apply(
+            RowChange { kind, old: &old, old_is_whole: change.has_whole_old_row(), new: &mut new },
+            false,
+            changes,
+        );
+        self.doubts.extend(changes.take_incomplete().then_some(UNDECIDED));
+        Ok(changes.bytes() - before)
+    }
+}

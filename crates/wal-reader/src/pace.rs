@@ -1,0 +1,69 @@
+//! When to read the stream.
+//!
+//! The WAL sender writes each message by itself. Waking us for each costs it more than decoding does,
+//! so once its socket is drained we let that fill for a moment. On loopback the sender also pays for
+//! receiving each packet. There we keep the TCP window narrow, so that messages pile up behind it and
+//! leave as a few large packets. Over a network that would starve the sender's buffer, which the
+//! kernel sizes by the window.
+
+use std::time::Duration;
+
+pub(crate) const NARROW_WINDOW: usize = 32 << 10;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(4);
+const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+/// Bytes a second from which the stream counts as a backlog.
+const BUSY: f64 = 4e6;
+/// Well below what the sender's socket holds on loopback.
+const PILE: f64 = 1e6;
+
+pub(crate) struct Pace {
+    is_narrow: bool,
+    /// Since the last pause began.
+    bytes: usize,
+    busy_for: Duration,
+}
+
+impl Pace {
+    pub(crate) fn new(is_narrow: bool) -> Self {
+        Self { is_narrow, bytes: 0, busy_for: Duration::ZERO }
+    }
+
+    /// How long to pause after a read of `length` bytes, if at all. `elapsed` is since the last pause began.
+    pub(crate) fn after_read(&mut self, length: usize, elapsed: Duration) -> Option<Duration> {
+        self.bytes += length;
+        if length >= if self.is_narrow { NARROW_WINDOW / 4 } else { 256 << 10 } {
+            return None;
+        }
+        let rate = std::mem::take(&mut self.bytes) as f64 / elapsed.as_secs_f64().max(1e-6);
+        self.busy_for =
+            if self.is_narrow && rate >= BUSY { self.busy_for + elapsed } else { Duration::ZERO };
+        // A burst is delayed by a small part of its own length.
+        let pause = (self.busy_for / 8).min(Duration::from_secs_f64(PILE / rate.max(BUSY)));
+        Some(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The pause after this many cycles of 10 ms.
+    fn pause(is_narrow: bool, megabytes_a_second: usize, cycles: usize) -> u128 {
+        let (mut pace, cycle) = (Pace::new(is_narrow), Duration::from_millis(10));
+        let run = |_| {
+            pace.after_read(megabytes_a_second * 10_000, cycle)
+                .or_else(|| pace.after_read(1, cycle))
+        };
+        Vec::from_iter((0..cycles).map(run)).pop().flatten().unwrap().as_millis()
+    }
+
+    #[test]
+    fn only_a_lasting_backlog_of_small_messages_gets_long_pauses() {
+        assert_eq!(pause(true, 30, 100), 20);
+        for (is_narrow, rate, cycles) in
+            [(true, 1, 100), (true, 30, 3), (true, 500, 100), (false, 30, 100)]
+        {
+            assert_eq!(pause(is_narrow, rate, cycles), 4, "{is_narrow} {rate} {cycles}");
+        }
+    }
+}

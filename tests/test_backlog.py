@@ -1,0 +1,202 @@
+"""Backlogs in which names mean other columns or tables than they do now."""
+
+import pytest
+
+from harness import modes
+from harness.modes import entries, rows_of
+from harness.privacy import SECRET, assert_hidden
+from harness.scenarios import BIG, PARTITIONED, column, create
+from harness.targets import Timeline, configure, configure_modes
+
+
+def test_column_that_takes_a_renamed_ones_name_is_not_taken_for_it(db, wd):
+    create(db, "t")
+    configure(wd, "t", mode="append")
+    wd.once()
+
+    db.sql("ALTER TABLE t RENAME v TO old; ALTER TABLE t ADD v text; INSERT INTO t VALUES (4, 'old', 'new')")
+    db.sql("ALTER TABLE t ADD later int")
+    wd.once()
+
+    assert rows_of(wd, "t", 4, "old", "v") == {("old", "new")}
+
+
+def test_same_names_for_other_columns_are_followed(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, previous text, latest text)")
+    configure(wd, "t", mode="append")
+    wd.once()
+
+    db.sql(
+        "ALTER TABLE t DROP previous; ALTER TABLE t RENAME latest TO previous; ALTER TABLE t ADD latest text"
+    )
+    db.sql("INSERT INTO t VALUES (1, 'previous', 'latest')")
+    wd.once()
+
+    assert rows_of(wd, "t", 1, "previous", "latest") == {("previous", "latest")}
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        ("ALTER TABLE t RENAME v TO old; ALTER TABLE t ADD v text", "ALTER TABLE t ADD later int"),
+        ("ALTER TABLE t DROP v, ADD draft text", "ALTER TABLE t RENAME draft TO secret"),
+    ],
+)
+def test_new_masked_column_is_not_taken_for_an_older_one_that_is_shown(db, wd, first, later):
+    create(db, "t")
+    entry = configure(wd, "t", mode="changelog")
+    wd.once()
+
+    name, values = ("v", f"'shown', '{SECRET}'") if "old" in first else ("secret", f"'{SECRET}'")
+    db.sql(f"{first}; INSERT INTO t VALUES (4, {values})")
+    db.sql(later)
+    entry["mask"] = {name: "null"}
+    log = wd.once()
+
+    assert_hidden(wd, log)
+
+
+def test_column_that_was_added_and_renamed_unseen_has_its_values_and_can_be_masked(db, wd):
+    create(db, "t")
+    entry = configure(wd, "t", mode="append")
+    wd.once()
+    db.sql(f"ALTER TABLE t ADD mail text; INSERT INTO t VALUES (4, 'v4', '{SECRET}')")
+    db.sql("ALTER TABLE t RENAME mail TO email")
+    wd.once()
+    before = rows_of(wd, "t", 4, "email", "mail")
+
+    entry["mask"] = {"email": "null"}
+    log = wd.once()
+    wd.run("maintain", "--purge")
+
+    assert_hidden(wd, log)
+    assert before == {(SECRET, None)}
+
+
+@pytest.mark.parametrize("kind", ["append", "history"])
+def test_filling_a_table_that_later_takes_the_name_repeats_no_row(db, wd, kind):
+    create(db, "t")
+    db.sql("CREATE PUBLICATION everything FOR ALL TABLES")
+    wd.config["source"]["publication"] = "everything"
+    configure_modes(wd, "t", kind)
+    wd.once()
+
+    db.sql("CREATE TABLE fresh (LIKE t INCLUDING ALL); INSERT INTO fresh SELECT * FROM t")
+    db.sql("ALTER TABLE t RENAME TO old; ALTER TABLE fresh RENAME TO t")
+    wd.once()
+
+    assert column(wd, f"t_{kind}") == [1, 2, 3]
+
+
+def test_changes_to_a_table_that_has_given_up_the_name_are_not_recorded(db, wd):
+    create(db, "t")
+    configure_modes(wd, "t", "changelog", "append")
+    wd.once()
+
+    db.sql("CREATE TABLE fresh (LIKE t INCLUDING ALL); INSERT INTO fresh SELECT * FROM t")
+    db.sql("ALTER TABLE t RENAME TO old; ALTER TABLE fresh RENAME TO t")
+    db.sql("DELETE FROM old WHERE id = 1; INSERT INTO old VALUES (9, 'never in t')")
+    wd.once()
+
+    assert (column(wd, "t_append"), {op for (op,) in entries(wd, "t_changelog")}) == (
+        [1, 2, 3],
+        {"copy", "truncate"},
+    )
+
+
+@pytest.mark.parametrize("emptied", ["t", "p1"])
+def test_partitions_that_are_truncated_and_reloaded_have_no_overlapping_versions(db, wd, emptied):
+    db.sql(PARTITIONED)
+    configure(wd, "t", mode="history")
+    wd.once()
+    timeline = Timeline(wd)
+
+    timeline.commit(f"TRUNCATE {emptied}; INSERT INTO t VALUES (1, 'reloaded'), (2, 'v2')")
+    wd.once()
+
+    timeline.check()
+
+
+@pytest.mark.parametrize("end", ["ALTER TABLE t DETACH PARTITION p2", "DROP TABLE t"])
+def test_rows_of_a_partition_that_came_and_left_unseen_are_kept_or_a_gap_says_so(db, wd, end):
+    db.sql(PARTITIONED)
+    wd.config["defaults"] = {"mode": "append"}
+    wd.once()
+
+    db.sql("CREATE TABLE p2 PARTITION OF t FOR VALUES FROM (10) TO (20); INSERT INTO t VALUES (11, 'v11')")
+    db.sql(end)
+    wd.once()
+
+    assert column(wd, "t") == [1, 2, 11] or wd.table("t").get("gaps")
+
+
+def test_backlog_from_before_the_key_was_given_up_ends_versions_at_their_time(db, wd):
+    create(db, "t")
+    configure_modes(wd, "t", "changelog", "history")
+    wd.once()
+
+    db.sql("UPDATE t SET v = 'new' WHERE id = 1")
+    db.sql("DELETE FROM t WHERE id = 2")
+    db.sql("ALTER TABLE t REPLICA IDENTITY FULL, DROP CONSTRAINT t_pkey")
+    wd.once()
+
+    assert ("delete", 1, "new") not in entries(wd, "t_changelog", "id", "v")
+    old, new = sorted(
+        (r for r in modes.rows(wd, "t_history", "history") if r["id"] == 1), key=lambda r: r["_lsn"]
+    )
+    assert old["_valid_to"] == new["_valid_from"]
+
+
+def test_backlog_from_before_the_key_was_widened_ends_versions_at_their_time(db, wd):
+    create(db, "t")
+    configure(wd, "t", mode="history")
+    wd.once()
+    timeline = Timeline(wd)
+
+    timeline.commit("UPDATE t SET v = 'new' WHERE id = 1; DELETE FROM t WHERE id = 2")
+    db.sql("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id, v)")
+    wd.once()
+
+    timeline.check()
+
+
+def test_append_that_gains_a_key_column_repeats_no_row_at_a_resync(db, wd):
+    db.sql("CREATE TABLE t (n int); INSERT INTO t VALUES (1), (2)")
+    configure(wd, "t", mode="append")
+    wd.once()
+    db.sql("ALTER TABLE t ADD id serial PRIMARY KEY")
+    wd.once()
+
+    wd.run("resync", "public.t")
+    wd.run("run", "--once", code=None)
+
+    assert sorted(column(wd, "t", "n")) == [1, 2]
+
+
+def test_paused_target_records_its_last_changes_and_lets_go_when_its_table_goes(db, wd):
+    create(db, "t")
+    entry = configure(wd, "t", mode="changelog")
+    wd.once()
+    entry["paused"] = True
+    wd.once()
+
+    db.sql("DELETE FROM t WHERE id = 1; DROP TABLE t")
+    wd.run("run", "--once", code=None)
+
+    assert entries(wd, "t", "id")[-1] == ("delete", 1)
+    assert "holds_wal_from" not in wd.table("t")
+
+
+def test_row_that_enters_the_filter_without_its_big_value_says_so(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, shown bool, big text)")
+    db.sql(f"INSERT INTO t VALUES (1, false, {BIG})")
+    configure_modes(wd, "t", "changelog", "history", filter="shown = true")
+    wd.once()
+
+    db.sql("UPDATE t SET shown = true")
+    wd.once()
+
+    expected = {(None, '{"(big was not sent)":""}'), (db.value("SELECT big FROM t"), None)}
+    for target in ("t_changelog", "t_history"):
+        rows = wd.location(target).query("SELECT big, _rescued FROM t WHERE id = 1").to_pylist()
+        assert {tuple(row.values()) for row in rows} == expected

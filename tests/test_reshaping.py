@@ -1,0 +1,210 @@
+"""Retained rows, when types, keys, masks and columns change."""
+
+from collections import Counter
+from decimal import Decimal
+
+import pytest
+
+from harness.modes import entries, rows, select
+from harness.privacy import KEY, SECRET, assert_hidden
+from harness.scenarios import BIG, column
+from harness.targets import assert_targets_equal, configure, configure_modes, set_mask_key, status
+
+
+def test_backlog_of_a_number_that_became_money_is_not_taken_for_cents(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, price int); INSERT INTO t VALUES (1, 12)")
+    configure(wd, "t", mode="append")
+    wd.once()
+    db.sql("INSERT INTO t VALUES (2, 12)")
+    db.sql("ALTER TABLE t ALTER price TYPE money")
+    wd.once()
+    assert column(wd, "t", "price") == [Decimal(12), None]
+    assert select(wd, "t", "_rescued", "id = 2") == Counter([('{"(price)":"12"}',)])
+
+
+def test_value_that_cannot_be_cast_to_a_time_is_null_and_not_the_year_9999(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, at bigint); INSERT INTO t VALUES (1, 1700000000)")
+    configure(wd, "t", mode="append")
+    wd.once()
+    db.sql("ALTER TABLE t ALTER at TYPE timestamptz USING to_timestamp(at)")
+    wd.once()
+    assert column(wd, "t", "at") == [None]
+
+
+def test_newly_hashed_old_rows_have_the_hash_that_new_ones_get_or_erase_refuses(db, wd):
+    db.sql("""CREATE TABLE t (id int PRIMARY KEY, m money, n numeric, a numeric(6,2), b numeric(6,2), c int,
+                              d timestamp, e box[], f numeric(3,-2), g float4, h money[]);
+              INSERT INTO t VALUES (1, 1234.5, 1.5, 1.5, 1.5, 7, '2024-01-02',
+                                    '{(1,1),(0,0);(2,2),(0,0)}', 1200, 1e7, '{1}')""")
+    set_mask_key(wd, KEY)
+    types = {"a": "double", "b": "decimal(10,4)", "c": "decimal(12,2)", "d": "timestamp"}
+    entry = configure(wd, "t", mode="append", types=types)
+    wd.once()
+    names = list("mnabcdefgh")
+    del entry["types"]
+    entry["mask"] = dict.fromkeys(names, "hash")
+    wd.once()
+    db.sql(f"INSERT INTO t SELECT 2, {', '.join(names)} FROM t")
+    wd.once()
+    old, new = rows(wd, "t", "append")
+    differing = [name for name in names if old[name] != new[name]]
+    assert differing == list("mabcdeh")
+    for name, value in zip("mabcd", ("1", "1", "1", "1", "2020-01-01"), strict=True):
+        assert "another column" in wd.run("maintain", "--erase", f"{name}={value}", code=2).stderr
+
+
+@pytest.mark.parametrize("change", ["mask key", "primary key"])
+def test_append_is_not_doubled_when_its_key_has_changed(db, wd, change):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b')")
+    set_mask_key(wd, KEY)
+    configure(wd, "t", mode="append", mask={"id": "hash"})
+    wd.once()
+    if change == "mask key":
+        set_mask_key(wd, f"another {KEY}")
+    else:
+        db.sql("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD uid uuid PRIMARY KEY DEFAULT gen_random_uuid()")
+    wd.once()
+
+    wd.run("verify", "--repair", code=None)
+
+    assert select(wd, "t", "v") == Counter([("a",), ("b",)])
+
+
+def test_passing_column_is_not_taken_for_a_later_one_of_its_name(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    configure(wd, "t", mode="history")
+    wd.once()
+    db.sql("ALTER TABLE t ADD x text; INSERT INTO t VALUES (1, 'passing'); ALTER TABLE t DROP x")
+    wd.once()
+    db.sql("ALTER TABLE t ADD x text")
+    wd.once()
+    wd.run("verify")
+
+
+def test_rescued_value_of_a_passing_column_outlives_a_later_one_of_its_name(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, v text)")
+    configure(wd, "t", mode="append")
+    wd.once()
+    db.sql("ALTER TABLE t ADD x text; INSERT INTO t VALUES (1, 'v', 'passing'); ALTER TABLE t DROP x")
+    wd.once()
+    db.sql("ALTER TABLE t ADD x text; ALTER TABLE t RENAME v TO w")
+    wd.once()
+    assert "passing" in str(rows(wd, "t", "append"))
+
+
+@pytest.mark.parametrize("gone", ["dropped", "passing"])
+def test_new_list_of_columns_leaves_out_those_that_the_source_no_longer_has(db, wd, gone):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, v text)")
+    entry = configure(wd, "t", mode="append")
+    wd.once()
+    db.sql(f"ALTER TABLE t ADD ssn text; INSERT INTO t VALUES (1, 'v', '{SECRET}')")
+    if gone == "dropped":
+        wd.once()
+    db.sql("ALTER TABLE t DROP ssn")
+    wd.once()
+
+    entry["columns"] = ["id"]
+    wd.once()
+    wd.run("maintain", "--purge")
+
+    assert_hidden(wd)
+
+
+def test_filter_on_an_unchanged_big_value_loses_no_entry(db, wd):
+    db.sql(f"CREATE TABLE t (id int PRIMARY KEY, n int, big text); INSERT INTO t VALUES (1, 0, {BIG})")
+    configure(wd, "t", mode="changelog", filter="big <> ''")
+    wd.once()
+    for n in (1, 2, 3):
+        db.sql(f"UPDATE t SET n = {n}")
+    wd.once()
+    log = entries(wd, "t", "n")
+    assert [n for op, n in log if op == "update"] == [1, 2, 3] or status(wd)["t"].get("gaps"), log
+
+
+def test_feed_does_not_write_again_what_a_renamed_column_now_hides(db, wd):
+    db.sql(f"CREATE TABLE t (id int PRIMARY KEY, email text); INSERT INTO t VALUES (1, '{SECRET}')")
+    set_mask_key(wd, KEY)
+    entry = configure(wd, "t", mode="history", change_feed=True)
+    wd.once()
+    db.sql("ALTER TABLE t RENAME email TO old_email; ALTER TABLE t ADD email text")
+    entry["mask"] = {"old_email": "hash"}
+    wd.once()
+    wd.run("maintain", "--purge")
+    assert_hidden(wd)
+
+
+def test_dedupe_by_another_time_column_starts_its_own_window(db, wd):
+    db.sql("""CREATE TABLE t (k int, loaded timestamptz, happened timestamptz);
+              INSERT INTO t VALUES (1, now(), '2020-01-01')""")
+    entry = configure(wd, "t", mode="append", dedupe={"key": ["k"], "time": "loaded", "lookback": "1d"})
+    wd.once()
+    entry["dedupe"]["time"] = "happened"
+    wd.once()
+    db.sql("INSERT INTO t SELECT 2, now(), '2020-01-02' FROM generate_series(1, 2)")
+    wd.once()
+    assert select(wd, "t", "k") == Counter([(1,), (2,)])
+
+
+def test_keyless_history_ends_the_right_row_before_a_column_is_dropped(db, wd):
+    db.sql("""CREATE TABLE t (id int, x text); ALTER TABLE t REPLICA IDENTITY FULL;
+              INSERT INTO t VALUES (1, 'a'), (1, 'b'), (2, 'a'), (2, 'b')""")
+    configure(wd, "t", mode="history")
+    wd.once()
+    db.sql("DELETE FROM t WHERE (id, x) IN ((1, 'a'), (2, 'b'))")
+    db.sql("ALTER TABLE t DROP x")
+    wd.once()
+    assert select(wd, "t", "id, x", "_valid_to IS NOT NULL") == Counter([(1, "a"), (2, "b")])
+
+
+def test_keyless_backlog_after_a_column_with_a_default_ends_its_rows(db, wd):
+    db.sql("CREATE TABLE t (id int, n int); ALTER TABLE t REPLICA IDENTITY FULL")
+    db.sql("INSERT INTO t VALUES (1, 0), (2, 0)")
+    configure_modes(wd, "t", "soft_delete")
+    wd.once()
+    db.sql("ALTER TABLE t ADD x int DEFAULT 5")
+    wd.once()
+    assert select(wd, "t_soft_delete", "id", "_deleted_at IS NOT NULL") == Counter()
+
+
+def test_changelog_backlog_never_fills_a_big_value_from_another_row(db, wd):
+    db.sql(f"""CREATE TABLE t (id int PRIMARY KEY, n int, big text);
+               INSERT INTO t SELECT g, 0, g || {BIG} FROM generate_series(1, 3) g""")
+    configure(wd, "t", mode="changelog")
+    wd.once()
+    db.sql("UPDATE t SET n = 1 WHERE id = 1; UPDATE t SET n = 1 WHERE id = 2")
+    db.sql("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD uid uuid PRIMARY KEY DEFAULT gen_random_uuid()")
+    wd.once()
+    assert not select(wd, "t", "_op, id, left(big, 1) AS first", "left(big, 1) <> CAST(id AS varchar)")
+
+
+@pytest.mark.parametrize("kind", ["history", "soft_delete"])
+def test_backlog_from_before_the_key_was_narrowed_touches_no_other_row(db, wd, kind):
+    db.sql(f"""CREATE TABLE t (a int, b int, n int, big text, PRIMARY KEY (a, b));
+               INSERT INTO t SELECT 1, g, 0, g || {BIG} FROM generate_series(1, 3) g""")
+    configure(wd, "t", **({"mode": kind} if kind == "history" else {kind: True}))
+    wd.once()
+    db.sql("UPDATE t SET n = 1 WHERE b = 2")
+    db.sql("DELETE FROM t WHERE b < 3")
+    db.sql("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (a)")
+    assert_targets_equal(wd)
+    assert not select(wd, "t", "b, left(big, 1) AS first", "left(big, 1) <> CAST(b AS varchar)")
+
+
+def test_backlog_of_a_dropped_money_column_is_rescued(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, price money); INSERT INTO t VALUES (1, 12)")
+    configure(wd, "t", mode="append")
+    wd.once()
+    db.sql("INSERT INTO t VALUES (2, 12); ALTER TABLE t DROP price")
+    wd.once()
+    assert column(wd, "t", "price") == [Decimal(12), None]
+    assert select(wd, "t", "_rescued", "id = 2") == Counter([('{"price":"$12.00"}',)])
+
+
+def test_dedupe_takes_an_empty_partition_value_for_a_key(db, wd):
+    db.sql("CREATE TABLE t (tenant text, k int, at date)")
+    dedupe = {"key": ["tenant", "k"], "time": "at", "lookback": "1d"}
+    configure(wd, "t", mode="append", dedupe=dedupe, partition_by=["tenant"])
+    wd.once()
+    db.sql("INSERT INTO t SELECT '', 1, '2024-01-01' FROM generate_series(1, 2)")
+    wd.once()
+    assert select(wd, "t", "k") == Counter([(1,)])
