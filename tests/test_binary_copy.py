@@ -1,25 +1,13 @@
 """A copy in binary stores just what the same values' text would."""
 
 import random
+import re
 from functools import partial
 
 from harness.samples import NUMBERS, STRINGS, TIMES, USER_TYPES
 from harness.scenarios import assert_all_equal
 
-BINARY = (
-    "bool",
-    "int",
-    "float",
-    "numeric",
-    "date",
-    "timestamp",
-    "text",
-    "varchar",
-    "char",
-    "bytea",
-    "uuid",
-    "json",
-)
+BINARY = re.compile(r"(bool|int\d|float|numeric|date|timestamp|text|(var)?char|bytea|uuid|jsonb?$)")
 
 
 def random_numeric(dice, digits, scale):
@@ -31,13 +19,7 @@ def test_every_type_with_a_binary_form_is_stored_as_its_text_is(db, wd):
     dice, count = random.Random(1), 300
     days = partial(dice.randint, -2_451_000, 5_000_000)
     samples = [*NUMBERS, *TIMES, *STRINGS]
-    columns = {
-        one.postgres: one.literals()
-        for one in samples
-        if one.postgres.startswith(BINARY)
-        and "interval" not in one.postgres
-        or one.postgres in ("json", "jsonb")
-    }
+    columns = {one.postgres: one.literals() for one in samples if BINARY.match(one.postgres)}
     columns["mood"] = ["'so, so'", "''"]
     columns["float8"].append("'Infinity'::float8 - 'Infinity'")
     for digits, scale in [(1, 0), (4, 4), (9, 3), (16, 2), (18, 5), (19, 0), (20, 1), (38, 18)]:
@@ -54,8 +36,9 @@ def test_every_type_with_a_binary_form_is_stored_as_its_text_is(db, wd):
         cells = (values[row] if row < len(values) else "NULL" for values in columns.values())
         db.sql(f"INSERT INTO t VALUES ({', '.join(cells)})")
 
+    logged = len(db.cluster.log())
     assert_all_equal(wd, ["t"])
-    assert "(FORMAT binary)" in db.cluster.log().rsplit("FROM ONLY", 1)[1]
+    assert set(re.findall(r"FORMAT (\w+)", db.cluster.log()[logged:])) == {"binary"}
     wd.run("verify")
     # Without a key, the stream's text must find each row by all its values.
     db.sql("DELETE FROM t")
