@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-pub(crate) const NARROW_WINDOW: usize = 32 << 10;
+pub(crate) const NARROW_WINDOW: usize = 16 << 10;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(4);
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 /// Bytes a second from which the stream counts as a backlog.

@@ -8,7 +8,6 @@
 //! caller opens a new one, which learns from the log what landed.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use waldelta_model::{Lsn, LsnRange, RowKey, TableSchema};
 
@@ -348,7 +347,7 @@ impl TableWriter {
         let (app_id, lineage) = (self.destination.owner.app_id(), self.destination.owner.lineage);
         let source = self.copy_source.take();
         let provenance = Provenance { kind, lineage, from, to, rows: head.rows, late_rows, source };
-        let mut actions = vec![Action::CommitInfo(commit_info(provenance))];
+        let mut actions = vec![Action::CommitInfo(CommitInfo::new(provenance))];
 
         let before = self.committed.as_ref().map(|(_, definition)| definition);
         let mut definition = before.cloned().unwrap_or_else(|| Definition::new(&self.destination));
@@ -435,21 +434,5 @@ impl TableWriter {
             tracing::info!(table, inputs, outputs, version = head.version, "compacted");
             Ok(Some(head))
         })
-    }
-}
-
-fn commit_info(provenance: Provenance) -> CommitInfo {
-    let operation = match provenance.kind {
-        CommitKind::Copy => "WRITE",
-        CommitKind::Batch => "STREAMING UPDATE",
-        CommitKind::Compact => "OPTIMIZE",
-    };
-    CommitInfo {
-        timestamp: log::millis(SystemTime::now()),
-        operation: operation.into(),
-        operation_parameters: Default::default(),
-        engine_info: concat!("waldelta/", env!("CARGO_PKG_VERSION")).into(),
-        txn_id: uuid::Uuid::new_v4().to_string(),
-        waldelta: Some(provenance),
     }
 }

@@ -17,9 +17,9 @@ pub(super) async fn start(
     replication: bool,
 ) -> Result<Wire, SourceError> {
     let address = &server.address;
-    let Channel { socket, binding, tcp } = channel;
+    let Channel { socket, binding, is_narrow } = channel;
     let mut wire = Wire::new(server.clone(), socket);
-    wire.tcp = tcp.filter(|_| replication);
+    wire.is_narrow = is_narrow;
     let parameters = [
         ("user", Some(address.user.as_str())),
         ("database", Some(&address.database)),

@@ -19,7 +19,7 @@ use socket2::{SockRef, TcpKeepalive};
 pub use sql::Sql;
 use tls::{Channel, Encryption};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::{TcpSocket, UnixStream};
 pub(crate) use wire::{Frames, Wire, frames, server_error};
 
 use crate::SourceError;
@@ -95,8 +95,9 @@ impl Server {
 
     /// Sets nothing, since a pooler would hand the settings on to its other clients.
     async fn examine(mut self) -> Result<Server, SourceError> {
-        let mut wire =
-            self.log_in(|server, channel| login::start(server, channel, false).boxed()).await?;
+        let mut wire = self
+            .log_in(false, |server, channel| login::start(server, channel, false).boxed())
+            .await?;
         let query = "SELECT pg_catalog.pg_backend_pid(), pg_catalog.pg_is_in_recovery(), \
                      pg_catalog.current_setting('server_version_num')";
         let row = tokio::time::timeout(self.address.connect_timeout, wire.query_row(query)).await;
@@ -128,10 +129,12 @@ impl Server {
     pub(crate) async fn wire(&self, replication: bool) -> Result<Wire, SourceError> {
         let mut wire = match replication {
             true => {
-                self.log_in(|server, channel| login::start(server, channel, true).boxed()).await?
+                self.log_in(true, |server, channel| login::start(server, channel, true).boxed())
+                    .await?
             }
             false => {
-                self.log_in(|server, channel| login::start(server, channel, false).boxed()).await?
+                self.log_in(false, |server, channel| login::start(server, channel, false).boxed())
+                    .await?
             }
         };
         wire.query(&self.pinned_settings()).await?;
@@ -143,23 +146,41 @@ impl Server {
         Ok(wire)
     }
 
-    async fn socket(&self) -> std::io::Result<(Socket, Option<socket2::Socket>)> {
+    /// Also returns whether its window is narrow, as [`crate::pace`] wants it for a stream on loopback.
+    async fn socket(&self, streams: bool) -> std::io::Result<(Socket, bool)> {
         if let Some(path) = self.host.socket_path() {
-            return Ok((Box::new(UnixStream::connect(path).await?), None));
+            return Ok((Box::new(UnixStream::connect(path).await?), false));
         }
-        let socket = TcpStream::connect((self.host.name.as_str(), self.host.port)).await?;
+        let mut connected = Err(std::io::Error::other("the name has no address"));
+        for address in tokio::net::lookup_host((self.host.name.as_str(), self.host.port)).await? {
+            let is_narrow = streams && address.ip().is_loopback();
+            let connect = async {
+                let socket =
+                    if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+                // Only before connecting: a window that shrinks later drops packets, and can stall for good.
+                if is_narrow {
+                    socket.set_recv_buffer_size(crate::pace::NARROW_WINDOW as u32)?;
+                }
+                Ok((socket.connect(address).await?, is_narrow))
+            };
+            connected = connect.await;
+            if connected.is_ok() {
+                break;
+            }
+        }
+        let (socket, is_narrow) = connected?;
         socket.set_nodelay(true)?;
         let probes = TcpKeepalive::new()
             .with_time(Duration::from_secs(30))
             .with_interval(Duration::from_secs(10));
         SockRef::from(&socket).set_tcp_keepalive(&probes)?;
-        let handle = SockRef::from(&socket).try_clone()?;
-        Ok((Box::new(socket), Some(handle)))
+        Ok((Box::new(socket), is_narrow))
     }
 
     /// Tries the kinds of encryption that `sslmode` allows, in its order.
     async fn log_in<T>(
         &self,
+        streams: bool,
         start: for<'a> fn(&'a Server, Channel) -> BoxFuture<'a, Result<T, SourceError>>,
     ) -> Result<T, SourceError> {
         let (first, second) = match self.address.ssl_mode {
@@ -173,9 +194,10 @@ impl Server {
             let unreachable =
                 |reason: String| SourceError::Unreachable { host: self.host.to_string(), reason };
             let started = async {
-                let (socket, tcp) =
-                    self.socket().await.map_err(|error| unreachable(error.to_string()))?;
-                start(self, Channel { tcp, ..tls::secure(self, socket, encryption).await? }).await
+                let (socket, is_narrow) =
+                    self.socket(streams).await.map_err(|error| unreachable(error.to_string()))?;
+                start(self, Channel { is_narrow, ..tls::secure(self, socket, encryption).await? })
+                    .await
             };
             let started = tokio::time::timeout(self.address.connect_timeout, started).await;
             started.unwrap_or_else(|_| Err(unreachable("it did not answer in time".into())))

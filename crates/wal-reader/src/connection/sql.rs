@@ -32,7 +32,7 @@ pub struct Sql {
 
 impl Server {
     pub async fn sql(&self) -> Result<Sql, SourceError> {
-        let sql = self.log_in(|server, channel| Box::pin(server.start_sql(channel))).await?;
+        let sql = self.log_in(false, |server, channel| Box::pin(server.start_sql(channel))).await?;
         // Our commits must not wait for a synchronous standby. Our queries look up a few rows of
         // catalogs that may be huge, and whose statistics may be stale.
         let own = "SET synchronous_commit = local; SET lock_timeout = '3s'; SET enable_seqscan = off;

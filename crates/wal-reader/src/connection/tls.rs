@@ -31,8 +31,7 @@ pub(crate) struct Channel {
     pub(super) socket: Socket,
     /// The data that binds a login to this TLS session.
     pub(super) binding: Option<Vec<u8>>,
-    /// The same socket, for setting its options.
-    pub(super) tcp: Option<socket2::Socket>,
+    pub(super) is_narrow: bool,
 }
 
 pub(super) async fn secure(
@@ -41,7 +40,7 @@ pub(super) async fn secure(
     encryption: Encryption,
 ) -> Result<Channel, SourceError> {
     if encryption == Encryption::Disable {
-        return Ok(Channel { socket, binding: None, tcp: None });
+        return Ok(Channel { socket, binding: None, is_narrow: false });
     }
     let failed = |reason: String| SourceError::Tls { host: server.host.to_string(), reason };
     let mut request = bytes::BytesMut::new();
@@ -50,7 +49,7 @@ pub(super) async fn secure(
     match socket.read_u8().await? {
         b'S' => {}
         b'N' if encryption == Encryption::Prefer => {
-            return Ok(Channel { socket, binding: None, tcp: None });
+            return Ok(Channel { socket, binding: None, is_narrow: false });
         }
         b'N' => return Err(failed("the server does not offer it".into())),
         _ => return Err(SourceError::Malformed("what answers on this port is not Postgres")),
@@ -65,7 +64,7 @@ pub(super) async fn secure(
     })?;
     let binding =
         stream.get_ref().1.peer_certificates().and_then(|chain| server_end_point(chain.first()?));
-    Ok(Channel { socket: Box::new(stream), binding, tcp: None })
+    Ok(Channel { socket: Box::new(stream), binding, is_narrow: false })
 }
 
 /// RFC 5929's `tls-server-end-point`: the certificate under its signature's hash, or SHA-256 if that is weaker.

@@ -106,7 +106,8 @@ impl Frames {
 pub(crate) struct Wire {
     server: Server,
     socket: Socket,
-    pub(super) tcp: Option<socket2::Socket>,
+    /// Whether its TCP window is.
+    pub(crate) is_narrow: bool,
     incoming: Frames,
     pub(crate) pid: i32,
     pub(super) secret: i32,
@@ -124,7 +125,7 @@ impl Wire {
         Self {
             server,
             socket,
-            tcp: None,
+            is_narrow: false,
             incoming,
             pid: 0,
             secret: 0,
@@ -203,18 +204,6 @@ impl Wire {
 
     pub(crate) fn finished(&mut self) {
         self.busy = false;
-    }
-
-    /// Returns whether it did: [`crate::pace`] says why only on loopback.
-    pub(crate) fn narrow_window(&mut self) -> bool {
-        let is_near = |tcp: &socket2::Socket| {
-            tcp.peer_addr()
-                .is_ok_and(|peer| peer.as_socket().is_some_and(|peer| peer.ip().is_loopback()))
-        };
-        self.tcp
-            .take()
-            .filter(is_near)
-            .is_some_and(|tcp| tcp.set_recv_buffer_size(crate::pace::NARROW_WINDOW).is_ok())
     }
 
     /// Runs a statement that enters copy-both mode, and gives up the socket.

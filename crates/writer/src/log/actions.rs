@@ -163,6 +163,24 @@ pub(crate) struct CommitInfo {
     pub(crate) waldelta: Option<Provenance>,
 }
 
+impl CommitInfo {
+    pub(crate) fn new(provenance: Provenance) -> Self {
+        let operation = match provenance.kind {
+            CommitKind::Copy => "WRITE",
+            CommitKind::Batch => "STREAMING UPDATE",
+            CommitKind::Compact => "OPTIMIZE",
+        };
+        Self {
+            timestamp: millis(SystemTime::now()),
+            operation: operation.into(),
+            operation_parameters: Default::default(),
+            engine_info: concat!("waldelta/", env!("CARGO_PKG_VERSION")).into(),
+            txn_id: uuid::Uuid::new_v4().to_string(),
+            waldelta: Some(provenance),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum CommitKind {

@@ -18,6 +18,9 @@ use crate::lookup::{Entry, Lookup};
 use crate::unchanged::Survivors;
 use crate::{Changes, Destination, FileWriter, Rows, WriterError};
 
+/// Of rows to find.
+const WORTH_A_THREAD: usize = 512;
+
 /// What a writer keeps between changes, and can do without.
 #[derive(Default)]
 pub(crate) struct Recall {
@@ -142,8 +145,24 @@ impl Stager<'_> {
     }
 
     fn mirror(&mut self, mut folding: Folding) -> Result<Option<SentRows>, WriterError> {
-        let addresses = self.end_stored(&folding)?;
-        let Folding { changes, folded, .. } = &mut folding;
+        // Unless values are to be filled in, the new rows need not wait for the old ones to be found.
+        let is_parallel =
+            folding.changes.unchanged.is_empty() && folding.folded.ended.len() >= WORTH_A_THREAD;
+        let (destination, runtime) = (self.destination, tokio::runtime::Handle::current());
+        let write = || {
+            let (_runtime, mut output) =
+                (runtime.enter(), FileWriter::new(destination, &folding.changes.schema));
+            output.write(&folding.rows.filter(folding.folded.survives.clone())?)?;
+            output.finish()
+        };
+        let (addresses, written) = std::thread::scope(|scope| {
+            let written = is_parallel.then(|| scope.spawn(write));
+            (
+                self.end_stored(&folding),
+                written.map(|thread| thread.join().unwrap_or(Err(WriterError::Abandoned))),
+            )
+        });
+        let (addresses, Folding { changes, folded, .. }) = (addresses?, &mut folding);
         let old_rows = changes
             .old_rows
             .take()
@@ -151,7 +170,10 @@ impl Stager<'_> {
         let sent =
             old_rows.map(|mut rows| SentRows::new(&rows.finish()?, folded, &addresses, self.files));
         self.files.delete_if_present(&self.keys(), &folded.fresh)?;
-        self.write(&folding, &addresses, None)?;
+        match written {
+            Some(files) => self.files.extend(files?),
+            None => self.write(&folding, &addresses, None)?,
+        }
         sent.transpose()
     }
 
