@@ -200,3 +200,60 @@ def test_row_that_enters_the_filter_without_its_big_value_says_so(db, wd):
     for target in ("t_changelog", "t_history"):
         rows = wd.location(target).query("SELECT big, _rescued FROM t WHERE id = 1").to_pylist()
         assert {tuple(row.values()) for row in rows} == expected
+
+
+def test_column_and_its_successor_that_are_sent_together_both_keep_their_values(db, wd):
+    create(db, "t")
+    configure(wd, "t", mode="append")
+    wd.once()
+
+    db.sql("ALTER TABLE t ADD v_new text")
+    db.sql("INSERT INTO t VALUES (4, 'only old', NULL), (5, 'old', 'new')")
+    db.sql("ALTER TABLE t DROP v; ALTER TABLE t RENAME v_new TO v")
+    wd.once()
+
+    assert rows_of(wd, "t", 4, "v", "_rescued") == {("only old", None)}
+    assert rows_of(wd, "t", 5, "v", "_rescued") == {("old", '{"(v_new)":"new"}')}
+
+
+def test_column_that_came_and_went_is_not_taken_for_a_later_one_of_its_type(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, ssn text)")
+    configure(wd, "t", mode="append")
+    wd.once()
+
+    db.sql("ALTER TABLE t ADD brief text; INSERT INTO t VALUES (4, NULL, 'x')")
+    db.sql("ALTER TABLE t DROP brief, ADD country text")
+    wd.once()
+
+    assert rows_of(wd, "t", 4, "country", "_rescued") == {(None, '{"(brief)":"x"}')}
+
+
+@pytest.mark.parametrize(
+    "migration",
+    [
+        "ALTER TABLE t ADD backup text; UPDATE t SET backup = ssn; ALTER TABLE t DROP backup, DROP ssn",
+        "ALTER TABLE t RENAME ssn TO ssn_old; UPDATE t SET n = 2; ALTER TABLE t DROP ssn_old",
+    ],
+)
+def test_masked_column_under_a_passing_name_is_not_taken_for_a_later_one(db, wd, migration):
+    db.sql(f"CREATE TABLE t (id int PRIMARY KEY, n int, ssn text); INSERT INTO t VALUES (1, 1, '{SECRET}')")
+    entry = configure(wd, "t", mode="changelog", mask={"ssn": "null"})
+    wd.once()
+
+    db.sql(f"{migration}; ALTER TABLE t ADD note text")
+    del entry["mask"]
+
+    assert_hidden(wd, wd.once())
+
+
+def test_row_that_may_be_from_before_or_after_its_columns_rotated_is_listed_as_a_gap(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, previous text, latest text)")
+    configure(wd, "t", mode="append")
+    wd.once()
+
+    db.sql("""INSERT INTO t VALUES (1, 'previous', 'latest'); ALTER TABLE t DROP previous;
+              ALTER TABLE t RENAME latest TO previous; ALTER TABLE t ADD latest text""")
+    wd.once()
+
+    assert rows_of(wd, "t", 1, "previous", "latest") == {("latest", None)}
+    assert "leave open" in str(wd.table("t")["gaps"])

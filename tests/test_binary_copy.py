@@ -44,3 +44,16 @@ def test_every_type_with_a_binary_form_is_stored_as_its_text_is(db, wd):
     db.sql("DELETE FROM t")
     assert_all_equal(wd, ["t"])
     assert wd.copies("t") == 1
+
+
+def test_column_of_another_type_that_takes_a_name_after_the_snapshot_only_delays_the_copy(db, wd):
+    db.sql("""CREATE TABLE a (id int PRIMARY KEY, v text);
+              INSERT INTO a SELECT g, repeat('x', 100) FROM generate_series(1, 1000) g;
+              CREATE TABLE b (id int PRIMARY KEY, n int, pad text, wide bigint);
+              INSERT INTO b SELECT g, g, repeat('x', 200), g FROM generate_series(1, 1000) g; ANALYZE""")
+    wd.config["copy"] = {"workers": 1, "max_rate": "100KB"}
+    wd.spawn("run").wait_for_log("copying")
+
+    db.sql("ALTER TABLE b DROP n; ALTER TABLE b RENAME wide TO n; ALTER TABLE b ADD wide bigint")
+
+    assert_all_equal(wd, ["a", "b"])

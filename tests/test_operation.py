@@ -3,12 +3,10 @@
 import random
 import re
 import shutil
-import subprocess
 import time
 from pathlib import Path
 
 import polars
-import psycopg
 import pytest
 
 from harness.faults import (
@@ -25,9 +23,9 @@ from harness.faults import (
     wal_end,
     write_elsewhere,
 )
-from harness.postgres import PASSWORD
+from harness.operating import pooler
 from harness.proxies import TcpProxy, commits, delay
-from harness.system import eventually, free_port
+from harness.system import eventually
 
 pytest_plugins = ["harness.store_fixtures"]
 
@@ -161,28 +159,9 @@ def test_connection_that_drops_inside_a_transaction_applies_it_once(db, wd):
 
 def test_transaction_pooler_is_refused_with_a_request_for_a_direct_connection(db, wd):
     create_tables(db)
-    port, owner, settings = free_port(), db.cluster.owner, db.cluster.home / f"{db.name}-pooler.ini"
-    settings.write_text(
-        f"[databases]\n{db.name} = host=127.0.0.1 port={db.cluster.port} user=postgres password={PASSWORD}\n"
-        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-        "auth_type = any\npool_mode = transaction\n"
-    )
-    wd.config["source"]["url"] = db.url(port=port)
-
-    def pooler_answers():
-        try:
-            with psycopg.connect(db.url(port=port)) as connection:
-                return connection.execute("SELECT true").fetchone()
-        except psycopg.OperationalError:
-            return False
-
-    program = shutil.which("pgbouncer") or "/usr/sbin/pgbouncer"
-    with subprocess.Popen([program, "-q", settings], user=owner.pw_uid if owner else None) as pooler:
-        try:
-            eventually("the pooler answers", pooler_answers)
-            assert "direct" in wd.once(code=2)
-        finally:
-            pooler.kill()
+    with pooler(db) as port:
+        wd.config["source"]["url"] = db.url(port=port)
+        assert "direct" in wd.once(code=2)
 
 
 def rows_read(db):

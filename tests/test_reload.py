@@ -7,8 +7,9 @@ from pyarrow import parquet
 
 from harness.faults import assert_equal_without_rebuild, change, create_tables
 from harness.operating import Endpoints, reload
-from harness.scenarios import churn, column, create, in_state, published, reason
-from harness.targets import assert_targets_equal, configure, set_mask_key
+from harness.scenarios import churn, column, create, create_bulky, in_state, published, reason
+from harness.system import eventually
+from harness.targets import assert_targets_equal, configure, set_mask_key, status
 
 RELOADED, KEPT = "reloaded the configuration", "keeping the old configuration"
 
@@ -174,3 +175,60 @@ def test_scheduled_verify_finds_a_lake_that_went_wrong(db, wd):
     service.wait_for_metric(0, "verify_equal", "t")
     wd.run("verify", "--repair")
     service.wait_for_metric(1, "verify_equal", "t")
+
+
+def test_command_that_began_before_a_reload_does_not_undo_it(db, wd):
+    create(db, "t")
+    create_bulky(db, "big", 1)
+    entry = configure(wd, "t")
+    configure(wd, "big")
+    service = wd.start()
+    wd.sync()
+    wd.config["copy"] = {"max_rate": "1KB"}
+    verify = wd.spawn("verify", "big")
+    verify.wait_for_log("standing by")
+
+    del wd.config["copy"]
+    entry["mask"] = {"v": "null"}
+    reload(wd, service)
+    wd.sync()
+    service.stop()
+
+    verify.wait_for_log("changed since this command began")
+    assert set(column(wd, "t", "v")) == {None}
+
+
+def test_rebuild_waits_while_a_scheduled_verify_has_the_last_slot(new_cluster, new_waldelta):
+    db = new_cluster({"max_replication_slots": "2"}).create_database("shop")
+    wd = new_waldelta(db)
+    create(db, "t", "other")
+    configure(wd, "t")
+    wd.config["verify"] = {"interval": "1s"}
+    service = wd.start()
+    wd.sync()
+
+    with db.connect(autocommit=False) as blocker:
+        blocker.execute("INSERT INTO other VALUES (9, 'x')")
+        service.wait_for_log("waiting for transactions")
+        wd.run("resync", "t")
+        service.wait_for_log("waiting for a temporary replication slot")
+
+    assert_targets_equal(wd)
+
+
+def test_scheduled_verify_compares_only_the_target_that_is_due(db, wd):
+    create(db, "t")
+    wd.config["tables"] = [{"name": "public.t", "target": target} for target in ("t", "old")]
+    wd.once()
+    wd.config["tables"][1]["paused"] = True
+    wd.once()
+    db.sql("INSERT INTO t VALUES (9, 'x')")
+    wd.config["verify"] = {"interval": "1h"}
+
+    service = wd.start()
+
+    def verified():
+        return {target: table["verified"] for target, table in status(wd).items() if table.get("verified")}
+
+    assert list(eventually("a table is verified", verified)) == ["t"]
+    assert "differs" not in service.log()

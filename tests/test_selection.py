@@ -426,3 +426,23 @@ def test_a_later_table_that_the_role_does_not_own_fails_alone(db, wd):
     oracle.assert_equal(db, ("public", "other"), wd.location("other"))
     db.sql(f"ALTER TABLE t OWNER TO {role}")
     wd.assert_equal("t", "other")
+
+
+def test_another_shard_is_refused_and_no_table_leaves_the_publication(db, wd):
+    create(db, *(f"t{n}" for n in range(8)))
+    wd.config["shard"] = "1/2"
+    wd.once()
+    before = published(db)
+
+    wd.config["shard"] = "1/3"
+
+    assert "`shard`" in wd.once(code=2)
+    assert published(db) == before
+
+
+@pytest.mark.parametrize("shard", ["1/2", "2/2"])
+def test_nested_targets_are_refused_in_every_shard(db, wd, shard):
+    create(db, "a", "b")
+    wd.config |= {"shard": shard, "tables": [{"name": "a", "target": "x"}, {"name": "b", "target": "x/y"}]}
+
+    assert "overlaps" in wd.once(code=2)

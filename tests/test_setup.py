@@ -7,6 +7,7 @@ import subprocess
 import tomllib
 from urllib.parse import quote
 
+import psycopg
 import pytest
 
 from harness import manual, oracle
@@ -268,3 +269,36 @@ def test_password_with_at_and_slash_is_never_shown(cluster, db, wd, form, works)
         assert not re.search("Tick|Tock|Tuck", (wd.home / "new.toml").read_text())
         wd.environment["PGPASSWORD"] = "Tick@Tock/Tuck"
         invoke(wd, "status", "--config", "new.toml")
+
+
+def test_second_teardown_leaves_the_slot_of_a_later_lake_with_the_same_publication(db, wd, new_waldelta):
+    create(db, "t")
+    db.sql("CREATE PUBLICATION dba FOR TABLE t")
+    later = new_waldelta(db)
+    for pipeline in (wd, later):
+        pipeline.config["name"] = wd.config["name"]
+        pipeline.config["source"]["publication"] = "dba"
+    wd.once()
+    wd.run("teardown", "--yes")
+    later.once()
+
+    assert "another lake" in wd.run("teardown", "--yes", code=3).stderr
+    later.once()
+
+
+def test_script_adds_no_table_to_somebody_elses_publication(db, wd):
+    create(db, "t", "theirs")
+    db.sql("CREATE PUBLICATION shop FOR TABLE theirs")
+    wd.config["name"] = "shop"
+
+    with pytest.raises(psycopg.errors.RaiseException, match="not made for waldelta"):
+        db.sql(wd.run("init", "--sql", "--role", "postgres").stdout)
+
+    assert db.sql("SELECT tablename FROM pg_publication_tables") == [("theirs",)]
+
+
+def test_init_refuses_a_lake_url_with_a_secret(db, wd):
+    lake = f"file://{wd.home}/lake?sig=SEKRET"
+    done = invoke(wd, "init", "--source", db.url(), "--lake", lake, "--stdout", code=2)
+
+    assert "lake.options" in done.stderr and "SEKRET" not in done.stdout + done.stderr

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use waldelta_model::TableName;
-use waldelta_pipeline::{Error, Settings, list_tables, setup_script};
+use waldelta_pipeline::{Error, Pipeline, Settings, list_tables, setup_script};
 
 use crate::arguments::{InitArguments, Location};
 use crate::output::plain;
@@ -52,6 +52,8 @@ pub(crate) async fn run(
     arguments: InitArguments,
     file: Option<PathBuf>,
 ) -> Result<ExitCode, Error> {
+    // Refuses a lake URL with a secret in it, before that is written anywhere.
+    Pipeline::open(settings.clone())?;
     let text = match arguments.sql {
         true => setup_script(settings, arguments.role.as_deref()).await?,
         false => configuration(settings, &list_tables(settings).await?),

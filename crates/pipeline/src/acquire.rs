@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use uuid::Uuid;
-use waldelta_model::{Lsn, Target};
+use waldelta_model::{Lsn, Selection, Target};
 use waldelta_state::{Ask, Checkpoint, Revision, Source, Status, TargetRecord};
 use waldelta_wal_reader::{Replication, Server, Slot, SourceError, Sql, Stream};
 use waldelta_writer::{Destination, WriterError, stored_position};
@@ -198,6 +198,16 @@ impl<'a> Attempt<'a> {
             .is_some_and(|checkpoint| checkpoint.selection == self.pipeline.settings.selection)
         {
             return Ok(());
+        }
+        if self.pipeline.is_as_last_run {
+            return Err(Error::InvalidSelection("the service's tables or options have changed since this command began. Run it again".into()));
+        }
+        let share = |selection: &Selection| selection.shard.filter(|shard| shard.count > 1);
+        if checkpoint.is_some_and(|checkpoint| {
+            !checkpoint.selection.rules.is_empty()
+                && share(&checkpoint.selection) != share(&self.pipeline.settings.selection)
+        }) {
+            return Err(Error::InvalidSelection("`shard` is not what this pipeline last ran with, and cannot change. Set it back, or copy into a new lake".into()));
         }
         let tables = self.pipeline.check_options(self.sql).await?;
         if checkpoint.is_some() {

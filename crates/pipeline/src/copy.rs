@@ -234,13 +234,17 @@ pub(crate) fn decode_rows(
             });
         }
     };
-    let mut scratch = Vec::new();
+    let (mut scratch, mut fits) = (Vec::new(), true);
     while match binary_forms {
         Some(forms) => {
-            reader.read_binary(|values| rows.push_binary(forms, values, &mut scratch))?
+            reader.read_binary(|values| fits &= rows.push_binary(forms, values, &mut scratch))?
         }
         None => reader.read(|cells| push(&mut rows, cells))?,
     } {
+        // Since the snapshot, a column of another type has taken the name.
+        if !fits {
+            return Err(SourceError::TableChanged.into());
+        }
         if rows.bytes() >= ROWS_BYTES {
             consume(&rows.finish()?)?;
         }

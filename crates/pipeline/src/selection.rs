@@ -134,12 +134,16 @@ impl Selector {
     /// The options that a table of this name would have, if it is selected.
     pub(crate) fn options_of(&self, name: &TableName) -> Option<&TableOptions> {
         let rule = self.rules.iter().find(|(pattern, _)| pattern.matches(name));
-        rule.filter(|_| !self.is_excluded(name)).map(|(_, rule)| &rule.options)
+        rule.filter(|_| !self.is_excluded(name) && self.is_in_shard(name))
+            .map(|(_, rule)| &rule.options)
     }
 
     fn is_excluded(&self, name: &TableName) -> bool {
         self.exclude.iter().any(|pattern| pattern.matches(name))
-            || self.shard.is_some_and(|shard| !shard.has(name))
+    }
+
+    fn is_in_shard(&self, name: &TableName) -> bool {
+        self.shard.is_none_or(|shard| shard.has(name))
     }
 
     /// A table that is named exactly is left alone by globs, and otherwise the first glob decides.
@@ -172,6 +176,8 @@ impl Selector {
                 resolved.add(rule.target.clone(), wanted(name, rule, false));
             }
         }
+        // Only now, since the shards share a lake, and their targets may overlap.
+        resolved.wanted.retain(|_, table| self.is_in_shard(&table.name));
         resolved
     }
 }

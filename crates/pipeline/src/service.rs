@@ -32,6 +32,8 @@ pub struct Pipeline {
     /// Marked whenever this process changes the state, or finds that another is the writer.
     pub(crate) state_changed: watch::Sender<()>,
     pub(crate) monitor: Arc<Monitor>,
+    /// Whether its tables were taken from the checkpoint, which it must then not set back to them.
+    pub(crate) is_as_last_run: bool,
     prepared: OnceCell<()>,
 }
 
@@ -58,6 +60,7 @@ impl Pipeline {
             instance,
             state_changed: watch::Sender::new(()),
             monitor: Monitor::new().into(),
+            is_as_last_run: false,
             prepared: OnceCell::new(),
         })
     }
@@ -71,6 +74,7 @@ impl Pipeline {
             instance: self.instance,
             state_changed: self.state_changed.clone(),
             monitor: self.monitor.clone(),
+            is_as_last_run: false,
             prepared: self.prepared.clone(),
         }
     }

@@ -261,7 +261,7 @@ impl Pipeline {
                 continue;
             }
             // One snapshot for each table holds vacuum back less than one for all.
-            match self.verify_tables(&[target.to_string()]).await {
+            match self.verify_tables(|_| Ok(vec![target.clone()])).await {
                 Ok(report) if report.tables.iter().all(|table| table.equal) => {}
                 Ok(_) => tracing::error!(
                     target = target.as_str(),

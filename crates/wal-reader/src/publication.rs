@@ -89,6 +89,15 @@ impl Publications {
         format!("COMMENT ON PUBLICATION {} IS {}", quote_identifier(name), quote_literal(PREPARED))
     }
 
+    /// An SQL condition: the publication is neither prepared for a pipeline nor in use by one.
+    pub(crate) fn is_foreign(name: &str) -> String {
+        let [name, prepared, prefix] = [name, PREPARED, COMMENT_PREFIX].map(quote_literal);
+        format!(
+            "(SELECT comment = {prepared} OR starts_with(comment, {prefix})\n    \
+            FROM pg_publication, obj_description(oid, 'pg_publication') comment WHERE pubname = {name}) IS NOT TRUE"
+        )
+    }
+
     async fn claim(&self, sql: &Sql, name: &str, pipeline: &str) -> Result<Claim, SourceError> {
         let query = "SELECT obj_description(oid, 'pg_publication') FROM pg_publication WHERE pubname = $1::text";
         match sql.values::<Option<String>>(query, &[&name]).await?.pop() {

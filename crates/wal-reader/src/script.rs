@@ -52,8 +52,15 @@ impl Publications {
             Vec::from_iter(members.iter().map(String::as_str)).join(",")
         );
         let exists = format!("EXISTS (SELECT FROM pg_publication WHERE pubname = {literal})");
+        let refusal = quote_literal(&format!(
+            "the publication {name} was not made for waldelta. Give the pipeline another name"
+        ));
+        let refuse = format!(
+            "IF {} THEN\n    RAISE USING MESSAGE = {refusal};\n  END IF;",
+            Self::is_foreign(&name)
+        );
         let lines = Vec::from_iter(
-            [unless(&exists, &create.join("\n    "))]
+            [unless(&exists, &create.join("\n    ")), refuse]
                 .into_iter()
                 .chain((!members.is_empty()).then_some(add)),
         );

@@ -173,6 +173,15 @@ impl Replication {
     ) -> Result<(Lsn, String), SourceError> {
         let (pid, command) =
             (self.wire.pid, format!("CREATE_REPLICATION_SLOT {} {kind}", quote_identifier(name)));
+        // Another copy or `verify` has the last slot only for a while.
+        let is_taken = "SELECT count(*) >= current_setting('max_replication_slots')::int AND count(*) FILTER (WHERE temporary) > 0
+                        FROM pg_replication_slots";
+        if watcher.value(is_taken, &[]).await? {
+            tracing::info!("waiting for a temporary replication slot to become free");
+            while watcher.value(is_taken, &[]).await? {
+                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            }
+        }
         let patience = std::mem::replace(&mut self.wire.patience, FOREVER);
         let created = tokio::select! {
             created = self.wire.query_row(&command) => created,

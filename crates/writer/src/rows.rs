@@ -125,13 +125,13 @@ impl RowBuilder {
     }
 
     /// Appends a row of values in these binary forms. The columns must have the forms' own types,
-    /// and any after them are left NULL.
+    /// and any after them are left NULL. Returns false, with half a row appended, if a value is not in its form.
     pub fn push_binary(
         &mut self,
         forms: &[Binary],
         values: &[Option<&[u8]>],
         scratch: &mut Vec<u8>,
-    ) {
+    ) -> bool {
         for position in 0..self.columns.len() {
             match values.get(position).copied().flatten().zip(forms.get(position)) {
                 None => self.columns[position].push_null(),
@@ -140,11 +140,12 @@ impl RowBuilder {
                 }
                 Some((bytes, &form)) => match binary::text(form, bytes, scratch) {
                     Some(text) => self.push_text(position, text),
-                    None => self.invalid = Some((position, "its binary form is malformed")),
+                    None => return false,
                 },
             }
         }
         self.end_row();
+        true
     }
 
     #[inline]

@@ -34,9 +34,9 @@ impl Candidate {
     fn likeness(&self, sent: &RelationColumn) -> u32 {
         let has_type =
             self.before.iter().chain(&self.now).any(|(_, type_oid)| *type_oid == sent.type_oid);
-        // Of one that came and went nothing is known, which is better than a wrong type.
-        4 * u32::from(self.has_name_of(sent))
-            + if has_type { 2 } else { u32::from(self.before.is_none() && self.now.is_none()) }
+        // A type alone is too little to put a value in a column, if it may be of one that came and went.
+        let is_passing = self.before.is_none() && self.now.is_none();
+        4 * u32::from(self.has_name_of(sent)) + 3 * u32::from(is_passing) + 2 * u32::from(has_type)
     }
 }
 
@@ -115,12 +115,13 @@ mod tests {
 
     #[test]
     fn order_tells_columns_whose_names_do_not() {
-        let cases: [(&str, &str, &[usize]); 5] = [
+        let cases: [(&str, &str, &[usize]); 6] = [
             ("id>id v>old >v >later", "id old v", &[0, 1, 2]),
             ("id>id a>c", "id passing", &[0, 1]),
             ("id>id >email", "id mail", &[0, 1]),
             ("id>id a> b>b", "id b", &[0, 2]),
             ("id>id > >d", "id brief d", &[0, 1, 2]),
+            ("id>id > >d", "id brief", &[0, 1]),
         ];
         for (table, sent, positions) in cases {
             assert_eq!(

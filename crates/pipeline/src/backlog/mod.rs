@@ -23,6 +23,8 @@ use crate::spool::Commit;
 
 const OTHER_KEY: &str = "rows were changed under a key that the target no longer has, and their earlier versions could not be found";
 const UNDECIDED: &str = "a change came without a value that it needed. Identity FULL prevents that";
+const AMBIGUOUS: &str =
+    "columns were dropped and added under names that leave open which of them a change meant";
 const PARTLY_TRUNCATED: &str =
     "some partitions were truncated, and their rows were ended only by the next copy";
 
@@ -31,6 +33,8 @@ struct Reading {
     slots: Vec<Slot>,
     /// The target's columns by which its changes say which row they are of. None if it lacks them.
     key: Option<Vec<usize>>,
+    /// Whether another reading is as likely.
+    is_ambiguous: bool,
 }
 
 pub(crate) struct Backlog {
@@ -134,11 +138,16 @@ impl Backlog {
                 .map_or(Slot::Nowhere, |known| known.slot)
         };
         let has_same_key = matches!((&before.key, &now.key), (RowKey::Unique(old), RowKey::Unique(new)) if old.iter().map(old_slot).eq(new.iter().copied().map(Slot::Column)));
+        let was_hidden = |known: &&Candidate| {
+            known.now.is_none()
+                && known.before.as_ref().is_some_and(|(name, _)| covered.shaping.hides(name))
+        };
         Self {
             shape: shape.with_dropped(stored, now.columns.len()),
             hidden: (0..now.columns.len())
                 .filter(|&n| shaping.hides(&now.columns[n].name))
                 .map(Slot::Column)
+                .chain(candidates.iter().filter(was_hidden).map(|known| known.slot))
                 .chain([Slot::Nowhere])
                 .collect(),
             leaves: before
@@ -234,9 +243,9 @@ impl Backlog {
 
     fn read(&self, relation: &Relation, xid: u32) -> Reading {
         let (all, sent) = (&self.candidates, &relation.columns);
-        // A transaction that began after the last ALTER saw the columns as they are now.
+        // A transaction that began after the last ALTER most likely saw the columns as they are now.
         let is_late =
-            self.now.columns.iter().all(|column| xid.wrapping_sub(column.xmin) as i32 >= 0);
+            self.now.columns.iter().all(|column| xid.wrapping_sub(column.xmin) as i32 > 0);
         let reading = |latest: bool| -> Vec<Slot> {
             let in_order = align(sent, all, latest).filter(|positions| {
                 self.before.oid == self.now.oid
@@ -263,7 +272,6 @@ impl Backlog {
             &waldelta_wal_reader::pgoutput::RelationColumn,
         )| match likely {
             _ if likely != other
-                && !is_late
                 && self.hidden.contains(&other)
                 && !self.hidden.contains(&likely) =>
             {
@@ -280,9 +288,19 @@ impl Backlog {
             }
             _ => likely,
         };
-        let slots: Vec<Slot> =
-            reading(is_late).into_iter().zip(reading(!is_late)).zip(sent).map(choose).collect();
-        Reading { key: self.key(relation, &slots), slots }
+        let (likely, other) = (reading(is_late), reading(!is_late));
+        let is_ambiguous = likely != other;
+        let mut slots: Vec<Slot> = likely.into_iter().zip(other).zip(sent).map(choose).collect();
+
+        // A column and the one that later took its name may be sent together. The key, or else the older, has the slot.
+        let (mut order, mut taken) = (Vec::from_iter(0..slots.len()), BTreeSet::new());
+        order.sort_by_key(|&n| !sent[n].in_identity);
+        for n in order {
+            if matches!(slots[n], Slot::Column(position) if !taken.insert(position)) {
+                slots[n] = self.unknown;
+            }
+        }
+        Reading { key: self.key(relation, &slots), slots, is_ambiguous }
     }
 
     /// Returns the memory that the change took.
@@ -302,8 +320,9 @@ impl Backlog {
                 Some(relation.oid).filter(|oid| ![self.before.oid, self.now.oid].contains(oid)),
             );
         }
-        let (Reading { slots, key }, mut old, mut new) =
+        let (Reading { slots, key, is_ambiguous }, mut old, mut new) =
             (&self.readings[&relation.oid], Vec::new(), Vec::new());
+        self.doubts.extend(is_ambiguous.then_some(AMBIGUOUS));
         let wanted = key.clone().unwrap_or_else(|| self.shape.schema.key_columns());
         if all.last().is_none_or(|changes| changes.key_columns() != wanted) {
             all.push(self.changes_by(wanted));

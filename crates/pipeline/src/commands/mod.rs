@@ -45,6 +45,10 @@ fn failed_tables(checkpoint: &Checkpoint) -> Result<(), Error> {
         .map_or(Ok(()), |failed| Err(Error::TablesFailed(failed)))
 }
 
+fn is_replicated(status: &Status) -> bool {
+    !matches!(status, Status::Skipped { .. } | Status::Ignored)
+}
+
 /// The targets that `names` stand for: tables, globs or targets. With none, all that `by_default` takes.
 fn choose(
     checkpoint: &Checkpoint,
@@ -104,12 +108,14 @@ impl Pipeline {
         }
         let retention = self.settings.retention.or(Some(Duration::from_millis(retention_ms)));
         let publication = source.publication;
-        Ok(self.with_settings(Settings {
+        let mut pipeline = self.with_settings(Settings {
             selection,
             retention,
             publication,
             ..(*self.settings).clone()
-        }))
+        });
+        pipeline.is_as_last_run = true;
+        Ok(pipeline)
     }
 
     /// Runs `command` beside a writer that stands by while another process is the writer.
@@ -230,8 +236,6 @@ impl Pipeline {
         range: Option<&ColumnRange>,
         discard_history: bool,
     ) -> Result<Vec<Target>, Error> {
-        let is_replicated =
-            |status: &Status| !matches!(status, Status::Skipped { .. } | Status::Ignored);
         let checkpoint = self.stored().await?;
         let targets = choose(&checkpoint, names.unwrap_or_default(), is_replicated)?;
         let ask_range = |target: &Target, range: &ColumnRange| {
@@ -262,6 +266,11 @@ impl Pipeline {
             (Some(_), None) => vec![Ask::Resync { targets: targets.clone() }],
             (None, None) => vec![Ask::ResyncAll],
         };
+        self.request(asks).await?;
+        Ok(targets)
+    }
+
+    async fn request(&self, asks: Vec<Ask>) -> Result<(), Error> {
         for ask in asks {
             self.file(ask).await?;
         }
@@ -270,6 +279,6 @@ impl Pipeline {
         {
             tracing::warn!(reason = %error, "the request is filed, but a running service may take a minute to see it");
         }
-        Ok(targets)
+        Ok(())
     }
 }

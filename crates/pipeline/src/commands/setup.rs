@@ -63,6 +63,20 @@ impl Pipeline {
             return Err(Error::StillRunning);
         }
         let publications = self.settings.publications().existing(&sql, &id.to_string()).await?;
+        // Without a publication of our own, only its position shows that a slot is ours.
+        let limit = checkpoint.and_then(|checkpoint| checkpoint.slot_limit());
+        if publications.is_empty()
+            && slot
+                .as_ref()
+                .and_then(|slot| slot.confirmed)
+                .zip(limit)
+                .is_some_and(|(slot, lake)| slot > lake)
+        {
+            return Err(Error::ForeignSlot {
+                name: name.clone(),
+                owner: "another lake or program".into(),
+            });
+        }
         Ok(Teardown { slot: slot.map(|_| name.clone()), publications })
     }
 

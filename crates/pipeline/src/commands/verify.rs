@@ -16,7 +16,7 @@ use waldelta_writer::{
     Destination, Difference, DifferenceKind, Rows, Sample, TableVersion, Tally, WriterError,
 };
 
-use super::choose;
+use super::{choose, is_replicated};
 use crate::copy::decode_rows;
 use crate::schema_change::{Verdict, compare};
 use crate::selection::Selector;
@@ -173,13 +173,15 @@ impl Pipeline {
     ) -> Result<VerifyReport, Error> {
         let pipeline = self.as_last_run().await?;
         let command = async {
-            let mut report = pipeline.verify_tables(names).await?;
+            let mut report = pipeline
+                .verify_tables(|checkpoint| choose(checkpoint, names, is_replicated))
+                .await?;
             let differing = report.tables.iter().filter(|table| repair && !table.equal);
-            let differing: Vec<String> = differing.map(|table| table.target.to_string()).collect();
+            let differing: Vec<Target> = differing.map(|table| table.target.clone()).collect();
             if !differing.is_empty() {
-                tracing::info!(tables = ?differing, "repairing");
-                pipeline.resync(Some(&differing), None, false).await?;
-                let again = pipeline.verify_tables(&differing).await?;
+                tracing::info!(tables = ?Vec::from_iter(differing.iter().map(Target::as_str)), "repairing");
+                pipeline.request(vec![Ask::Resync { targets: differing.clone() }]).await?;
+                let again = pipeline.verify_tables(|_| Ok(differing.clone())).await?;
                 report.tables.retain(|table| table.equal);
                 report.tables.extend(
                     again
@@ -195,15 +197,16 @@ impl Pipeline {
         pipeline.with_writer(stop, command).await
     }
 
-    pub(crate) async fn verify_tables(&self, names: &[String]) -> Result<VerifyReport, Error> {
+    pub(crate) async fn verify_tables(
+        &self,
+        targets: impl Fn(&Checkpoint) -> Result<Vec<Target>, Error>,
+    ) -> Result<VerifyReport, Error> {
         let (mut report, mut left) = (VerifyReport::default(), None::<Vec<Target>>);
         for attempt in 1.. {
             let checkpoint = self.await_cut(None, None).await?;
             let targets = match left.take() {
                 Some(left) => left,
-                None => choose(&checkpoint, names, |status| {
-                    !matches!(status, Status::Skipped { .. } | Status::Ignored)
-                })?,
+                None => targets(&checkpoint)?,
             };
             let server = self.settings.source.primary().await?;
             let (snapshot, versions) = self.pin(&server).await?;

@@ -176,12 +176,11 @@ impl Stager<'_> {
         keys: &[Key],
     ) -> Result<Vec<Option<RowAddress>>, WriterError> {
         self.files.load_vectors()?;
-        let by = KeyDeriver::over(
-            &changes.schema,
-            changes.key_columns().to_vec(),
-            self.destination.owner.pipeline,
-        );
-        let order = Order { keys: by, ..Order::new(self.destination, self.stored, self.ledger) };
+
+        let order = Order {
+            keys: self.keys_of(changes),
+            ..Order::new(self.destination, self.stored, self.ledger)
+        };
         let lookup = self.recall.lookup_by(changes.key_columns()).open(
             self.destination,
             self.files.numbered(),

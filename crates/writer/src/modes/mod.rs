@@ -69,6 +69,14 @@ impl Stager<'_> {
         KeyDeriver::new(self.stored, self.destination.owner.pipeline)
     }
 
+    fn keys_of(&self, changes: &Changes) -> KeyDeriver {
+        let (schema, secret) = (&changes.schema, self.destination.owner.pipeline);
+        match changes.has_other_key() {
+            true => KeyDeriver::over(schema, changes.key_columns().to_vec(), secret),
+            false => KeyDeriver::new(schema, secret),
+        }
+    }
+
     /// A transaction just after a snapshot can have a time before the one that the copy took.
     fn after_copy(&self, stamp: Stamp) -> Stamp {
         Stamp { time: stamp.time.max(self.ledger.copied_at), ..stamp }
@@ -115,14 +123,7 @@ impl Stager<'_> {
                 changes.operations.iter_mut().filter(|operation| **operation == Operation::Insert);
             inserts.for_each(|operation| *operation = Operation::Update);
         }
-        let keys = match changes.has_other_key() {
-            true => KeyDeriver::over(
-                &schema,
-                changes.key_columns().to_vec(),
-                self.destination.owner.pipeline,
-            ),
-            false => KeyDeriver::new(&schema, self.destination.owner.pipeline),
-        };
+        let keys = self.keys_of(&changes);
         let (new_keys, old_keys) =
             (keys.of_rows(&rows)?, keys.of_keys(&changes.old_keys.finish()?)?);
         let folded =
@@ -195,11 +196,7 @@ impl Stager<'_> {
         keys: &[Key],
     ) -> Result<Vec<Option<RowAddress>>, WriterError> {
         self.files.load_vectors()?;
-        let by = KeyDeriver::over(
-            &changes.schema,
-            changes.key_columns().to_vec(),
-            self.destination.owner.pipeline,
-        );
+        let by = self.keys_of(changes);
         let lookup = self.recall.lookup_by(changes.key_columns()).open(
             self.destination,
             self.files.numbered(),
