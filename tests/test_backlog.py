@@ -4,6 +4,7 @@ import pytest
 
 from harness import modes
 from harness.modes import entries, rows_of
+from harness.oracle import Rescued
 from harness.privacy import SECRET, assert_hidden
 from harness.scenarios import BIG, PARTITIONED, column, create
 from harness.targets import Timeline, configure, configure_modes
@@ -212,8 +213,8 @@ def test_column_and_its_successor_that_are_sent_together_both_keep_their_values(
     db.sql("ALTER TABLE t DROP v; ALTER TABLE t RENAME v_new TO v")
     wd.once()
 
-    assert rows_of(wd, "t", 4, "v", "_rescued") == {("only old", None)}
-    assert rows_of(wd, "t", 5, "v", "_rescued") == {("old", '{"(v_new)":"new"}')}
+    assert rows_of(wd, "t", 4, "v", "(v_new)") == {("only old", None)}
+    assert rows_of(wd, "t", 5, "v", "(v_new)") == {("old", Rescued("new"))}
 
 
 def test_column_that_came_and_went_is_not_taken_for_a_later_one_of_its_type(db, wd):
@@ -225,7 +226,7 @@ def test_column_that_came_and_went_is_not_taken_for_a_later_one_of_its_type(db, 
     db.sql("ALTER TABLE t DROP brief, ADD country text")
     wd.once()
 
-    assert rows_of(wd, "t", 4, "country", "_rescued") == {(None, '{"(brief)":"x"}')}
+    assert rows_of(wd, "t", 4, "country", "(brief)") == {(None, Rescued("x"))}
 
 
 @pytest.mark.parametrize(

@@ -436,6 +436,7 @@ def test_another_shard_is_refused_and_no_table_leaves_the_publication(db, wd):
 
     wd.config["shard"] = "1/3"
 
+    assert "`shard`" in wd.run("check", code=3).stdout
     assert "`shard`" in wd.once(code=2)
     assert published(db) == before
 

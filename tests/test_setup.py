@@ -276,7 +276,6 @@ def test_second_teardown_leaves_the_slot_of_a_later_lake_with_the_same_publicati
     db.sql("CREATE PUBLICATION dba FOR TABLE t")
     later = new_waldelta(db)
     for pipeline in (wd, later):
-        pipeline.config["name"] = wd.config["name"]
         pipeline.config["source"]["publication"] = "dba"
     wd.once()
     wd.run("teardown", "--yes")

@@ -191,6 +191,17 @@ impl<'a> Attempt<'a> {
         Ok(())
     }
 
+    /// A folder belongs to one pipeline, so no other could take over the tables that this one gave up.
+    pub(crate) fn check_shard(&self, checkpoint: &Checkpoint) -> Result<(), Error> {
+        let share = |selection: &Selection| selection.shard.filter(|shard| shard.count > 1);
+        if checkpoint.selection.rules.is_empty()
+            || share(&checkpoint.selection) == share(&self.pipeline.settings.selection)
+        {
+            return Ok(());
+        }
+        Err(Error::InvalidSelection("`shard` is not what this pipeline last ran with, and cannot change. Set it back, or copy into a new lake".into()))
+    }
+
     /// Refuses wrong options. On the very first run it also refuses tables that would fail at
     /// once: nothing has been created then, and the user is watching.
     async fn check_tables(&self, checkpoint: Option<&Checkpoint>, id: Uuid) -> Result<(), Error> {
@@ -202,13 +213,7 @@ impl<'a> Attempt<'a> {
         if self.pipeline.is_as_last_run {
             return Err(Error::InvalidSelection("the service's tables or options have changed since this command began. Run it again".into()));
         }
-        let share = |selection: &Selection| selection.shard.filter(|shard| shard.count > 1);
-        if checkpoint.is_some_and(|checkpoint| {
-            !checkpoint.selection.rules.is_empty()
-                && share(&checkpoint.selection) != share(&self.pipeline.settings.selection)
-        }) {
-            return Err(Error::InvalidSelection("`shard` is not what this pipeline last ran with, and cannot change. Set it back, or copy into a new lake".into()));
-        }
+        checkpoint.map_or(Ok(()), |checkpoint| self.check_shard(checkpoint))?;
         let tables = self.pipeline.check_options(self.sql).await?;
         if checkpoint.is_some() {
             return Ok(());

@@ -150,6 +150,7 @@ pub struct Hidden {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "nearly every target is streaming")]
 pub enum Status {
     /// The only status for which the checkpoint vouches.
     Streaming(Covered),

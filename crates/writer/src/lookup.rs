@@ -174,7 +174,7 @@ impl Lookup {
         let runs: Vec<_> = self.runs.values().collect();
         let at = move |run: usize, position: usize| {
             let (file, sorted) = runs[run];
-            sorted.activity.steps.fetch_add(u64::from(position % 4096 == 0), Relaxed);
+            sorted.activity.steps.fetch_add(u64::from(position.is_multiple_of(4096)), Relaxed);
             Some(Reverse((decode(sorted.entries().get(position)?, *file), run, position)))
         };
         let mut heads: BinaryHeap<_> = (0..self.runs.len()).filter_map(|run| at(run, 0)).collect();

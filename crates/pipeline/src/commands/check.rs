@@ -208,6 +208,7 @@ impl Pipeline {
             replication.close().await;
         }
 
+        attempt.check_shard(&checkpoint)?;
         let tables = survey(&self.settings, Catalog::new(&sql, &publications)).await?;
         let targets = tables
             .iter()
