@@ -33,9 +33,9 @@ test-deploy: build
 	scripts/setup deploy
 	$(PYTHON) -m pytest -q tests/deploy --ignore tests/deploy/test_install.py $(ARGS)
 
-# `cargo install --git` of the last commit. It borrows target/, so the checkout's binary is put back after it.
-test-install: build
-	$(PYTHON) -m pytest -q tests/deploy/test_install.py; status=$$?; cargo build --locked && exit $$status
+# `cargo install --git` of the last commit. It cleans the workspace's own crates out of target/.
+test-install: setup
+	$(PYTHON) -m pytest -q tests/deploy/test_install.py
 
 # A tarball and a .deb in target/dist. WALDELTA_BIN packs another binary than the release build.
 dist: $(if $(WALDELTA_BIN),,release)
