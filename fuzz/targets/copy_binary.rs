@@ -21,6 +21,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     ];
     let (form, column_type) = types[usize::from(*kind) % types.len()].clone();
     let mut rows = RowBuilder::new(&[Column::new("c", column_type)]);
-    rows.push_binary(&[form], &[Some(bytes)], &mut Vec::new());
-    let _ = rows.finish();
+    if rows.push_binary(&[form], &[Some(bytes)], &mut Vec::new()) {
+        let _ = rows.finish();
+    }
 });
