@@ -32,10 +32,11 @@ def test_value_that_cannot_be_cast_to_a_time_is_null_and_not_the_year_9999(db, w
 
 
 def test_newly_hashed_old_rows_have_the_hash_that_new_ones_get_or_erase_refuses(db, wd):
-    db.sql("""CREATE TABLE t (id int PRIMARY KEY, m money, n numeric, a numeric(6,2), b numeric(6,2), c int,
-                              d timestamp, e box[], f numeric(3,-2), g float4, h money[]);
+    scale = -2 if db.cluster.version >= 15 else 0
+    db.sql(f"""CREATE TABLE t (id int PRIMARY KEY, m money, n numeric, a numeric(6,2), b numeric(6,2), c int,
+                              d timestamp, e box[], f numeric(4,{scale}), g float4, h money[]);
               INSERT INTO t VALUES (1, 1234.5, 1.5, 1.5, 1.5, 7, '2024-01-02',
-                                    '{(1,1),(0,0);(2,2),(0,0)}', 1200, 1e7, '{1}')""")
+                                    '{{(1,1),(0,0);(2,2),(0,0)}}', 1200, 1e7, '{{1}}')""")
     set_mask_key(wd, KEY)
     types = {"a": "double", "b": "decimal(10,4)", "c": "decimal(12,2)", "d": "timestamp"}
     entry = configure(wd, "t", mode="append", types=types)

@@ -16,6 +16,8 @@ use waldelta_writer::{Destination, WriterError, stored_position};
 use crate::survey::{Problem, Surveyed};
 use crate::{Error, Gap, OnGap, Pipeline, blocking};
 
+/// A service lets go of the slot for a moment when it reloads or replays. A command leaves it this long to return.
+const SERVICE_RETURNS_WITHIN: Duration = Duration::from_secs(3);
 const LOOK_AT_SLOT: Duration = Duration::from_millis(100);
 
 /// The slot is held, and the checkpoint is as it was after that.
@@ -68,6 +70,9 @@ impl Pipeline {
                     if sql.slot(&self.settings.name).await?.is_none_or(|slot| !slot.active) {
                         break;
                     }
+                }
+                if self.is_as_last_run {
+                    tokio::time::sleep(SERVICE_RETURNS_WITHIN).await;
                 }
                 Ok(Acquisition::TryAgain)
             }
