@@ -267,6 +267,11 @@ def test_file_from_a_windows_editor_with_loose_spelling_is_understood(db, wd):
     assert wd.location("t").read().num_rows == 2
 
 
+def test_unknown_key_is_refused_with_its_line(wd):
+    (wd.home / "typo.toml").write_text('name = "shop"\n\n[batch]\nintervall = "1s"\n')
+    assert "line 4" in invoke(wd, "status", "--config", "typo.toml", code=2).stderr
+
+
 def test_status_before_the_first_run_is_empty_and_creates_nothing(wd):
     before = footprint(wd)
     status = wd.status()

@@ -175,6 +175,28 @@ def test_password_file_is_read_without_its_line_end(wd):
     assert_replicates(wd)
 
 
+def test_password_file_is_read_again_at_each_reconnect(new_cluster, new_waldelta):
+    db = new_cluster().create_database("shop")
+    db.sql("CREATE ROLE rotated LOGIN SUPERUSER PASSWORD 'first'; CREATE TABLE t (id int PRIMARY KEY)")
+    wd = new_waldelta(db)
+    secret = wd.home / "secret"
+    wd.config["source"] = {
+        "url": db.url("rotated", password=""),
+        "password_file": write_secret(secret, "first"),
+    }
+    process = wd.start()
+    wd.sync()
+
+    db.sql("ALTER ROLE rotated PASSWORD 'second'")
+    write_secret(secret, "second")
+    db.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'rotated'")
+    db.sql("INSERT INTO t VALUES (1)")
+
+    eventually("it streams again", lambda: process.log().count("streaming from") > 1)
+    wd.assert_equal("t")
+    assert process.running
+
+
 def test_missing_password_file_is_named(wd):
     connect_as(wd, "odd", password=None)
     wd.config["source"]["password_file"] = str(wd.home / "no-such-secret")
