@@ -13,6 +13,17 @@ from harness.targets import assert_targets_equal, configure, set_mask_key
 pytest_plugins = ["harness.store_fixtures"]
 
 
+def assert_rebuild_lands_under_writes_to(db, wd, table):
+    service = wd.start()
+
+    def landed_or_gave_up():
+        db.sql(f"UPDATE {table} SET v = 'stray' WHERE id = 1")
+        return wd.copies("t") == 2 or service.log().count("different for a while") >= 3
+
+    eventually("the rebuild lands", landed_or_gave_up)
+    assert wd.copies("t") == 2
+
+
 def test_rebuild_lands_though_the_table_that_gave_up_the_name_is_still_written(db, wd):
     create_bulky(db, "t", 1)
     wd.config["defaults"] = {"mode": "changelog"}
@@ -20,14 +31,8 @@ def test_rebuild_lands_though_the_table_that_gave_up_the_name_is_still_written(d
     wd.config["copy"] = {"max_rate": "1MiB/s"}
     db.sql("CREATE TABLE fresh (LIKE t INCLUDING ALL); INSERT INTO fresh SELECT * FROM t")
     db.sql("ALTER TABLE t RENAME TO old; ALTER TABLE fresh RENAME TO t")
-    service = wd.start()
 
-    def landed_or_gave_up():
-        db.sql("UPDATE old SET v = 'stray' WHERE id = 1")
-        return wd.copies("t") == 2 or service.log().count("different for a while") >= 3
-
-    eventually("the rebuild lands", landed_or_gave_up)
-    assert wd.copies("t") == 2
+    assert_rebuild_lands_under_writes_to(db, wd, "old")
 
 
 def test_rebuild_lands_though_a_detached_partition_is_still_written(db, wd):
@@ -38,14 +43,8 @@ def test_rebuild_lands_though_a_detached_partition_is_still_written(db, wd):
     wd.once()
     wd.config["copy"] = {"max_rate": "1MiB/s"}
     db.sql("ALTER TABLE t DETACH PARTITION p1")
-    service = wd.start()
 
-    def landed_or_gave_up():
-        db.sql("UPDATE p1 SET v = 'stray' WHERE id = 1")
-        return wd.copies("t") == 2 or service.log().count("different for a while") >= 3
-
-    eventually("the rebuild lands", landed_or_gave_up)
-    assert wd.copies("t") == 2
+    assert_rebuild_lands_under_writes_to(db, wd, "p1")
 
 
 def test_full_spool_disk_under_a_hold_is_retried_with_pauses(db, wd):

@@ -11,7 +11,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use waldelta_pipeline::{Error, Pipeline, Service, Standing};
+use waldelta_pipeline::{Error, Pipeline, Service};
 
 use crate::arguments::Location;
 use crate::configuration::{self, Configuration};
@@ -28,10 +28,8 @@ async fn report_standing(service: &Service) -> Infallible {
     let (mut standing, mut is_ready) = (service.standing(), false);
     loop {
         let now = *standing.borrow_and_update();
-        notify(&[NotifyState::Status(&format!("{now:?}").to_lowercase())]);
-        if matches!(now, Standing::Writer | Standing::Standby)
-            && !std::mem::replace(&mut is_ready, true)
-        {
+        notify(&[NotifyState::Status(&now.name())]);
+        if now.is_ready() && !std::mem::replace(&mut is_ready, true) {
             notify(&[NotifyState::Ready]);
         }
         let _ = standing.changed().await;

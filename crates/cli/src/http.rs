@@ -12,7 +12,7 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
-use waldelta_pipeline::{Service, Standing};
+use waldelta_pipeline::Service;
 
 const MOST_CONNECTIONS: usize = 64;
 const LONGEST_HEAD: usize = 16 << 10;
@@ -41,10 +41,10 @@ async fn answer(
         "/healthz" => text(StatusCode::SERVICE_UNAVAILABLE, "no progress within health.timeout"),
         "/readyz" => {
             let standing = *service.standing().borrow();
-            let is_ready = matches!(standing, Standing::Writer | Standing::Standby);
+
             text(
-                if is_ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
-                &format!("{standing:?}").to_lowercase(),
+                if standing.is_ready() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
+                &standing.name(),
             )
         }
         _ => text(StatusCode::NOT_FOUND, "there are /metrics, /healthz, /readyz and /status"),

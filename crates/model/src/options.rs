@@ -54,6 +54,13 @@ pub struct TableOptions {
     pub paused: bool,
 }
 
+impl TableOptions {
+    /// Whether a partition's rows stay when it leaves its table.
+    pub fn keeps_partitions(&self) -> bool {
+        self.on_partition_drop == OnPartitionDrop::Keep || self.shaping.mode == Mode::Append
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NewTables {

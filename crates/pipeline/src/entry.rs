@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use waldelta_model::{Lsn, Mode, Oid, Partition, TableName, TableOptions, Target};
 use waldelta_state::{
-    ColumnRange, Consent, Hidden, Hold, Lapse, Retained, Retry, Status, TargetRecord,
+    ColumnRange, Consent, Covered, Hidden, Hold, Lapse, Retained, Retry, Status, TargetRecord,
 };
 use waldelta_wal_reader::{Operations, Table};
 use waldelta_writer::{Destination, Head};
@@ -191,13 +191,23 @@ impl Entry {
         Operations::of(held.unwrap_or(&self.options.shaping).mode)
     }
 
+    /// Holds the slot at the checkpoint, if the target retains rows and has no hold yet.
+    pub(crate) fn hold(&mut self, covered: &Covered) {
+        if covered.shaping.mode.retains() {
+            let (lsn, covered) = (self.checkpointed, covered.clone());
+            self.retained.hold.get_or_insert(Hold {
+                lsn,
+                covered,
+                needs_copy: false,
+                may_lack_rows: false,
+            });
+        }
+    }
+
     /// Every way out of being covered leads through here.
     fn enter(&mut self, state: State) {
-        let covered = self.mirror().and_then(|mirror| mirror.covered.clone());
-        if let Some(covered) = covered.filter(|covered| covered.shaping.mode.retains()) {
-            let hold =
-                Hold { lsn: self.checkpointed, covered, needs_copy: false, may_lack_rows: false };
-            self.retained.hold.get_or_insert(hold);
+        if let Some(covered) = self.mirror().and_then(|mirror| mirror.covered.clone()) {
+            self.hold(&covered);
         }
         self.backlog.take_if(|_| !matches!(state, State::Waiting { .. }));
         self.state = state;

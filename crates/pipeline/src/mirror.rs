@@ -91,6 +91,11 @@ impl Mirror {
         self.shape.schema.mode
     }
 
+    /// Whether it is having its last changes recorded.
+    pub(crate) fn is_leaving(&self) -> bool {
+        matches!(self.backlog, Some((_, AfterBacklog::Leave(..))))
+    }
+
     pub(crate) fn ignores(&self, kind: ChangeKind) -> bool {
         kind != ChangeKind::Insert && self.mode() == Mode::Append
     }

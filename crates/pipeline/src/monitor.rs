@@ -30,6 +30,16 @@ pub enum Standing {
     Retrying,
 }
 
+impl Standing {
+    pub fn is_ready(self) -> bool {
+        matches!(self, Self::Writer | Self::Standby)
+    }
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
 /// A table that is being read.
 pub struct Task {
     pub label: String,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use uuid::Uuid;
-use waldelta_model::{Mode, OnPartitionDrop, OnSchemaChange, Target};
+use waldelta_model::{OnSchemaChange, Target};
 use waldelta_state::{Ask, Checkpoint, Covered, Retry, Status, TargetRecord};
 use waldelta_wal_reader::{Catalog, Finding, Level, Replication, Server, SourceError, Sql, Table};
 use waldelta_writer::WriterError;
@@ -67,14 +67,14 @@ fn change_since(
         }
         .to_string());
     }
-    let keeps = options.on_partition_drop == OnPartitionDrop::Keep || mode == Mode::Append;
+
     let altered = match compare(&covered.definition, &table.definition, mode) {
         _ if covered.shaping != options.shaping => return Ok(Some("its options changed".into())),
         Verdict::Unpublished => {
             return Ok(Some("it was out of the publication for a while".into()));
         }
         Verdict::Altered(reason) => reason,
-        Verdict::InPlace { removed, .. } if !removed.is_empty() && !keeps => {
+        Verdict::InPlace { removed, .. } if !removed.is_empty() && !options.keeps_partitions() => {
             "a partition was dropped or detached".into()
         }
         Verdict::InPlace { .. } if !was_streamed(&covered.definition, table) => {

@@ -5,13 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
-use waldelta_model::{Lsn, Mode, NewTables, Oid, OnPartitionDrop, Storage, Target};
+use waldelta_model::{Lsn, Mode, NewTables, Oid, Storage, Target};
 use waldelta_state::Retry;
 use waldelta_wal_reader::{Catalog, Table, Unfit};
 
 use super::Session;
 use crate::entry::{Entry, State};
-use crate::mirror::AfterBacklog;
 use crate::schema_change::{Verdict, compare};
 use crate::selection::{Selector, Wanted};
 use crate::shape::hidden_columns;
@@ -124,7 +123,7 @@ impl Session<'_> {
         let (roots, leaves) = (fed_by(self, root), fed_by(self, leaf));
         for &index in roots.iter().chain(&leaves) {
             let (entry, is_root) = (&self.entries[index], roots.contains(&index));
-            let keeps = is_root && keeps_partitions(entry);
+            let keeps = is_root && entry.options.keeps_partitions();
             let is_new = entry.mirror().is_none_or(|mirror| mirror.wants(commit_start));
             if is_root != leaves.contains(&index) && is_new && !keeps {
                 self.schema_changed(index, "a partition was attached and detached".into());
@@ -228,9 +227,7 @@ impl Session<'_> {
                 entry.skip(PAUSED.into());
                 None
             }
-            State::Streaming(mirror)
-                if matches!(mirror.backlog, Some((_, AfterBacklog::Leave(..)))) =>
-            {
+            State::Streaming(mirror) if mirror.is_leaving() => {
                 entry.rebuild("it can be replicated again".into());
                 None
             }
@@ -284,7 +281,7 @@ impl Session<'_> {
         removed: &BTreeSet<Oid>,
     ) -> Result<Option<&'static str>, Error> {
         let entry = &self.entries[index];
-        let keeps = keeps_partitions(entry)
+        let keeps = entry.options.keeps_partitions()
             && (entry.is_covered() || entry.options.shaping.mode == Mode::Append);
         if !removed.is_empty() && !keeps {
             return Ok(Some("a partition was dropped or detached"));
@@ -320,11 +317,6 @@ impl Session<'_> {
     }
 }
 
-fn keeps_partitions(entry: &Entry) -> bool {
-    entry.options.on_partition_drop == OnPartitionDrop::Keep
-        || entry.options.shaping.mode == Mode::Append
-}
-
 /// A table that waits for an operator, is ignored, or is having its last changes recorded, stays as it is.
 fn set_aside(entry: &mut Entry, unfit: Unfit) {
     entry.live = None;
@@ -336,8 +328,7 @@ fn set_aside(entry: &mut Entry, unfit: Unfit) {
         .is_some_and(|hold| hold.covered.shaping.mode != entry.options.shaping.mode);
     match (unfit, &entry.state) {
         _ if has_refused_mode => {}
-        (_, State::Streaming(mirror))
-            if matches!(mirror.backlog, Some((_, AfterBacklog::Leave(..)))) => {}
+        (_, State::Streaming(mirror)) if mirror.is_leaving() => {}
         (
             _,
             State::Ignored

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 use waldelta_model::{OnSchemaChange, Target};
-use waldelta_state::{Covered, Hold, Retry, Status, TargetRecord};
+use waldelta_state::{Covered, Retry, Status, TargetRecord};
 use waldelta_writer::{Destination, WriterError, landed_copy};
 
 use super::apply::Audit;
@@ -178,16 +178,8 @@ impl<'a> Session<'a> {
         (entry.kept_partitions, entry.hidden) = (record.kept_partitions, record.hidden);
         entry.retained = record.retained;
         let was_held = entry.retained.hold.is_some();
-        if let Status::Streaming(covered) = &record.status
-            && covered.shaping.mode.retains()
-        {
-            let (lsn, covered) = (entry.checkpointed, covered.clone());
-            entry.retained.hold.get_or_insert(Hold {
-                lsn,
-                covered,
-                needs_copy: false,
-                may_lack_rows: false,
-            });
+        if let Status::Streaming(covered) = &record.status {
+            entry.hold(covered);
         }
         if is_restart {
             adopt_keep(entry);
