@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from harness.faults import write_elsewhere
+from harness.operating import Endpoints
 from harness.postgres import Cluster
 from harness.proxies import HttpProxy, Request, commits
 from harness.scenarios import create
@@ -64,7 +65,7 @@ def measure(wd: Waldelta, proxy: HttpProxy) -> None:
     process.stop()
 
     del wd.config["batch"]
-    wd.start()
+    service = Endpoints.start(wd)
     time.sleep(60)
     with counting(proxy, f"{IDLE_SECONDS} s of an idle server"):
         time.sleep(IDLE_SECONDS)
@@ -78,6 +79,8 @@ def measure(wd: Waldelta, proxy: HttpProxy) -> None:
             time.sleep(1)
     with counting(proxy, "status"):
         wd.status()
+    with counting(proxy, "a scrape"):
+        service.metrics()
 
 
 def main() -> None:

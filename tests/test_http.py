@@ -14,7 +14,7 @@ from harness import manual
 from harness.faults import refuse
 from harness.operating import Endpoints, invoke
 from harness.postgres import PASSWORD
-from harness.proxies import Listener, TcpProxy, checkpoints, commits, hold
+from harness.proxies import Listener, TcpProxy, checkpoints, commits, delay, hold
 from harness.scenarios import churn, create, create_bulky, wait_for_copy
 from harness.system import ROOT, eventually
 from harness.targets import configure
@@ -175,6 +175,29 @@ def test_stalled_table_shows_and_a_stuck_loop_is_unhealthy(db, wd, proxy):
         release.set()
     service.wait_for("/healthz", 200)
     wd.assert_equal("t")
+
+
+def test_scrapes_read_each_record_once_and_a_slow_store_hides_none(db, wd, proxy):
+    tables = [f"t{n}" for n in range(8)]
+    create(db, *tables)
+    wd.once()
+    wd.run("verify")
+
+    def reads_a_result(request):
+        return request.method == "GET" and "/verifications/" in request.path
+
+    slow = proxy.on(reads_a_result, delay(1))
+    service = Endpoints.start(wd)
+    for table in tables:
+        service.wait_for_metric(1, "verify_equal", table)
+    slow.lift()
+
+    first, reads = service.metrics().get("verify_timestamp_seconds", "t0"), proxy.count(reads_a_result)
+    wd.run("verify", "t0")
+    eventually(
+        "the new result shows", lambda: service.metrics().get("verify_timestamp_seconds", "t0") > first
+    )
+    assert proxy.count(reads_a_result) == reads + 1
 
 
 def test_lost_source_is_not_ready_and_then_unhealthy(db, wd):

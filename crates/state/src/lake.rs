@@ -4,9 +4,13 @@
 //! conditional write that every store has. Old files are deleted, so a writer that slept could
 //! take a freed number: a swap therefore counts only if its file is then the highest.
 
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::{StreamExt, stream};
+
 use waldelta_storage::{Entry, Folder, PutOutcome};
 
 use crate::store::Backend;
@@ -15,12 +19,18 @@ use crate::{Revision, StateError};
 /// Old revisions go in one request once there are this many.
 const CLEAN_AT: usize = 12;
 const KEEP: usize = 3;
+const READS_AT_ONCE: usize = 16;
 const UNFINISHED_FOR: Duration = Duration::from_secs(3600);
 
 pub(crate) struct InLake {
     checkpoints: Folder,
     records: Folder,
+    /// By kind, the records that have been read. Each scrape asks for those of every table.
+    known: Mutex<HashMap<String, Known>>,
 }
+
+/// By id: how a record was listed, and its body.
+type Known = BTreeMap<String, (Entry, Vec<u8>)>;
 
 fn file_name(revision: Revision) -> String {
     format!("{:020}.json", revision.0)
@@ -37,7 +47,23 @@ fn revisions(listed: &[Entry]) -> Vec<Revision> {
 impl InLake {
     pub(crate) fn new(lake: &Folder, pipeline_name: &str) -> Self {
         let folder = lake.child("_waldelta").child(pipeline_name);
-        Self { checkpoints: folder.child("checkpoint"), records: folder }
+        Self { checkpoints: folder.child("checkpoint"), records: folder, known: Mutex::default() }
+    }
+
+    /// By id.
+    async fn listed(&self, kind: &str) -> Result<BTreeMap<String, Entry>, StateError> {
+        let with_id = |entry: Entry| Some((entry.name.strip_suffix(".json")?.to_owned(), entry));
+        Ok(self.records.child(kind).list().await?.into_iter().filter_map(with_id).collect())
+    }
+
+    fn with_known<T>(&self, kind: &str, work: impl FnOnce(&mut Known) -> T) -> T {
+        work(
+            self.known
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .entry(kind.into())
+                .or_default(),
+        )
     }
 }
 
@@ -92,18 +118,30 @@ impl Backend for InLake {
     }
 
     async fn list(&self, kind: &str) -> Result<Vec<String>, StateError> {
-        let listed = self.records.child(kind).list().await?;
-        let mut ids: Vec<_> = listed
-            .iter()
-            .filter_map(|entry| entry.name.strip_suffix(".json"))
-            .map(String::from)
-            .collect();
-        ids.sort();
-        Ok(ids)
+        Ok(self.listed(kind).await?.into_keys().collect())
     }
 
     async fn get(&self, kind: &str, id: &str) -> Result<Option<Vec<u8>>, StateError> {
         Ok(self.records.get(&format!("{kind}/{id}.json")).await?.map(Vec::from))
+    }
+
+    async fn get_all(&self, kind: &str) -> Result<BTreeMap<String, Vec<u8>>, StateError> {
+        let mut listed = self.listed(kind).await?;
+        let mut all: BTreeMap<_, _> = self.with_known(kind, |known| {
+            known.retain(|id, (entry, _)| entry.tag.is_some() && listed.get(id) == Some(entry));
+            known.iter().map(|(id, (_, body))| (id.clone(), body.clone())).collect()
+        });
+        listed.retain(|id, _| !all.contains_key(id));
+        let read =
+            |(id, entry): (String, Entry)| async move { (self.get(kind, &id).await, id, entry) };
+        let mut reads = stream::iter(listed).map(read).buffer_unordered(READS_AT_ONCE);
+        while let Some((body, id, entry)) = reads.next().await {
+            let Some(body) = body? else { continue };
+            // Noted at once, so that a caller that gives up has less to wait for the next time.
+            self.with_known(kind, |known| known.insert(id.clone(), (entry, body.clone())));
+            all.insert(id, body);
+        }
+        Ok(all)
     }
 
     async fn put(&self, kind: &str, id: &str, body: String) -> Result<(), StateError> {

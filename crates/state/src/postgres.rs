@@ -1,5 +1,6 @@
 //! State in the schema `waldelta` of a Postgres database.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -151,6 +152,17 @@ impl Backend for InPostgres {
             or_nothing(sql.values(query, &[&self.name, &kind, &id]).await)
         });
         Ok(bodies.await?.pop().map(String::into_bytes))
+    }
+
+    async fn get_all(&self, kind: &str) -> Result<BTreeMap<String, Vec<u8>>, StateError> {
+        let query = "SELECT id, body FROM waldelta.records WHERE name = $1 AND kind = $2";
+        self.with(|sql| async move {
+            let rows = or_nothing(sql.query(query, &[&self.name, &kind]).await)?;
+            rows.iter()
+                .map(|row| Ok((row.try_get(0)?, row.try_get::<_, String>(1)?.into_bytes())))
+                .collect()
+        })
+        .await
     }
 
     async fn put(&self, kind: &str, id: &str, body: String) -> Result<(), StateError> {

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
@@ -51,8 +53,14 @@ pub(crate) trait Backend: Send + Sync {
     /// The ids of one kind of record, in byte order.
     async fn list(&self, kind: &str) -> Result<Vec<String>, StateError>;
     async fn get(&self, kind: &str, id: &str) -> Result<Option<Vec<u8>>, StateError>;
+    /// One kind of record, by id.
+    async fn get_all(&self, kind: &str) -> Result<BTreeMap<String, Vec<u8>>, StateError>;
     async fn put(&self, kind: &str, id: &str, body: String) -> Result<(), StateError>;
     async fn delete(&self, kind: &str, ids: &[String]) -> Result<(), StateError>;
+}
+
+fn open_record<T: DeserializeOwned>(kind: &str, id: &str, body: &[u8]) -> Result<T, StateError> {
+    envelope::open(body, &format!("the record {kind}/{id}"))
 }
 
 pub struct StateStore(Box<dyn Backend>);
@@ -100,21 +108,17 @@ impl StateStore {
         id: &str,
     ) -> Result<Option<T>, StateError> {
         let body = self.0.get(kind, id).await?;
-        body.map(|body| envelope::open(&body, &format!("the record {kind}/{id}"))).transpose()
+        body.map(|body| open_record(kind, id, &body)).transpose()
     }
 
     /// One that cannot be read is passed over, so that it stops nothing else.
     async fn records<T: DeserializeOwned>(&self, kind: &str) -> Result<Vec<T>, StateError> {
-        let mut all = Vec::new();
-        for id in self.0.list(kind).await? {
-            match self.record(kind, &id).await {
-                Err(error @ (StateError::Damaged { .. } | StateError::Newer { .. })) => {
-                    tracing::warn!("ignoring a record: {error}")
-                }
-                found => all.extend(found?),
-            }
-        }
-        Ok(all)
+        let open = |(id, body): (String, Vec<u8>)| {
+            open_record(kind, &id, &body)
+                .inspect_err(|error| tracing::warn!("ignoring a record: {error}"))
+                .ok()
+        };
+        Ok(self.0.get_all(kind).await?.into_iter().filter_map(open).collect())
     }
 
     /// Oldest first.
@@ -193,6 +197,7 @@ mod conformance {
         let (one, two, other) = (open(&name).0, open(&name).0, open(&format!("{name}x")).0);
         assert!(one.checkpoint().await.unwrap().is_none());
         assert!(one.list(REQUESTS).await.unwrap().is_empty());
+        assert!(one.get_all(REQUESTS).await.unwrap().is_empty());
         let (first, second) = tokio::join!(one.prepare(), two.prepare());
         first.and(second).unwrap();
 
@@ -220,6 +225,7 @@ mod conformance {
 
         for (id, body) in [("b", "asked"), ("a+B", "other"), ("b", "answered")] {
             one.put(REQUESTS, id, body.into()).await.unwrap();
+            assert_eq!(two.get_all(REQUESTS).await.unwrap()[id], body.as_bytes());
         }
         assert_eq!(two.list(REQUESTS).await.unwrap(), ["a+B", "b"]);
         assert_eq!(two.get(REQUESTS, "b").await.unwrap().unwrap(), b"answered");
@@ -234,6 +240,11 @@ mod conformance {
             two.delete(REQUESTS, &["b".into()]).await.unwrap();
         }
         assert_eq!(one.list(REQUESTS).await.unwrap(), ["a+B"]);
+        assert_eq!(two.get_all(REQUESTS).await.unwrap(), [("a+B".into(), "other".into())].into());
+        assert!(
+            two.get_all(CUTS).await.unwrap().is_empty()
+                && other.get_all(REQUESTS).await.unwrap().is_empty()
+        );
     }
 
     #[tokio::test]

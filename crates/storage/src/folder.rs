@@ -34,12 +34,14 @@ pub struct Folder {
 }
 
 /// A file directly inside a folder.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub name: String,
     pub size: u64,
     /// By the store's clock.
     pub modified: SystemTime,
+    /// Changes with the content.
+    pub tag: Option<String>,
 }
 
 impl Entry {
@@ -230,6 +232,7 @@ impl Folder {
             name: name(&object.location),
             size: object.size,
             modified: object.last_modified.into(),
+            tag: object.e_tag.clone(),
         };
         let mut files: Vec<Entry> = listed.objects.iter().map(entry).collect();
         files.sort_by(|a, b| a.name.cmp(&b.name));
