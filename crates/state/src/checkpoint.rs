@@ -43,6 +43,7 @@ impl Checkpoint {
     pub(crate) fn format(&self) -> u64 {
         let retains = |record: &TargetRecord| {
             record.retained.hold.is_some()
+                || matches!(record.status, Status::Failed { retry: Retry::WithMissingRows, .. })
                 || matches!(&record.status, Status::Streaming(covered) if covered.shaping.mode.retains())
         };
         let is_new = self.targets.values().any(retains)
@@ -191,5 +192,7 @@ pub enum Retry {
     OnRestart,
     /// Setting `on_schema_change = "rebuild"`.
     WhenRebuildsAreAllowed,
+    /// Nothing, and `resync` gives [`Consent::MissingRows`].
+    WithMissingRows,
     Never,
 }

@@ -3,6 +3,8 @@ use std::time::Duration;
 
 use waldelta_model::{Severity, error_chain};
 
+use crate::connection::OLDEST_VERSION;
+
 /// An error as Postgres reported it.
 #[derive(Clone, Debug, Default)]
 pub struct ServerError {
@@ -40,6 +42,8 @@ pub enum SourceError {
          source.copy_url may name a standby"
     )]
     Standby { host: String },
+    #[error("{host} runs Postgres {version}. Upgrade it to {OLDEST_VERSION} or later")]
+    TooOld { host: String, version: u32 },
     #[error("{problem}. {fix}")]
     Misconfigured { problem: String, fix: String },
     #[error("the connection to Postgres broke: {reason}")]
@@ -67,7 +71,9 @@ impl SourceError {
             | Self::LoginRefused { .. }
             | Self::Tls { .. }
             | Self::Pooler { .. } => Severity::Usage,
-            Self::Standby { .. } | Self::Misconfigured { .. } => Severity::Operator,
+            Self::Standby { .. } | Self::TooOld { .. } | Self::Misconfigured { .. } => {
+                Severity::Operator
+            }
             Self::Server(error) if error.code == "42501" => Severity::Operator,
             _ => Severity::Transient,
         }

@@ -12,7 +12,7 @@ use waldelta_model::TableSchema;
 
 use crate::data_file::{FILE_BYTES, FILE_ROWS, FileKind};
 use crate::files::{FileView, Files};
-use crate::{Destination, FileWriter, StagedFile, WriterError, cluster, scan};
+use crate::{Destination, FileWriter, StagedFile, WriterError, cluster};
 
 /// Files in a tier before it is merged, and the ratio of one tier's sizes to the next's.
 const FAN_IN: usize = 8;
@@ -168,15 +168,10 @@ impl Compaction {
 
         let (outputs, places) = if schema.layout.cluster_by.is_empty() {
             let mut output = FileWriter::new(destination, schema);
-            for FileView { add, rows, deleted } in &inputs {
-                let mut seen = deleted.len();
-                scan::read_live_rows(destination, add, deleted, &schema.columns, |live| {
-                    seen += live.len() as u64;
-                    go_on().and_then(|()| output.write(&live))
+            for input in &inputs {
+                input.read_live(destination, &schema.columns, |rows| {
+                    go_on().and_then(|()| output.write(&rows))
                 })?;
-                if seen != u64::from(*rows) {
-                    return Err(WriterError::miscount(add));
-                }
             }
             (output.finish()?, None)
         } else {

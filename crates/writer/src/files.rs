@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Mutex;
 
 use roaring::RoaringBitmap;
-use waldelta_model::TableSchema;
+use waldelta_model::{Column, TableSchema};
 
 use crate::data_file::FileKind;
 use crate::deletion_vector::{self, VectorFile};
@@ -13,7 +13,7 @@ use crate::index::{Offer, Run, run_path, sorted};
 use crate::key::{Key, KeyDeriver};
 use crate::log::{Action, Add};
 use crate::lookup::Entry;
-use crate::{Destination, FileWriter, StagedFile, WriterError, scan, statistics};
+use crate::{Destination, FileWriter, Rows, StagedFile, WriterError, scan, statistics};
 
 /// Threads that rebuild lost runs. Each holds the keys of one file.
 const INDEXING_THREADS: usize = 2;
@@ -51,6 +51,21 @@ impl FileView {
         let mut all = RoaringBitmap::new();
         all.insert_range(0..self.rows);
         all - &self.deleted
+    }
+
+    /// For a file that is to be replaced by what is read, so a row too few or too many is an error.
+    pub(crate) fn read_live(
+        &self,
+        destination: &Destination,
+        columns: &[Column],
+        mut consume: impl FnMut(Rows) -> Result<(), WriterError>,
+    ) -> Result<(), WriterError> {
+        let mut seen = self.deleted.len();
+        scan::read_live_rows(destination, &self.add, &self.deleted, columns, |rows| {
+            seen += rows.len() as u64;
+            consume(rows)
+        })?;
+        if seen == u64::from(self.rows) { Ok(()) } else { Err(WriterError::miscount(&self.add)) }
     }
 }
 
@@ -299,18 +314,9 @@ impl Files {
         for file in self.live.iter().filter(|file| is_chosen(file) && file.live_rows() > 0) {
             let mut output =
                 FileWriter::of_kind(&self.destination, schema, FileKind::of(&file.add));
-            scan::read_live_rows(
-                &self.destination,
-                &file.add,
-                &file.deleted,
-                &schema.columns,
-                |rows| output.write(&rows),
-            )?;
-            let files = output.finish()?;
-            if files.iter().map(|file| u64::from(file.rows)).sum::<u64>() != file.live_rows() {
-                return Err(WriterError::miscount(&file.add));
-            }
-            rewritten.extend(files);
+            file.view()
+                .read_live(&self.destination, &schema.columns, |rows| output.write(&rows))?;
+            rewritten.extend(output.finish()?);
         }
         self.remove_where(is_chosen);
         self.extend(rewritten);

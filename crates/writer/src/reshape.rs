@@ -13,7 +13,7 @@ use crate::files::Files;
 use crate::log::Snapshot;
 use crate::rows::{Rescued, arrow_schema, rescued_to_json};
 use crate::values::{ColumnBuilder, Fit, arrow_type, text};
-use crate::{Destination, FileWriter, Rows, WriterError, scan};
+use crate::{Destination, FileWriter, Rows, WriterError};
 
 type Hash = Box<dyn Fn(&[u8]) -> [u8; 64] + Send>;
 
@@ -240,14 +240,7 @@ impl Plan {
         }
         let mut output = FileWriter::new(destination, &self.schema);
         for file in files.views()? {
-            let mut seen = file.deleted.len();
-            scan::read_live_rows(destination, &file.add, &file.deleted, &self.old, |rows| {
-                seen += rows.len() as u64;
-                output.write(&self.convert(&rows)?)
-            })?;
-            if seen != u64::from(file.rows) {
-                return Err(WriterError::miscount(&file.add));
-            }
+            file.read_live(destination, &self.old, |rows| output.write(&self.convert(&rows)?))?;
         }
         files.remove_where(|_| true);
         files.extend(output.finish()?);

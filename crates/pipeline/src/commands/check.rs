@@ -99,7 +99,9 @@ fn next_step(
     match (&record.status, &record.retained.hold) {
         (Status::Ignored, _) => Ok(None),
         _ if wanted.options.paused => Ok(None),
-        (Status::Failed { reason, retry: Retry::Never }, _) => Err(reason.clone()),
+        (Status::Failed { reason, retry: Retry::Never | Retry::WithMissingRows }, _) => {
+            Err(reason.clone())
+        }
         (Status::Failed { reason, retry: Retry::WhenRebuildsAreAllowed }, _)
             if wanted.options.on_schema_change == OnSchemaChange::Stop =>
         {
@@ -133,11 +135,7 @@ impl Pipeline {
         };
         let checked = checked.await;
         let subject = match &checked {
-            Err(Error::Source(SourceError::Misconfigured { fix, .. }))
-                if fix.starts_with("Upgrade") =>
-            {
-                "version"
-            }
+            Err(Error::Source(SourceError::TooOld { .. })) => "version",
             Err(Error::InvalidSelection(_)) => "tables",
             _ => "connection",
         };

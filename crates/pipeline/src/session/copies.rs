@@ -178,7 +178,7 @@ impl Session<'_> {
                 );
                 self.fail(index, reason, Retry::OnRestart);
             }
-            Error::AppendWithoutKey => self.fail(index, error.to_string(), Retry::Never),
+            Error::AppendWithoutKey => self.fail(index, error.to_string(), Retry::WithMissingRows),
             Error::Writer(error) => self.table_fault(index, error),
             Error::Source(SourceError::GaveWay { .. }) => {
                 tracing::warn!(table = entry.name.to_string(), reason = %error, "giving way");

@@ -39,7 +39,7 @@ impl Entry {
     }
 
     pub(super) fn lacks_a_key(&self) -> bool {
-        matches!(&self.state, State::Failed { reason, .. } if *reason == Error::AppendWithoutKey.to_string())
+        matches!(&self.state, State::Failed { retry: Retry::WithMissingRows, .. })
     }
 
     pub(super) fn lacks_backlog(&self) -> bool {

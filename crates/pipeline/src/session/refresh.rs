@@ -332,7 +332,10 @@ fn set_aside(entry: &mut Entry, unfit: Unfit) {
         (
             _,
             State::Ignored
-            | State::Failed { retry: Retry::Never | Retry::WhenRebuildsAreAllowed, .. },
+            | State::Failed {
+                retry: Retry::Never | Retry::WithMissingRows | Retry::WhenRebuildsAreAllowed,
+                ..
+            },
         ) => {}
         (Unfit::Unsupported(reason), _) if !entry.is_named => entry.skip(reason),
         (Unfit::Unsupported(reason) | Unfit::Forbidden(reason) | Unfit::Blocked(reason), _) => {

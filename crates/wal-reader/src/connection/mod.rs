@@ -24,7 +24,7 @@ pub(crate) use wire::{Frames, Wire, frames, server_error};
 
 use crate::SourceError;
 
-const OLDEST_VERSION: u32 = 14;
+pub(crate) const OLDEST_VERSION: u32 = 14;
 
 /// Values must have one text form whatever the role or database has set, and nothing that the role
 /// was given for short queries may cut a copy off. `lc_monetary` is left alone: it says what the
@@ -111,11 +111,7 @@ impl Server {
         self.version = version.parse::<u32>().unwrap_or(0) / 10_000;
         self.is_standby = in_recovery == "t";
         if self.version < OLDEST_VERSION {
-            let problem = format!("{} runs Postgres {}", self.host, self.version);
-            return Err(SourceError::Misconfigured {
-                problem,
-                fix: format!("Upgrade it to {OLDEST_VERSION} or later"),
-            });
+            return Err(SourceError::TooOld { host: self.host.to_string(), version: self.version });
         }
         Ok(self)
     }
