@@ -1,7 +1,7 @@
 # Each target installs what it needs: see scripts/setup.
 
 PYTHON := PYTHONPATH=tests .tools/venv/bin/python
-PYTEST := $(PYTHON) -m pytest -q -n 2
+PYTEST := $(PYTHON) -m pytest -q -n 3
 RELEASE := WALDELTA_BIN=$(CURDIR)/target/release/waldelta
 KILLS ?= 500
 SEEDS_TO_SOAK ?= 1..200
