@@ -3,6 +3,8 @@
 import shutil
 from collections import Counter
 
+import pytest
+
 from harness import audit, modes
 from harness.faults import kill_at
 from harness.modes import select
@@ -216,3 +218,27 @@ def test_kills_around_commits_keep_the_window_and_the_count_of_late_rows_exact(d
     wd.once()
 
     assert (column(wd, "t"), status(wd)["t"]["late_rows"]) == (list(range(1, 9)), 4)
+
+
+@pytest.mark.parametrize("has_key", [True, False])
+@pytest.mark.parametrize(
+    "unlogged",
+    [
+        "CREATE UNLOGGED TABLE p2 PARTITION OF t DEFAULT",
+        "ALTER TABLE p1 SET UNLOGGED",
+    ],
+)
+def test_rows_that_a_partition_took_in_while_unlogged_arrive_or_a_gap_says_so(db, wd, unlogged, has_key):
+    db.sql(f"""CREATE TABLE t (id int {"PRIMARY KEY" if has_key else ""}) PARTITION BY RANGE (id);
+               CREATE TABLE p1 PARTITION OF t FOR VALUES FROM (0) TO (10); INSERT INTO t VALUES (1)""")
+    configure(wd, "t", mode="append")
+    wd.once()
+
+    leaf, key = ("p2", 12) if "p2" in unlogged else ("p1", 2)
+    db.sql(f"{unlogged}; INSERT INTO t VALUES ({key}); ALTER TABLE {leaf} SET LOGGED")
+    wd.once()
+
+    if has_key:
+        assert column(wd, "t") == [1, key]
+    else:
+        assert "UNLOGGED" in str(wd.table("t")["gaps"])

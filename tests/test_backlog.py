@@ -3,7 +3,7 @@
 import pytest
 
 from harness import modes
-from harness.modes import entries, rows_of
+from harness.modes import entries, rows_of, select
 from harness.oracle import Rescued
 from harness.privacy import SECRET, assert_hidden
 from harness.scenarios import BIG, PARTITIONED, column, create
@@ -213,8 +213,8 @@ def test_column_and_its_successor_that_are_sent_together_both_keep_their_values(
     db.sql("ALTER TABLE t DROP v; ALTER TABLE t RENAME v_new TO v")
     wd.once()
 
-    assert rows_of(wd, "t", 4, "v", "(v_new)") == {("only old", None)}
-    assert rows_of(wd, "t", 5, "v", "(v_new)") == {("old", Rescued("new"))}
+    assert rows_of(wd, "t", 4, "v", "(v)") == {("only old", None)}
+    assert rows_of(wd, "t", 5, "v", "(v)") == {("new", Rescued("old"))}
 
 
 def test_column_that_came_and_went_is_not_taken_for_a_later_one_of_its_type(db, wd):
@@ -234,10 +234,14 @@ def test_column_that_came_and_went_is_not_taken_for_a_later_one_of_its_type(db, 
     [
         "ALTER TABLE t ADD backup text; UPDATE t SET backup = ssn; ALTER TABLE t DROP backup, DROP ssn",
         "ALTER TABLE t RENAME ssn TO ssn_old; UPDATE t SET n = 2; ALTER TABLE t DROP ssn_old",
+        "ALTER TABLE t DROP fax; ALTER TABLE t RENAME ssn TO x; UPDATE t SET n = 2; ALTER TABLE t DROP x",
+        """ALTER TABLE t DROP fax; ALTER TABLE t RENAME ssn TO x; ALTER TABLE t ALTER x TYPE varchar;
+           UPDATE t SET n = 2; ALTER TABLE t DROP x""",
     ],
 )
 def test_masked_column_under_a_passing_name_is_not_taken_for_a_later_one(db, wd, migration):
-    db.sql(f"CREATE TABLE t (id int PRIMARY KEY, n int, ssn text); INSERT INTO t VALUES (1, 1, '{SECRET}')")
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, n int, fax varchar, ssn text)")
+    db.sql(f"INSERT INTO t VALUES (1, 1, 'fax', '{SECRET}')")
     entry = configure(wd, "t", mode="changelog", mask={"ssn": "null"})
     wd.once()
 
@@ -258,3 +262,95 @@ def test_row_that_may_be_from_before_or_after_its_columns_rotated_is_listed_as_a
 
     assert rows_of(wd, "t", 1, "previous", "latest") == {("latest", None)}
     assert "leave open" in str(wd.table("t")["gaps"])
+
+
+@pytest.mark.parametrize(
+    "end", ["DROP TABLE t", "ALTER TABLE t RENAME TO old", "ALTER TABLE t DROP CONSTRAINT t_pkey"]
+)
+def test_last_changes_after_a_dropped_column_keep_their_columns(db, wd, end):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, note text, ssn text, town text, zip text)")
+    configure(wd, "t", mode="changelog", mask={"ssn": "null"})
+    wd.once()
+
+    db.sql(f"ALTER TABLE t DROP note; INSERT INTO t VALUES (1, '{SECRET}', 'Oslo', '0150')")
+    db.sql(f"ALTER TABLE t RENAME town TO city; INSERT INTO t VALUES (2, '{SECRET}', 'Bergen', '5003')")
+    db.sql(end)
+    wd.run("run", "--once", code=None)
+
+    assert_hidden(wd)
+    assert select(wd, "t", "id, note, town, zip").keys() == {
+        (1, None, "Oslo", "0150"),
+        (2, None, "Bergen", "5003"),
+    }
+
+
+def test_last_rows_of_a_table_that_dropped_its_key_all_stay(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, note text, ssn text, city text)")
+    configure_modes(wd, "t", "changelog", "history", exclude_columns=["ssn"])
+    wd.once()
+
+    db.sql("ALTER TABLE t DROP id")
+    db.sql(f"INSERT INTO t VALUES ('a', '{SECRET}', 'Oslo'), ('a', '{SECRET}', 'Oslo'), ('b', '', 'Bergen')")
+    wd.run("run", "--once", code=None)
+
+    assert_hidden(wd)
+    for target in ("t_changelog", "t_history"):
+        assert select(wd, target, "id, note, city") == {(None, "a", "Oslo"): 2, (None, "b", "Bergen"): 1}
+
+
+@pytest.mark.parametrize("identity", ["DEFAULT", "FULL"])
+def test_successor_of_a_column_gives_later_entries_and_tombstones_their_value(db, wd, identity):
+    db.sql(f"""CREATE TABLE t (id int PRIMARY KEY, n int, big text);
+               ALTER TABLE t REPLICA IDENTITY {identity};
+               INSERT INTO t VALUES (1, 1, 'old' || {BIG})""")
+    configure_modes(wd, "t", "changelog", "history", "soft_delete")
+    wd.once()
+
+    db.sql("""ALTER TABLE t ADD next text; UPDATE t SET next = 'new' || big;
+              ALTER TABLE t DROP big; ALTER TABLE t RENAME next TO big""")
+    db.sql("UPDATE t SET n = 2")
+    db.sql("DELETE FROM t")
+    wd.once()
+
+    for target in ("t_changelog", "t_history", "t_soft_delete"):
+        assert select(wd, target, "left(big, 3)", "n = 2").keys() == {("new",)}, target
+
+
+def test_big_value_is_not_filled_in_from_before_its_column_was_rewritten(db, wd):
+    db.sql(
+        f"CREATE TABLE t (id int PRIMARY KEY, n int, big text); INSERT INTO t VALUES (1, 1, 'old' || {BIG})"
+    )
+    configure(wd, "t", mode="changelog")
+    wd.once()
+
+    db.sql("UPDATE t SET n = 2")
+    db.sql("ALTER TABLE t ALTER big TYPE text USING 'new' || big")
+    db.sql("UPDATE t SET n = 3")
+    wd.once()
+
+    assert select(wd, "t", "_op, n, left(big, 3), _rescued", "n > 1").keys() == {
+        ("update", 2, "old", None),
+        ("update", 3, None, '{"(big was not sent)":""}'),
+        ("copy", 3, "new", None),
+    }
+
+
+@pytest.mark.parametrize(
+    "migration",
+    [
+        "INSERT INTO t VALUES (1, 'eu'); ALTER TABLE t ALTER region TYPE text",
+        """ALTER TABLE t ADD next text; INSERT INTO t VALUES (1, 'eu', 'us'), (2, 'eu', 'eu');
+           UPDATE t SET next = 'eu'; DELETE FROM t WHERE id = 2;
+           ALTER TABLE t DROP region; ALTER TABLE t RENAME next TO region""",
+    ],
+)
+def test_filter_on_a_column_that_changed_loses_no_row_and_lists_a_gap(db, wd, migration):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, region char(4))")
+    configure(wd, "t", mode="append", filter="region = 'eu'")
+    wd.once()
+
+    db.sql(migration)
+    wd.once()
+
+    assert column(wd, "t").count(1) == 1
+    assert "filter" in str(wd.table("t")["gaps"])

@@ -218,3 +218,19 @@ def test_removed_range_is_an_error_and_never_a_short_answer(wd, copied, removal)
     assert consumers(wd)["job"][0] == 0
     assert_gives(wd, ["--from", later], [(DELETE, 3, "v3")])
     assert_gives(wd, ["--consumer", "fresh"], [(INSERT, 1, "new")])
+
+
+def test_consumer_that_acknowledges_gets_past_a_compaction_just_before_a_rebuild(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a')")
+    wd.config["defaults"] = {"change_feed": True}
+    wd.once()
+    db.sql("INSERT INTO t VALUES (2, 'b')")
+    wd.once()
+    wd.run("changes", "t", "--consumer", "billing")
+
+    wd.run("maintain")
+    db.sql("ALTER TABLE t DROP v; INSERT INTO t VALUES (3)")
+    wd.once()
+
+    output = wd.run("changes", "t", "--consumer", "billing", "--no-ack").stdout
+    assert 3 in [json.loads(line)["id"] for line in output.splitlines()]

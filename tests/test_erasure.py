@@ -6,13 +6,14 @@ import pytest
 
 from harness.modes import entries, select
 from harness.privacy import KEY, SECRET, assert_hidden
-from harness.scenarios import column
+from harness.scenarios import PARTITIONED, column
 from harness.targets import configure, configure_modes, set_mask_key
 
 
-@pytest.mark.parametrize("kind", ["history", "soft_delete"])
+@pytest.mark.parametrize("kind", ["append", "changelog", "history", "soft_delete"])
 def test_erase_reaches_a_dropped_column_of_a_current_row(db, wd, kind):
     db.sql(f"CREATE TABLE t (id int PRIMARY KEY, ssn text); INSERT INTO t VALUES (1, '{SECRET}'), (2, 'x')")
+    configure(wd, "t")
     configure_modes(wd, "t", kind)
     wd.once()
     db.sql("ALTER TABLE t DROP ssn")
@@ -74,14 +75,22 @@ def test_erase_finds_rows_from_before_a_change_of_mask_or_refuses(db, wd, change
     assert done.returncode == 2 or 1 not in column(wd, "t")
 
 
-def test_keep_leaves_the_rows_at_the_cutoff_when_the_key_has_changed_since(db, wd):
+NEW_KEYS = {
+    "added": "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD uid uuid PRIMARY KEY DEFAULT gen_random_uuid()",
+    "swapped in": """CREATE TABLE n (uid uuid PRIMARY KEY DEFAULT gen_random_uuid(), id int, v text);
+                     INSERT INTO n (id, v) SELECT * FROM t; DROP TABLE t; ALTER TABLE n RENAME TO t""",
+}
+
+
+@pytest.mark.parametrize("key", NEW_KEYS)
+def test_keep_leaves_the_rows_at_the_cutoff_when_the_key_has_changed_since(db, wd, key):
     db.sql(
         """CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')"""
     )
     configure(wd, "t", mode="changelog", keep="6s")
     wd.once()
     time.sleep(6)
-    db.sql("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD uid uuid PRIMARY KEY DEFAULT gen_random_uuid()")
+    db.sql(NEW_KEYS[key])
     wd.once()
 
     wd.run("maintain")
@@ -90,7 +99,8 @@ def test_keep_leaves_the_rows_at_the_cutoff_when_the_key_has_changed_since(db, w
     assert sorted(log[: log.index(("truncate", None))]) == [("copy", 1), ("copy", 2), ("copy", 3)]
 
 
-def test_erase_takes_no_other_rows_past_when_the_key_has_changed(db, wd):
+@pytest.mark.parametrize("key", NEW_KEYS)
+def test_erase_takes_no_other_rows_past_when_the_key_has_changed(db, wd, key):
     db.sql(
         """CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')"""
     )
@@ -98,7 +108,7 @@ def test_erase_takes_no_other_rows_past_when_the_key_has_changed(db, wd):
     wd.once()
     db.sql("UPDATE t SET v = 'd' WHERE id = 2; DELETE FROM t WHERE id = 1")
     wd.once()
-    db.sql("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD uid uuid PRIMARY KEY DEFAULT gen_random_uuid()")
+    db.sql(NEW_KEYS[key])
     wd.once()
     others = [entry for entry in entries(wd, "t", "id", "v") if entry[1] != 1]
 
@@ -159,3 +169,51 @@ def test_erase_leaves_no_partition_value_in_a_checkpoint(db, wd, mode):
     wd.run("maintain", "--purge")
 
     assert_hidden(wd)
+
+
+@pytest.mark.parametrize("kind", ["history", "soft_delete", "changelog"])
+def test_erase_reaches_the_rows_of_a_kept_partition(db, wd, kind):
+    db.sql(f"{PARTITIONED}; CREATE TABLE p2 PARTITION OF t DEFAULT; INSERT INTO t VALUES (11, 'x')")
+    configure_modes(wd, "t", kind, on_partition_drop="keep")
+    wd.once()
+    db.sql(f"UPDATE t SET v = '{SECRET}' WHERE id = 2")
+    wd.once()
+    db.sql("DROP TABLE p1")
+    wd.once()
+
+    assert "still has" in wd.run("maintain", "--erase", "v=x", code=2).stderr
+    wd.run("maintain", "--erase", f"v={SECRET}")
+
+    assert_hidden(wd)
+    assert column(wd, f"t_{kind}") == ([1, 2, 11] if kind == "history" else [1, 11])
+
+
+@pytest.mark.parametrize("value", [SECRET, SECRET.upper()])
+def test_erase_reaches_both_a_column_and_its_successor(db, wd, value):
+    other = value.swapcase()
+    db.sql(f"CREATE TABLE t (id int PRIMARY KEY, email text); INSERT INTO t VALUES (1, '{value}')")
+    configure_modes(wd, "t", "changelog", "history")
+    wd.once()
+    db.sql(f"""ALTER TABLE t ADD next text; UPDATE t SET next = '{other}';
+               ALTER TABLE t DROP email; ALTER TABLE t RENAME next TO email""")
+    wd.once()
+    db.sql(f"DELETE FROM t WHERE email = '{SECRET}'")
+
+    wd.run("maintain", "--erase", f"email={SECRET}")
+
+    assert_hidden(wd)
+    wd.run("verify")
+
+
+@pytest.mark.parametrize(("old", "new"), [("char(12)", "text"), ("text", "char(12)")])
+def test_erase_reaches_rows_from_before_a_retype_padded_or_trimmed_them(db, wd, old, new):
+    db.sql(f"CREATE TABLE t (id int PRIMARY KEY, v {old}); INSERT INTO t VALUES (1, '{SECRET}'), (2, 'x')")
+    configure(wd, "t", mode="history")
+    wd.once()
+    db.sql(f"ALTER TABLE t ALTER v TYPE {new}")
+    wd.once()
+    db.sql("DELETE FROM t WHERE id = 1")
+
+    wd.run("maintain", "--erase", f"v={SECRET}")
+
+    assert set(column(wd, "t")) == {2}

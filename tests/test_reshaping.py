@@ -54,7 +54,15 @@ def test_newly_hashed_old_rows_have_the_hash_that_new_ones_get_or_erase_refuses(
         assert "another column" in wd.run("maintain", "--erase", f"{name}={value}", code=2).stderr
 
 
-@pytest.mark.parametrize("change", ["mask key", "primary key"])
+NEW_KEYS = {
+    "added": "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD uid uuid PRIMARY KEY DEFAULT gen_random_uuid()",
+    "replaced": """ALTER TABLE t ADD uid uuid NOT NULL DEFAULT gen_random_uuid(); ALTER TABLE t DROP id;
+                   ALTER TABLE t RENAME uid TO id; ALTER TABLE t ADD PRIMARY KEY (id)""",
+    "retyped": "ALTER TABLE t ALTER id TYPE uuid USING md5(id::text)::uuid",
+}
+
+
+@pytest.mark.parametrize("change", ["mask key", *NEW_KEYS])
 def test_append_is_not_doubled_when_its_key_has_changed(db, wd, change):
     db.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b')")
     set_mask_key(wd, KEY)
@@ -63,7 +71,7 @@ def test_append_is_not_doubled_when_its_key_has_changed(db, wd, change):
     if change == "mask key":
         set_mask_key(wd, f"another {KEY}")
     else:
-        db.sql("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD uid uuid PRIMARY KEY DEFAULT gen_random_uuid()")
+        db.sql(NEW_KEYS[change])
     wd.once()
 
     wd.run("verify", "--repair", code=None)
@@ -209,3 +217,60 @@ def test_dedupe_takes_an_empty_partition_value_for_a_key(db, wd):
     db.sql("INSERT INTO t SELECT '', 1, '2024-01-01' FROM generate_series(1, 2)")
     wd.once()
     assert select(wd, "t", "k") == Counter([(1,)])
+
+
+def test_append_whose_key_was_widened_still_gets_its_missing_rows(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)")
+    entry = configure(wd, "t", mode="append", filter="id > 1")
+    wd.once()
+    db.sql("ALTER TABLE t ALTER id TYPE bigint")
+    wd.once()
+    del entry["filter"]
+    wd.once()
+    assert (column(wd, "t"), wd.table("t").get("gaps")) == ([1, 2], None)
+
+
+@pytest.mark.parametrize("time", ["at", "received"])
+def test_resync_after_a_new_column_doubles_no_row_that_dedupe_cannot_judge(db, wd, time):
+    db.sql("""CREATE TABLE t (event int, at timestamptz, v text);
+              INSERT INTO t VALUES (1, now(), 'a'), (NULL, now(), 'b'), (2, NULL, 'c')""")
+    entry = configure(wd, "t", mode="append", dedupe={"key": ["event"], "time": "at", "lookback": "3d"})
+    wd.once()
+    db.sql("ALTER TABLE t ADD received timestamptz DEFAULT now()")
+    entry["dedupe"]["time"] = time
+    wd.once()
+
+    wd.run("resync", "public.t")
+    wd.once(code=0 if time == "at" else 3)
+
+    assert select(wd, "t", "v") == Counter([("a",), ("b",), ("c",)])
+
+
+def test_soft_delete_that_gains_a_key_deletes_no_row(db, wd):
+    db.sql("CREATE TABLE t (v text); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES ('a'), ('b')")
+    configure(wd, "t", soft_delete=True)
+    wd.once()
+    db.sql("ALTER TABLE t ADD id serial PRIMARY KEY")
+    wd.once()
+    assert select(wd, "t", "id, v, _deleted_at") == Counter([(1, "a", None), (2, "b", None)])
+
+
+@pytest.mark.parametrize(
+    "options", [{"mask": {"email": "null"}}, {"mask": {"email": "hash"}}, {"exclude_columns": ["email"]}]
+)
+def test_hiding_a_name_hides_the_column_that_had_it_before(db, wd, options):
+    db.sql(f"CREATE TABLE t (id int PRIMARY KEY, email text); INSERT INTO t VALUES (1, '{SECRET}')")
+    set_mask_key(wd, KEY)
+    entry = configure(wd, "t", mode="history")
+    wd.once()
+    db.sql("ALTER TABLE t ADD next text; UPDATE t SET next = email")
+    wd.once()
+    db.sql("ALTER TABLE t DROP email; ALTER TABLE t RENAME next TO email")
+    wd.once()
+
+    entry |= options
+    wd.once()
+    wd.run("maintain", "--purge")
+
+    assert_hidden(wd)
+    wd.run("verify")

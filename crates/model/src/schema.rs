@@ -6,6 +6,8 @@ use crate::{Mode, Oid};
 
 /// The column that holds the exact text of values which their own column cannot hold.
 pub const RESCUED: &str = "_rescued";
+/// Ends the name of a dropped column whose own name another has taken.
+pub const DROPPED: &str = "_dropped";
 
 /// How a column's text is read, which also fixes its Delta type.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,6 +85,16 @@ impl Column {
     pub const ABSENT: &str = "absent";
     /// Rows have the hash of another text than the source's.
     pub const OTHER_TEXT: &str = "other text";
+    /// Rows have what the source had before a change of type that may have changed every value.
+    pub const OTHER_VALUES: &str = "other values";
+
+    /// Whether this is the source's column `name`, or an earlier one whose name that has taken.
+    pub fn stands_for(&self, name: &str) -> bool {
+        self.source_name.strip_prefix(name).is_some_and(|rest| {
+            rest.is_empty()
+                || self.role == Role::Dropped && rest.trim_start_matches(DROPPED).is_empty()
+        })
+    }
 
     /// One that is not the source's, or has the source's name and values.
     pub fn new(name: &str, column_type: ColumnType) -> Self {
@@ -161,6 +173,18 @@ pub struct TableSchema {
 impl TableSchema {
     pub fn source_columns(&self) -> &[Column] {
         &self.columns[..self.columns.partition_point(|column| column.role == Role::Source)]
+    }
+
+    /// Positions of the source's columns that all retained rows have as the source does.
+    pub fn steady_columns(&self) -> Vec<usize> {
+        (0..self.source_columns().len())
+            .filter(|&column| self.columns[column].earlier_forms.is_empty())
+            .collect()
+    }
+
+    /// Whether there is a key, and all retained rows have it as the source does.
+    pub fn has_steady_key(&self) -> bool {
+        matches!(&self.key, RowKey::Unique(key) if key.iter().all(|&column| self.columns[column].earlier_forms.is_empty()))
     }
 
     pub fn columns_that_are(&self, role: Role) -> impl Iterator<Item = &Column> {

@@ -13,7 +13,7 @@ use waldelta_model::{
     Binary, Cell, Mode, Oid, RowKey, Shaping, Stamp, TableDef, TableName, TableOptions,
     quote_identifier, quote_literal,
 };
-use waldelta_state::{ColumnRange, Consent, Hidden, Hold, Lapse};
+use waldelta_state::{ColumnRange, Consent, Covered, Hidden, Hold, Lapse};
 use waldelta_wal_reader::{
     Catalog, DescribedFor, Operations, Progress, RowReader, Server, Snapshot, SourceError, Table,
 };
@@ -22,8 +22,8 @@ use waldelta_writer::{
     StagedCopy, TableWriter, WriterError,
 };
 
-use crate::filter::Kind;
-use crate::schema_change::was_streamed;
+use crate::filter::{Filter, Kind};
+use crate::schema_change::{keeps_text, was_streamed};
 use crate::shape::{Shape, hidden_columns};
 use crate::{Error, Pipeline, Settings, blocking};
 
@@ -73,17 +73,26 @@ pub(crate) struct CopySource {
     pub(crate) retains: bool,
 }
 
+/// Whether the filter is the same, and one of its columns is not.
+fn filters_on_other_columns(before: &Covered, table: &TableDef, shaping: &Shaping) -> bool {
+    let Some(filter) = shaping.filter.as_ref().filter(|_| shaping.filter == before.shaping.filter)
+    else {
+        return false;
+    };
+    let mut steady = table.columns.clone();
+    steady.retain(|new| {
+        before.definition.columns.iter().any(|old| old.attnum == new.attnum && keeps_text(old, new))
+    });
+    Filter::parse(filter, &steady).is_err()
+}
+
 impl Order {
     fn source(&self) -> (Oid, Operations) {
         (self.oid, Operations::of(self.options.shaping.mode))
     }
 
     fn reshaping(&self, table: &TableDef, shape: &Shape) -> Reshaping {
-        shape.reshaping(
-            table,
-            &self.options.shaping,
-            self.hold.as_ref().map(|hold| &hold.covered.shaping),
-        )
+        shape.reshaping(table, &self.options.shaping, self.hold.as_ref().map(|hold| &hold.covered))
     }
 
     /// For a target whose rows stay: whether it needs the source's, and why changes may have gone unrecorded.
@@ -96,6 +105,20 @@ impl Order {
             None => (Some("the slot had not kept the table's changes"), true),
             Some(hold) if !was_streamed(&hold.covered.definition, table) => {
                 (Some("the table, or a partition of it, was not published all the time"), true)
+            }
+            Some(hold)
+                if filters_on_other_columns(
+                    &hold.covered,
+                    &table.definition,
+                    &self.options.shaping,
+                ) =>
+            {
+                (
+                    Some(
+                        "a column of the filter was replaced or retyped, so changes may have been misjudged",
+                    ),
+                    true,
+                )
             }
             Some(hold) => (
                 None,

@@ -10,6 +10,9 @@ use waldelta_wal_reader::Table;
 
 const TEXT: Oid = 25;
 const VARCHAR: Oid = 1043;
+const PADDED: Oid = 1042;
+/// The integers, and numeric.
+const NUMBERS: [Oid; 4] = [20, 21, 23, 1700];
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
@@ -25,6 +28,36 @@ pub(crate) enum Verdict {
 /// Whether a value has the same text under both types.
 pub(crate) fn same_text(a: Oid, b: Oid) -> bool {
     a == b || [a, b].iter().all(|oid| [TEXT, VARCHAR].contains(oid))
+}
+
+/// Whether a value that went from the one column to the other by a plain cast has the same text.
+pub(crate) fn keeps_text(old: &ColumnDef, new: &ColumnDef) -> bool {
+    let (old, new) = (old.scalar_oid, new.scalar_oid);
+    old == new
+        || NUMBERS.contains(&old) && NUMBERS.contains(&new)
+        || same_text(new, TEXT) && old != PADDED
+}
+
+/// The column of `old` whose stored values `column` of `new` continues.
+pub(crate) fn predecessor<'t>(
+    old: &'t TableDef,
+    new: &TableDef,
+    column: &ColumnDef,
+) -> Option<&'t ColumnDef> {
+    let itself =
+        old.columns.iter().find(|known| old.oid == new.oid && known.attnum == column.attnum);
+    itself.or_else(|| old.columns.iter().find(|known| known.name == column.name))
+}
+
+/// The leaves that have another file than the stream has known them with.
+pub(crate) fn refiled_leaves(old: &TableDef, new: &TableDef) -> Vec<Oid> {
+    let is_refiled = |leaf: &&Partition| {
+        let known = old.partitions().binary_search_by_key(&leaf.oid, |known| known.oid);
+        leaf.relfilenode != 0
+            && leaf.relfilenode
+                != known.map_or(leaf.oid, |found| old.partitions()[found].relfilenode)
+    };
+    new.partitions().iter().filter(is_refiled).map(|leaf| leaf.oid).collect()
 }
 
 fn column_change(old: &ColumnDef, new: Option<&ColumnDef>, rewritten: bool) -> Option<String> {

@@ -67,4 +67,6 @@ pub struct Erasure {
     pub column: String,
     /// The value in each form that the target may have it in. With none, it is only purged.
     pub values: Vec<String>,
+    /// Whether the source was seen to have no such row, so that even current ones go.
+    pub is_gone: bool,
 }

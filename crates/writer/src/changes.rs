@@ -3,6 +3,7 @@ use std::sync::Arc;
 use waldelta_model::{Cell, Mode, Stamp, TableSchema};
 
 use crate::fold::Operation;
+use crate::rows::stray_name;
 use crate::{RowBuilder, Slice, StagedFile};
 
 /// What keying, folding and probing take for each change, on top of its values.
@@ -139,7 +140,7 @@ impl Changes {
     /// in parentheses, which no column can have.
     pub fn set_strays(&mut self, strays: impl IntoIterator<Item = (String, String)>) {
         self.new_rows.strays =
-            strays.into_iter().map(|(name, text)| (format!("({name})"), text)).collect();
+            strays.into_iter().map(|(name, text)| (stray_name(&name), text)).collect();
     }
 
     pub(crate) fn counts(&self) -> Counts {

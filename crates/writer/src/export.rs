@@ -113,7 +113,10 @@ impl ChangeLog {
                             == (&old.name, arrow_type(&old.column_type))
                     })
                 };
-                match old.iter().all(is_kept) {
+                // Stopping with no row to show would leave a consumer nothing to acknowledge.
+                match old.iter().all(is_kept)
+                    || steps.iter().all(|step: &Step| step.files.is_empty())
+                {
                     true => (has_rescued, definition) = (has_rescued || next.has_rescued(), next),
                     false if may_stop => break,
                     false => return Err(ExportError::ColumnsChanged(version)),

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use deltalake::arrow::array::{BooleanArray, Scalar};
+use deltalake::arrow::array::{AsArray, BooleanArray, Scalar};
 use deltalake::arrow::compute::kernels::cmp::eq;
 use roaring::RoaringBitmap;
 use waldelta_model::{Column, ColumnType, Mode, Role, TableSchema, added};
@@ -12,6 +12,7 @@ use crate::files::{FileView, Files};
 use crate::log::Ledger;
 use crate::modes::changelog::{Order, Replay};
 use crate::modes::history::open_rows;
+use crate::rows::stray_name;
 use crate::values::{ColumnBuilder, Fit};
 use crate::{Destination, FileWriter, Rows, WriterError, scan};
 
@@ -19,9 +20,9 @@ use crate::{Destination, FileWriter, Rows, WriterError, scan};
 pub enum Removal {
     /// What is not needed to know the table at this time or later, in microseconds since 1970.
     Expired { before: i64 },
-    /// Rows with this text in this column of the source, unless the mode shows them to be current.
-    /// If the source has dropped the column, those lose the value.
-    Matching { column: String, value: String },
+    /// Rows with this text in this column of the source. Unless `is_gone`, those that the mode shows to be
+    /// current stay, and lose the value if only the lake has it.
+    Matching { column: String, value: String, is_gone: bool },
 }
 
 /// A table as it was at one moment.
@@ -36,7 +37,7 @@ pub struct Doomed {
     /// By a file's path, the rows that go, and those that only lose a value.
     rows: HashMap<String, [RoaringBitmap; 2]>,
     /// That value's column.
-    name: String,
+    column: Option<Column>,
 }
 
 impl Doomed {
@@ -55,14 +56,13 @@ impl Doomed {
         for file in &mut files.live {
             let Some([gone, blanked]) = self.rows.get(&file.add.path) else { continue };
             let rows = Vec::from_iter(blanked - &file.deleted);
-            if !rows.is_empty() {
-                let position = schema
-                    .columns
-                    .iter()
-                    .position(|column| column.name == self.name)
-                    .ok_or(WriterError::Abandoned)?;
+            if let Some(column) = self.column.as_ref().filter(|_| !rows.is_empty()) {
+                let (dropped, stray) = (
+                    (column.role == Role::Dropped).then_some(&*column.name),
+                    stray_name(&column.source_name),
+                );
                 scan::read_file(destination, &file.add, &schema.columns, Some(&rows), |rows| {
-                    output.write(&rows.without(position)?)
+                    output.write(&rows.without(dropped, &stray)?)
                 })?;
             }
             count += rows.len() as u64;
@@ -73,25 +73,22 @@ impl Doomed {
     }
 }
 
+fn rescued_as(rows: &Rows, name: &str, value: &str) -> BooleanArray {
+    (0..rows.len()).map(|row| Some(rows.rescued(row).get(name)? == value)).collect()
+}
+
 impl Survey {
     pub fn find(&self, removal: &Removal) -> Result<Doomed, WriterError> {
-        let (mut blanked, mut name) = (Vec::new(), String::new());
-        let gone = match removal {
-            Removal::Expired { before } => self.expired(*before)?,
-            Removal::Matching { column, value } => {
-                let Some(column) =
-                    self.schema.columns.iter().find(|stored| stored.source_name == *column)
-                else {
-                    return Ok(Doomed { rows: HashMap::new(), name });
-                };
-                let (found, past) = self.matching(column, value)?;
-                if column.role == Role::Dropped {
-                    (blanked, name) = (
-                        found.iter().zip(&past).map(|(found, past)| found - past).collect(),
-                        column.name.clone(),
-                    );
+        let (gone, blanked, column) = match removal {
+            Removal::Expired { before } => (self.expired(*before)?, Vec::new(), None),
+            Removal::Matching { column, value, is_gone } => {
+                match self.schema.columns.iter().find(|stored| stored.source_name == *column) {
+                    Some(column) => {
+                        let (gone, blanked) = self.matching(column, value, *is_gone)?;
+                        (gone, blanked, Some(column.clone()))
+                    }
+                    None => Default::default(),
                 }
-                past
             }
         };
         let blanked = blanked.into_iter().chain(std::iter::repeat(RoaringBitmap::new()));
@@ -101,7 +98,7 @@ impl Survey {
             });
         Ok(Doomed {
             rows: live.filter(|(_, rows)| rows.iter().any(|rows| !rows.is_empty())).collect(),
-            name,
+            column,
         })
     }
 
@@ -167,30 +164,55 @@ impl Survey {
         Ok(if any_old { self.replay()?.superseded(until) } else { Vec::new() })
     }
 
-    /// The rows that have the value, and those of them that only the lake holds.
+    /// By file, the rows in which the column itself has the value.
+    fn having(&self, column: &Column, value: &str) -> Result<Vec<RoaringBitmap>, WriterError> {
+        let mut builder = ColumnBuilder::new(&column.column_type);
+        let (fit, wanted) = (builder.push(value.as_bytes()), Scalar::new(builder.finish()?));
+        // From or to `char`, a retype pads or trims.
+        let is_unpadded = column.earlier_forms.contains(Column::OTHER_VALUES);
+        let is_value = |text: &str| text.trim_end_matches(' ') == value.trim_end_matches(' ');
+        self.select(std::slice::from_ref(column), |rows| {
+            match (fit, rows.0.column(0).as_string_opt::<i32>()) {
+                (Fit::Exact, Some(texts)) if is_unpadded => {
+                    Ok(BooleanArray::from_unary(texts, is_value))
+                }
+                (Fit::Exact, _) => Ok(eq(rows.0.column(0), &wanted)?),
+                (Fit::Lossy, _) => Ok(rescued_as(rows, &column.name, value)),
+            }
+        })
+    }
+
+    /// By file, the rows that go for having the value, and those that only lose it.
     fn matching(
         &self,
         column: &Column,
         value: &str,
+        is_gone: bool,
     ) -> Result<(Vec<RoaringBitmap>, Vec<RoaringBitmap>), WriterError> {
-        let mut builder = ColumnBuilder::new(&column.column_type);
-        let (fit, wanted) = (builder.push(value.as_bytes()), Scalar::new(builder.finish()?));
-        let mut found = self.select(std::slice::from_ref(column), |rows| match fit {
-            Fit::Exact => Ok(eq(rows.0.column(0), &wanted)?),
-            Fit::Lossy => Ok((0..rows.len())
-                .map(|row| Some(rows.rescued(row).get(&column.name)? == value))
-                .collect()),
-        })?;
+        let stray = stray_name(&column.source_name);
+        let strays =
+            self.select(std::slice::from_ref(column), |rows| Ok(rescued_as(rows, &stray, value)))?;
+        let own = self.having(column, value)?;
+        let found = Vec::from_iter(own.iter().zip(&strays).map(|(own, strays)| own | strays));
+        // The source's answer is about the column as it is, so it does not speak for a stray value.
+        let mut gone = if is_gone { own } else { vec![RoaringBitmap::new(); found.len()] };
+        let mut chosen = found.clone();
         let past = match self.schema.mode {
-            Mode::Mirror | Mode::Append => found.clone(),
-            Mode::History | Mode::SoftDelete => self.past_rows()?,
+            Mode::Mirror | Mode::Append | Mode::History | Mode::SoftDelete => self.past_rows()?,
             Mode::Changelog => {
                 let replay = self.replay()?;
-                replay.widen(&mut found);
+                replay.widen(&mut gone, true);
+                replay.widen(&mut chosen, false);
                 replay.superseded(u128::MAX)
             }
         };
-        let past = found.iter().zip(past).map(|(found, past)| found & past).collect();
-        Ok((found, past))
+        gone.iter_mut()
+            .zip(chosen)
+            .zip(past)
+            .for_each(|((gone, chosen), past)| *gone |= chosen & past);
+        let blanked = if column.role == Role::Dropped { found } else { strays };
+        let blanked =
+            blanked.into_iter().zip(&gone).map(|(blanked, gone)| blanked - gone).collect();
+        Ok((gone, blanked))
     }
 }

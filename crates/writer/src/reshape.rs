@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use deltalake::arrow::array::{Array, ArrayRef, RecordBatch, StringArray, new_null_array};
-use waldelta_model::{Column, ColumnType, Mode, Origin, RESCUED, Role, RowKey, TableSchema};
+use waldelta_model::{Column, ColumnType, DROPPED, Mode, Origin, RESCUED, Role, TableSchema};
 
 use crate::files::Files;
 use crate::log::Snapshot;
@@ -29,6 +29,8 @@ pub struct Reshaping {
     pub is_newly_listed: bool,
     /// By the source's name, each column's type without `types` or a mask.
     pub own_types: BTreeMap<String, ColumnType>,
+    /// The source's names of columns whose new type gives old values another text, or other values.
+    pub converted: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -84,12 +86,9 @@ pub(crate) fn with_stored(
 
 /// Whether an `append` table's rows can be told by their key.
 pub(crate) fn has_comparable_keys(schema: &TableSchema) -> bool {
-    let key = match (&schema.window, &schema.key) {
-        (Some(window), _) => &window.key,
-        (None, RowKey::Unique(key)) => key,
-        (None, RowKey::WholeRow) => return false,
-    };
-    key.iter().all(|&column| schema.columns[column].earlier_forms.is_empty())
+    let Some(window) = &schema.window else { return schema.has_steady_key() };
+    window.key.iter().all(|&column| schema.columns[column].earlier_forms.is_empty())
+        && !schema.columns[window.time].earlier_forms.contains(Column::ABSENT)
 }
 
 /// What a table is, and would be after a rebuild.
@@ -114,8 +113,13 @@ impl Prospect {
 }
 
 /// The forms that a column's old values will have, besides the new one.
-fn earlier_forms(old: &Column, new: &Column, own_type: Option<&ColumnType>) -> BTreeSet<String> {
-    let mut forms = old.earlier_forms.clone();
+fn earlier_forms(old: &Column, new: &Column, reshaping: &Reshaping) -> BTreeSet<String> {
+    let (mut forms, own_type) =
+        (old.earlier_forms.clone(), reshaping.own_types.get(&new.source_name));
+    forms.extend((old.role == Role::Dropped).then(|| Column::ABSENT.into()));
+    forms.extend(
+        reshaping.converted.contains(&new.source_name).then(|| Column::OTHER_VALUES.into()),
+    );
     let is_exact = |own: &ColumnType| match own {
         ColumnType::Array { delimiter, .. } if *delimiter != b',' => false,
         _ => {
@@ -178,8 +182,23 @@ impl Plan {
                 && !hidden.contains(&Some(position))
             {
                 let mut dropped = Column { role: Role::Dropped, ..column.clone() };
+                // What hides a name hides every column that has had it.
+                if reshaping.left_out.iter().any(|(_, name)| dropped.stands_for(name)) {
+                    continue;
+                }
+                let namesakes = wanted
+                    .source_columns()
+                    .iter()
+                    .filter(|new| dropped.stands_for(&new.source_name));
+                match namesakes.filter_map(|new| new.mask.clone()).next_back() {
+                    Some(mask) if mask == "null" => dropped.mask = Some(mask),
+                    Some(hash) if dropped.mask.is_none() => {
+                        (dropped.mask, dropped.column_type) = (Some(hash), ColumnType::String)
+                    }
+                    _ => {}
+                }
                 while is_taken(&schema, &dropped.name) {
-                    dropped.name += "_dropped";
+                    dropped.name += DROPPED;
                     dropped.source_name = dropped.name.clone();
                 }
                 schema.columns.push(dropped);
@@ -210,9 +229,7 @@ impl Plan {
             .filter(|(new, _)| new.role == Role::Source && !snapshot.files.is_empty())
         {
             new.earlier_forms = match source {
-                Some((source, _)) => {
-                    earlier_forms(&old[*source], new, reshaping.own_types.get(&new.source_name))
-                }
+                Some((source, _)) => earlier_forms(&old[*source], new, &reshaping),
                 None => [Column::ABSENT.into()].into(),
             };
         }

@@ -22,6 +22,11 @@ pub(crate) fn arrow_schema(columns: &[Column]) -> SchemaRef {
     Arc::new(Schema::new(fields.chain([rescued]).collect::<Vec<_>>()))
 }
 
+/// The name in `_rescued` of a value that was sent for `name`, and has no column.
+pub(crate) fn stray_name(name: &str) -> String {
+    format!("({name})")
+}
+
 pub(crate) fn rescued_to_json(rescued: &Rescued) -> Option<String> {
     serde_json::to_string(rescued).ok().filter(|_| !rescued.is_empty())
 }
@@ -62,15 +67,18 @@ impl Rows {
         })
     }
 
-    /// The same rows, with no value in this column.
-    pub(crate) fn without(&self, column: usize) -> Result<Rows, WriterError> {
-        let (field, mut columns) = (self.0.schema_ref().field(column), self.0.columns().to_vec());
+    /// The same rows, with no value in `column`, and none rescued as `stray`.
+    pub(crate) fn without(&self, column: Option<&str>, stray: &str) -> Result<Rows, WriterError> {
+        let mut columns = self.0.columns().to_vec();
+        if let Some(name) = column {
+            let position = self.0.schema_ref().index_of(name)?;
+            columns[position] = new_null_array(columns[position].data_type(), self.len());
+        }
         let others = |row| {
-            rescued_to_json(
-                &self.rescued(row).into_iter().filter(|(name, _)| name != field.name()).collect(),
-            )
+            let mut rescued = self.rescued(row);
+            rescued.retain(|name, _| Some(&**name) != column && name != stray);
+            rescued_to_json(&rescued)
         };
-        columns[column] = new_null_array(field.data_type(), self.len());
         columns[self.0.num_columns() - 1] =
             Arc::new((0..self.len()).map(others).collect::<StringArray>());
         Ok(Rows(RecordBatch::try_new(self.0.schema(), columns)?))

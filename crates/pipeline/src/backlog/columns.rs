@@ -3,6 +3,8 @@
 //! But it lists them by attribute number. So it is a beginning of all the columns that the table has
 //! had, less some that were dropped, and names and types need only choose among those few readings.
 
+use std::ops::RangeInclusive;
+
 use waldelta_model::Oid;
 use waldelta_wal_reader::pgoutput::{Relation, RelationColumn};
 
@@ -27,7 +29,12 @@ pub(super) struct Candidate {
 }
 
 impl Candidate {
-    fn has_name_of(&self, sent: &RelationColumn) -> bool {
+    /// One that came and went unseen.
+    pub(super) fn passing(slot: Slot) -> Self {
+        Self { before: None, now: None, is_lasting: false, slot }
+    }
+
+    pub(super) fn has_name_of(&self, sent: &RelationColumn) -> bool {
         self.before.iter().chain(&self.now).any(|(name, _)| *name == sent.name)
     }
 
@@ -47,12 +54,33 @@ pub(super) fn align(
     all: &[Candidate],
     latest: bool,
 ) -> Option<Vec<usize>> {
+    align_by(sent, all, latest, Candidate::likeness)
+}
+
+/// For each sent column, the positions in `all` that order and names alone leave open.
+pub(super) fn leeway(
+    sent: &[RelationColumn],
+    all: &[Candidate],
+) -> Option<Vec<RangeInclusive<usize>>> {
+    let by_name =
+        |latest| align_by(sent, all, latest, |known, sent| known.has_name_of(sent).into());
+    Some(
+        by_name(false)?.into_iter().zip(by_name(true)?).map(|(a, b)| a.min(b)..=a.max(b)).collect(),
+    )
+}
+
+fn align_by(
+    sent: &[RelationColumn],
+    all: &[Candidate],
+    latest: bool,
+    likeness: fn(&Candidate, &RelationColumn) -> u32,
+) -> Option<Vec<usize>> {
     // The best likeness of `sent[i..]` to `all[j..]`.
     let mut best = vec![vec![None; all.len() + 1]; sent.len() + 1];
     best[sent.len()].fill(Some(0));
     let choices = |best: &[Vec<Option<u32>>], i: usize, j: usize| {
         (
-            best[i + 1][j + 1].map(|rest| rest + all[j].likeness(&sent[i])),
+            best[i + 1][j + 1].map(|rest| rest + likeness(&all[j], &sent[i])),
             best[i][j + 1].filter(|_| !all[j].is_lasting),
         )
     };

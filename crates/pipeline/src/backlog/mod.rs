@@ -5,7 +5,7 @@
 
 mod columns;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -17,7 +17,7 @@ use waldelta_wal_reader::SourceError;
 use waldelta_wal_reader::pgoutput::{Change, ChangeKind, Relation};
 use waldelta_writer::Changes;
 
-use self::columns::{Candidate, Slot, align, by_name, names_agree};
+use self::columns::{Candidate, Slot, align, by_name, leeway, names_agree};
 use crate::shape::{RowChange, Shape};
 use crate::spool::Commit;
 
@@ -28,11 +28,16 @@ const AMBIGUOUS: &str =
 const PARTLY_TRUNCATED: &str =
     "some partitions were truncated, and their rows were ended only by the next copy";
 
+/// In a Postgres table, dropped ones included.
+const MOST_COLUMNS: usize = 1600;
+
 /// What one Relation message comes to.
 struct Reading {
     slots: Vec<Slot>,
     /// The target's columns by which its changes say which row they are of. None if it lacks them.
     key: Option<Vec<usize>>,
+    /// The positions of a column and of the one that later took its name, where both are sent.
+    successions: Vec<(usize, usize)>,
     /// Whether another reading is as likely.
     is_ambiguous: bool,
 }
@@ -106,9 +111,7 @@ fn candidates(
     });
     let passing = (before.last_attnum + 1..=now.last_attnum)
         .filter(|&attnum| now.columns.iter().all(|new| new.attnum != attnum));
-    let passing = passing.map(|attnum| {
-        (attnum, Candidate { before: None, now: None, is_lasting: false, slot: unknown })
-    });
+    let passing = passing.map(|attnum| (attnum, Candidate::passing(unknown)));
     let mut all: Vec<_> = old.chain(new).chain(passing).collect();
     all.sort_by_key(|&(attnum, _)| attnum);
     all.into_iter().map(|(_, candidate)| candidate).collect()
@@ -171,12 +174,27 @@ impl Backlog {
         }
     }
 
+    /// For a table that has gone, so that nothing tells which of its columns were dropped, or how many added.
+    pub(crate) fn of_leaving(covered: &Covered, shape: &Shape) -> Self {
+        let mut backlog = Self::new(
+            covered,
+            covered.definition.clone(),
+            &covered.shaping,
+            shape,
+            shape.schema.clone(),
+        );
+        backlog.candidates.iter_mut().for_each(|known| known.is_lasting = false);
+        backlog.candidates.resize_with(MOST_COLUMNS, || Candidate::passing(backlog.unknown));
+        backlog
+    }
+
     pub(crate) fn new_changes(&self) -> Changes {
         self.changes_by(self.shape.schema.key_columns())
     }
 
     fn changes_by(&self, key: Vec<usize>) -> Changes {
-        Changes::loose(self.shape.schema.clone(), key, self.has_same_key)
+        let insert_replaces = self.has_same_key && key == self.shape.schema.key_columns();
+        Changes::loose(self.shape.schema.clone(), key, insert_replaces)
     }
 
     /// The slot's position in the target, if its values are there.
@@ -197,6 +215,14 @@ impl Backlog {
         (columns[position].mask.as_deref() != Some("null")).then_some(position)
     }
 
+    fn has_key_among(&self, slots: &[Slot]) -> bool {
+        self.shape
+            .schema
+            .key_columns()
+            .into_iter()
+            .all(|column| slots.iter().any(|&slot| self.stored(slot) == Some(column)))
+    }
+
     fn key(&self, relation: &Relation, slots: &[Slot]) -> Option<Vec<usize>> {
         let identity = slots
             .iter()
@@ -208,7 +234,9 @@ impl Backlog {
             self.candidates.iter().any(|known| known.before.is_some() && known.slot == *slot)
         };
         let mut key: Vec<usize> = match relation.identity_is_full {
-            _ if self.has_same_key || self.shape.schema.mode == Mode::Append => {
+            _ if self.has_same_key && self.has_key_among(slots)
+                || self.shape.schema.mode == Mode::Append =>
+            {
                 self.shape.schema.key_columns()
             }
             true => identity.filter(is_older).filter_map(|slot| self.stored(slot)).collect(),
@@ -289,18 +317,45 @@ impl Backlog {
             _ => likely,
         };
         let (likely, other) = (reading(is_late), reading(!is_late));
-        let is_ambiguous = likely != other;
+        let mut is_ambiguous = likely != other;
         let mut slots: Vec<Slot> = likely.into_iter().zip(other).zip(sent).map(choose).collect();
 
-        // A column and the one that later took its name may be sent together. The key, or else the older, has the slot.
-        let (mut order, mut taken) = (Vec::from_iter(0..slots.len()), BTreeSet::new());
-        order.sort_by_key(|&n| !sent[n].in_identity);
-        for n in order {
-            if matches!(slots[n], Slot::Column(position) if !taken.insert(position)) {
-                slots[n] = self.unknown;
+        // Under a name that it had for a while, a hidden column must not pass for its neighbour.
+        let open = leeway(sent, all)
+            .filter(|_| relation.oid == self.now.oid && self.before.oid == self.now.oid);
+        for ((slot, column), open) in slots.iter_mut().zip(sent).zip(open.into_iter().flatten()) {
+            let is_hidden = |known: &Candidate| self.hidden.contains(&known.slot);
+            let is_named = all[open.clone()]
+                .iter()
+                .any(|known| known.slot == *slot && known.has_name_of(column));
+            if !is_named && !self.hidden.contains(slot) && all[open].iter().any(is_hidden) {
+                (*slot, is_ambiguous) = (Slot::Nowhere, true);
             }
         }
-        Reading { key: self.key(relation, &slots), slots, is_ambiguous }
+
+        // A column and the one that later took its name may be sent together. The key, or else the older, has the slot.
+        let (mut order, mut taken, mut successions) =
+            (Vec::from_iter(0..slots.len()), BTreeMap::new(), Vec::new());
+        order.sort_by_key(|&n| !sent[n].in_identity);
+        for n in order {
+            let Slot::Column(position) = slots[n] else { continue };
+            let first = *taken.entry(position).or_insert(n);
+            if first != n {
+                slots[n] = self.unknown;
+                successions.extend(
+                    (relation.identity_is_full || !sent[first].in_identity).then_some((first, n)),
+                );
+            }
+        }
+        Reading { key: self.key(relation, &slots), slots, successions, is_ambiguous }
+    }
+
+    /// Whether stored rows may have another value in this column than the source had by transaction `xid`.
+    fn was_rewritten(&self, column: &ColumnDef, xid: u32) -> bool {
+        let is_untouched = |old: &ColumnDef| (old.attnum, old.xmin) == (column.attnum, column.xmin);
+        self.before.storage != self.now.storage
+            && xid.wrapping_sub(column.xmin) as i32 > 0
+            && !self.before.columns.iter().any(is_untouched)
     }
 
     /// Returns the memory that the change took.
@@ -320,24 +375,54 @@ impl Backlog {
                 Some(relation.oid).filter(|oid| ![self.before.oid, self.now.oid].contains(oid)),
             );
         }
-        let (Reading { slots, key, is_ambiguous }, mut old, mut new) =
+        let (Reading { slots, key, successions, is_ambiguous }, mut old, mut new) =
             (&self.readings[&relation.oid], Vec::new(), Vec::new());
         self.doubts.extend(is_ambiguous.then_some(AMBIGUOUS));
-        let wanted = key.clone().unwrap_or_else(|| self.shape.schema.key_columns());
+        // Rows that lack the key must not replace each other.
+        let wanted = key.clone().unwrap_or_else(|| match self.has_same_key {
+            true => (0..self.shape.schema.source_columns().len()).collect(),
+            false => self.shape.schema.key_columns(),
+        });
         if all.last().is_none_or(|changes| changes.key_columns() != wanted) {
             all.push(self.changes_by(wanted));
         }
         let last = all.len() - 1;
         let (before, changes) = (all[last].bytes(), &mut all[last]);
         change.read(slots.len(), &mut old, &mut new)?;
-        let strays = relation.columns.iter().zip(slots).zip(&new).filter_map(
-            |((column, slot), cell)| match (slot, cell) {
-                (Slot::Rescued, Cell::Text(text)) => {
-                    Some((column.name.clone(), String::from_utf8_lossy(text).into_owned()))
-                }
+        let mut strays = Vec::new();
+        for &(older, successor) in successions {
+            // Once the successor has a value, that is the column's.
+            for tuple in [&mut old, &mut new]
+                .into_iter()
+                .filter(|tuple| tuple.get(successor).is_some_and(|cell| *cell != Cell::Null))
+            {
+                tuple.swap(older, successor);
+            }
+        }
+        for (n, cell) in new.iter_mut().enumerate() {
+            let older = successions
+                .iter()
+                .find(|(_, successor)| *successor == n)
+                .map(|&(older, _)| slots[older]);
+            let column = match older.unwrap_or(slots[n]) {
+                Slot::Column(position) => self.now.columns.get(position),
                 _ => None,
-            },
-        );
+            };
+            match (slots[n], *cell, column) {
+                (Slot::Rescued, Cell::Text(text), _) => {
+                    let name = column.map_or(&relation.columns[n].name, |column| &column.name);
+                    strays.push((name.clone(), String::from_utf8_lossy(text).into_owned()));
+                }
+                (Slot::Column(_), Cell::Unchanged, Some(column))
+                    if !relation.columns[n].in_identity
+                        && self.was_rewritten(column, commit.xid) =>
+                {
+                    *cell = Cell::Null;
+                    strays.push((format!("{} was not sent", column.name), String::new()));
+                }
+                _ => {}
+            }
+        }
         changes.set_strays(strays);
         let width =
             self.now.columns.len() + self.shape.schema.columns_that_are(Role::Dropped).count();

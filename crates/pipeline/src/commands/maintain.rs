@@ -1,6 +1,6 @@
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
-use waldelta_model::{Column, ColumnDef, Mode, Role, Target, quote_identifier, quote_literal};
+use waldelta_model::{Column, ColumnDef, Mode, Target, quote_identifier, quote_literal};
 use waldelta_state::{Answer, Ask, Checkpoint, Covered, Erasure, Status, TargetRecord};
 use waldelta_wal_reader::Sql;
 use waldelta_writer::{Destination, TableVersion};
@@ -77,7 +77,7 @@ async fn is_in_source(
 fn forms(column: &Column, text: &str, key: Option<&MaskKey>) -> Option<Vec<String>> {
     let form = |mask: Option<&str>| match (mask, key) {
         (None, _) => Some(Some(text.to_owned())),
-        (Some("null" | Column::ABSENT), _) => Some(None),
+        (Some("null" | Column::ABSENT | Column::OTHER_VALUES), _) => Some(None),
         (Some(mask), Some(key)) if mask == key.mask() => {
             Some(Some(String::from_utf8_lossy(&key.hash(text.as_bytes())).into_owned()))
         }
@@ -105,8 +105,17 @@ impl Pipeline {
             let mut erase = Vec::new();
             if let Some((column, value)) = &asked.erase {
                 erase = pipeline.erasures(&checkpoint, &targets, column, value).await?;
-                targets = erase.iter().map(|erasure| erasure.target.clone()).collect();
-                targets.dedup();
+                // Old versions of a table's other targets may have the column, though they do not.
+                let table = |target: &Target| {
+                    checkpoint
+                        .targets
+                        .get(target)
+                        .filter(|record| record.version.is_some())
+                        .map(|record| &record.name)
+                };
+                targets.retain(|target| {
+                    erase.iter().any(|erasure| table(&erasure.target) == table(target))
+                });
             }
             let (purge, discard_history) =
                 (asked.purge || asked.erase.is_some(), asked.discard_history);
@@ -144,41 +153,29 @@ impl Pipeline {
             let destination = Destination::new(self.owner(checkpoint), &self.lake, target);
             let columns =
                 blocking(move || TableVersion::open(&destination, None)?.columns()).await?;
-            // A dropped column whose name another has taken is the same column to whoever asks.
-            let is_meant = |stored: &&Column| {
-                let is_earlier = |rest: &str| {
-                    stored.role == Role::Dropped && rest.trim_start_matches("_dropped").is_empty()
-                };
-                stored.source_name == column
-                    || stored.source_name.strip_prefix(column).is_some_and(is_earlier)
-            };
-            for stored in columns.iter().filter(is_meant) {
-                let values = self.values_to_erase(&sql, record, stored, value).await?;
-                let values = values.map_err(|problem| {
+            for stored in columns.iter().filter(|stored| stored.stands_for(column)) {
+                let erasure = self.erasure(&sql, target, record, stored, value).await?;
+                erasures.push(erasure.map_err(|problem| {
                     Error::InvalidSelection(format!("cannot erase from {target}: {problem}"))
-                })?;
-                erasures.push(Erasure {
-                    target: target.clone(),
-                    column: stored.source_name.clone(),
-                    values,
-                });
+                })?);
             }
         }
         if erasures.is_empty() {
             return Err(Error::InvalidSelection(format!(
-                "--erase names the column {column:?}, which none of these tables has"
+                "--erase names the column {column:?}, which none of these tables has. If they once had, --purge removes their old versions"
             )));
         }
         Ok(erasures)
     }
 
-    async fn values_to_erase(
+    async fn erasure(
         &self,
         sql: &Sql,
+        target: &Target,
         record: &TargetRecord,
         stored: &Column,
         value: &str,
-    ) -> Result<Result<Vec<String>, &'static str>, Error> {
+    ) -> Result<Result<Erasure, &'static str>, Error> {
         let Status::Streaming(covered) = &record.status else {
             return Ok(Err(
                 "it is not streaming. Mend that, or delete its folder, or name the other tables",
@@ -192,12 +189,19 @@ impl Pipeline {
             None => Some(value.to_owned()),
         };
         let Some(text) = text else { return Ok(Err(INCOMPARABLE)) };
-        let mode = covered.shaping.mode;
-        if mode.is_mirror() && record.kept_partitions.is_empty() {
-            return Ok(Ok(Vec::new()));
-        }
+        let (mode, keeps_partitions) = (covered.shaping.mode, !record.kept_partitions.is_empty());
         // Such a table cannot tell which of its rows the source still has.
-        if let Some(source) = source.filter(|_| matches!(mode, Mode::Append | Mode::Mirror)) {
+        let source = source.filter(|_| mode == Mode::Append || keeps_partitions);
+        let erasure = |values| Erasure {
+            target: target.clone(),
+            column: stored.source_name.clone(),
+            values,
+            is_gone: source.is_some(),
+        };
+        if mode.is_mirror() && !keeps_partitions {
+            return Ok(Ok(erasure(Vec::new())));
+        }
+        if let Some(source) = source {
             match is_in_source(sql, covered, &source.name, &text).await? {
                 None => return Ok(Err(INCOMPARABLE)),
                 Some(true) => {
@@ -206,6 +210,6 @@ impl Pipeline {
                 Some(false) => {}
             }
         }
-        Ok(forms(stored, &text, self.settings.mask_key.as_ref()).ok_or("older rows have that column hashed in a way that cannot be repeated. Erase by another column"))
+        Ok(forms(stored, &text, self.settings.mask_key.as_ref()).map(erasure).ok_or("older rows have that column hashed in a way that cannot be repeated. Erase by another column"))
     }
 }

@@ -121,14 +121,7 @@ impl Session<'_> {
                 }
                 let until = self.sql.emit_message(MARKER_PREFIX, "").await?;
                 if let Some(mirror) = entry.mirror_mut() {
-                    let (covered, shape) = (&hold.covered, &mirror.shape);
-                    let backlog = Backlog::new(
-                        covered,
-                        covered.definition.clone(),
-                        &covered.shaping,
-                        shape,
-                        shape.schema.clone(),
-                    );
+                    let backlog = Backlog::of_leaving(&hold.covered, &mirror.shape);
                     mirror.backlog = Some((backlog, AfterBacklog::Leave(until, after)));
                 }
             }

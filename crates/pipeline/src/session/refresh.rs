@@ -5,19 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
-use waldelta_model::{Lsn, Mode, NewTables, Oid, Storage, Target};
-use waldelta_state::Retry;
+use waldelta_model::{Lsn, Mode, NewTables, Oid, RowKey, Storage, TableDef, Target};
+use waldelta_state::{Lapse, Retry};
 use waldelta_wal_reader::{Catalog, Table, Unfit};
 
 use super::Session;
 use crate::entry::{Entry, State};
-use crate::schema_change::{Verdict, compare};
+use crate::schema_change::{Verdict, compare, refiled_leaves};
 use crate::selection::{Selector, Wanted};
 use crate::shape::hidden_columns;
 use crate::{Error, blocking};
 
 pub(super) const VANISHED: &str = "it no longer exists in the source; its data stays in the lake";
 const PAUSED: &str = "it is paused in the configuration";
+const UNLOGGED: &str = "a partition was rewritten, or took in rows while it was UNLOGGED";
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 /// With very many tables, looking takes no more than one part in this many of the time.
 const REFRESH_DUTY: u32 = 20;
@@ -256,6 +257,15 @@ impl Session<'_> {
                     self.entries[index].doubt();
                     return Ok(true);
                 }
+                if self.may_have_been_unlogged(&old, &table.definition).await? {
+                    if shape.schema.key != RowKey::WholeRow || shape.schema.window.is_some() {
+                        self.rebuild(index, UNLOGGED.into());
+                        self.entries[index].doubt();
+                        return Ok(true);
+                    }
+                    let (until, time) = (self.sql.inserted_lsn().await?, self.sql.clock().await?);
+                    self.entries[index].note_lapse(Lapse { until, time, reason: UNLOGGED.into() });
+                }
                 self.keep_partitions(index, removed).await?;
                 let entry = &mut self.entries[index];
                 entry
@@ -270,6 +280,12 @@ impl Session<'_> {
             ),
         }
         Ok(true)
+    }
+
+    /// Only for `append` is a partition's new file no reason by itself to rebuild, since the source may prune.
+    async fn may_have_been_unlogged(&self, old: &TableDef, new: &TableDef) -> Result<bool, Error> {
+        let refiled = refiled_leaves(old, new);
+        Ok(!refiled.is_empty() && !self.catalog().are_empty(&refiled).await?)
     }
 
     /// Why these partitions' coming and going needs a rebuild, if it does.

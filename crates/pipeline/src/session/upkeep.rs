@@ -205,6 +205,7 @@ impl Session<'_> {
                     erasure.values.iter().map(|value| Removal::Matching {
                         column: erasure.column.clone(),
                         value: value.clone(),
+                        is_gone: erasure.is_gone,
                     })
                 }));
             }

@@ -11,11 +11,13 @@ use waldelta_model::{
     Binary, Cell, Column, ColumnDef, ColumnType, Mask, Origin, Role, Shaping, TableDef,
     TableOptions, TableSchema,
 };
+use waldelta_state::Covered;
 use waldelta_wal_reader::pgoutput::ChangeKind;
 use waldelta_writer::{Changes, Reshaping};
 
 pub(crate) use self::schema::hidden_columns;
 use crate::filter::Filter;
+use crate::schema_change::{keeps_text, predecessor};
 
 /// The secret of the `hash` mask.
 #[derive(Clone)]
@@ -114,13 +116,24 @@ impl Shape {
         &self,
         table: &TableDef,
         shaping: &Shaping,
-        before: Option<&Shaping>,
+        before: Option<&Covered>,
     ) -> Reshaping {
         let left_out = table.columns.iter().filter(|column| shaping.leaves_out(&column.name));
+        let is_converted = |column: &&ColumnDef| {
+            before
+                .and_then(|before| predecessor(&before.definition, table, column))
+                .is_some_and(|old| !keeps_text(old, column))
+        };
         Reshaping {
+            converted: table
+                .columns
+                .iter()
+                .filter(is_converted)
+                .map(|column| column.name.clone())
+                .collect(),
             hides_any: shaping.hides_any(),
             is_newly_listed: !shaping.columns.is_empty()
-                && before.is_some_and(|before| before.columns.is_empty()),
+                && before.is_some_and(|before| before.shaping.columns.is_empty()),
             own_types: table
                 .columns
                 .iter()

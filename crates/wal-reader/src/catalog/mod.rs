@@ -196,9 +196,20 @@ impl<'a> Catalog<'a> {
 
     /// Whether none of these partitions has ever held a row that it no longer shows, or holds one now.
     pub async fn are_pristine(&self, partitions: &[Oid]) -> Result<bool, SourceError> {
-        let query = "SELECT coalesce(bool_and(relkind = 'p' OR relfilenode = oid AND pg_relation_size(oid) = 0), false)
-                     FROM pg_class WHERE oid = ANY ($1)";
-        match self.sql.value(query, &[&partitions]).await {
+        self.all_are("relkind = 'p' OR relfilenode = oid AND pg_relation_size(oid) = 0", partitions)
+            .await
+    }
+
+    pub async fn are_empty(&self, leaves: &[Oid]) -> Result<bool, SourceError> {
+        self.all_are("pg_relation_size(oid) = 0", leaves).await
+    }
+
+    /// False if one is locked.
+    async fn all_are(&self, condition: &str, relations: &[Oid]) -> Result<bool, SourceError> {
+        let query = format!(
+            "SELECT coalesce(bool_and({condition}), false) FROM pg_class WHERE oid = ANY ($1)"
+        );
+        match self.sql.value(&query, &[&relations]).await {
             Err(error) if error.code() == Some("55P03") => Ok(false),
             answer => answer,
         }

@@ -41,11 +41,8 @@ fn basis(schema: &TableSchema) -> String {
         _ => return String::new(),
     };
     let described = columns.iter().map(|&column| &schema.columns[column]).map(|column| {
-        format!(
-            "{}/{}",
-            column.origin.map_or(0, |origin| origin.attnum),
-            column.mask.as_deref().unwrap_or_default()
-        )
+        let (table, attnum) = column.origin.map_or((0, 0), |origin| (origin.table, origin.attnum));
+        format!("{table}.{attnum}/{};", column.mask.as_deref().unwrap_or_default())
     });
     let is_whole_row = schema.window.is_none() && schema.key == waldelta_model::RowKey::WholeRow;
     format!(

@@ -120,13 +120,15 @@ impl<'a> Replay<'a> {
         superseded
     }
 
-    /// Adds the entries that came before a chosen `delete` of their key, and would be rows again without it.
-    pub(crate) fn widen(&self, chosen: &mut [RoaringBitmap]) {
+    /// Adds the entries that would be rows again without a chosen one: those before a `delete` of their
+    /// key, and with `rows_go` those before its last entry.
+    pub(crate) fn widen(&self, chosen: &mut [RoaringBitmap], rows_go: bool) {
         self.lookup.for_each_key(
             |_| self.is_keyed,
             |entries| {
-                let last = entries.iter().rposition(|entry| {
-                    entry.is_delete && chosen[entry.file as usize].contains(entry.row)
+                let last = entries.iter().enumerate().rposition(|(number, entry)| {
+                    (entry.is_delete || rows_go && number + 1 == entries.len())
+                        && chosen[entry.file as usize].contains(entry.row)
                 });
                 for entry in &entries[..last.unwrap_or(0)] {
                     chosen[entry.file as usize].insert(entry.row);

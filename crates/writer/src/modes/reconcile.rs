@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::RangeBounds;
 
 use roaring::RoaringBitmap;
-use waldelta_model::{Mode, RowKey};
+use waldelta_model::Mode;
 
 use super::Stager;
 use crate::key::KeyDeriver;
@@ -33,13 +33,9 @@ impl Stager<'_> {
         let all: Vec<usize> = (0..self.stored.source_columns().len()).collect();
         let (mut differing, known) = self.pair(all.clone(), first, &[])?;
         self.end_rows(&known, first..);
-        // Without a key, only its older columns show that a row has gained a value and is not gone.
-        let older: Vec<_> = all
-            .iter()
-            .copied()
-            .filter(|&column| self.stored.columns[column].earlier_forms.is_empty())
-            .collect();
-        if mode == Mode::SoftDelete && self.stored.key == RowKey::WholeRow && older != all {
+        // Without a key that all rows have, only its older columns show that a row has gained a value and is not gone.
+        let older = self.stored.steady_columns();
+        if mode == Mode::SoftDelete && !self.stored.has_steady_key() && older != all {
             let matched = Vec::from_iter(
                 self.files
                     .views()?
@@ -79,7 +75,11 @@ impl Stager<'_> {
         self.files.load_vectors()?;
         self.files.extend(copy);
         if first > 0 && !is_empty {
-            let (_, known) = self.pair(self.stored.key_columns(), first, &[])?;
+            let columns = match self.stored.has_steady_key() {
+                true => self.stored.key_columns(),
+                false => self.stored.steady_columns(),
+            };
+            let (_, known) = self.pair(columns, first, &[])?;
             self.end_rows(&known, first..);
         }
         if let Some(window) =
