@@ -4,7 +4,7 @@
 //! changes that led there. So each key has at most one old and one new row in a commit, however many
 //! transactions and spills it took, and a rebuild is shown like any other commit.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use deltalake::arrow::array::{RecordBatch, StringArray, UInt32Array, new_null_array};
 use deltalake::arrow::compute::take_record_batch;
@@ -127,7 +127,9 @@ impl Feed<'_> {
         match sent.filter(|SentRows(rows)| rows.len() as u64 == count) {
             Some(SentRows(rows)) => write_old(rows)?,
             None => {
-                ended.iter().try_for_each(|(add, rows)| self.read_old(add, rows, &mut write_old))?
+                let write_old = Mutex::new(write_old);
+                let write_old = |rows| write_old.lock().map_err(|_| WriterError::Abandoned)?(rows);
+                scan::two_at_a_time(ended, |(add, rows)| self.read_old(add, &rows, write_old))?
             }
         }
 

@@ -1,7 +1,6 @@
 //! A table's data files, with the deletions and additions that the next commit will make.
 
 use std::collections::HashSet;
-use std::sync::Mutex;
 
 use roaring::RoaringBitmap;
 use waldelta_model::{Column, TableSchema};
@@ -14,9 +13,6 @@ use crate::key::{Key, KeyDeriver};
 use crate::log::{Action, Add};
 use crate::lookup::Entry;
 use crate::{Destination, FileWriter, Rows, StagedFile, WriterError, scan, statistics};
-
-/// Threads that rebuild lost runs. Each holds the keys of one file.
-const INDEXING_THREADS: usize = 2;
 
 /// Valid until files are next added or committed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -226,25 +222,16 @@ impl Files {
         }
         let (table, files) = (destination.folder.location(), missing.len());
         tracing::info!(table, files, "indexing files that the cache lacks");
-        let (queue, runtime) = (Mutex::new(missing), tokio::runtime::Handle::current());
-        let work = || {
-            let _runtime = runtime.enter();
-            while let Some(file) = queue.lock().ok().and_then(|mut queue| queue.pop()) {
-                let mut row_keys = Vec::new();
-                scan::read_file(destination, &file.add, &keys.columns_to_read(), None, |rows| {
-                    keys.of_keys(&rows).map(|batch| row_keys.extend(batch))
-                })?;
-                if row_keys.len() != file.rows as usize {
-                    return Err(WriterError::miscount(&file.add));
-                }
-                file.run = Some(Run::create(destination, &file.add.path, keys, &row_keys)?);
+        scan::two_at_a_time(missing, |file| {
+            let mut row_keys = Vec::new();
+            scan::read_file(destination, &file.add, &keys.columns_to_read(), None, |rows| {
+                keys.of_keys(&rows).map(|batch| row_keys.extend(batch))
+            })?;
+            if row_keys.len() != file.rows as usize {
+                return Err(WriterError::miscount(&file.add));
             }
+            file.run = Some(Run::create(destination, &file.add.path, keys, &row_keys)?);
             Ok(())
-        };
-        std::thread::scope(|scope| {
-            let threads: Vec<_> = (0..INDEXING_THREADS).map(|_| scope.spawn(work)).collect();
-            let results: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
-            results.into_iter().try_for_each(|result| result.unwrap_or(Err(WriterError::Abandoned)))
         })
     }
 
