@@ -4,7 +4,8 @@
 //! so once its socket is drained we let that fill for a moment. On loopback the sender also pays for
 //! receiving each packet. There we keep the TCP window narrow, so that messages pile up behind it and
 //! leave as a few large packets. Over a network that would starve the sender's buffer, which the
-//! kernel sizes by the window.
+//! kernel sizes by the window. A Unix socket holds only a few hundred messages, so any pause would
+//! stall the sender.
 
 use std::time::Duration;
 
@@ -16,27 +17,43 @@ const BUSY: f64 = 4e6;
 /// Well below what the sender's socket holds on loopback.
 const PILE: f64 = 1e6;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Link {
+    Network,
+    /// With [`NARROW_WINDOW`].
+    Loopback,
+    Unix,
+}
+
 pub(crate) struct Pace {
-    is_narrow: bool,
+    link: Link,
     /// Since the last pause began.
     bytes: usize,
     busy_for: Duration,
 }
 
 impl Pace {
-    pub(crate) fn new(is_narrow: bool) -> Self {
-        Self { is_narrow, bytes: 0, busy_for: Duration::ZERO }
+    pub(crate) fn new(link: Link) -> Self {
+        Self { link, bytes: 0, busy_for: Duration::ZERO }
     }
 
     /// How long to pause after a read of `length` bytes, if at all. `elapsed` is since the last pause began.
     pub(crate) fn after_read(&mut self, length: usize, elapsed: Duration) -> Option<Duration> {
         self.bytes += length;
-        if length >= if self.is_narrow { NARROW_WINDOW / 4 } else { 256 << 10 } {
+        let is_drained = match self.link {
+            Link::Network => length < 256 << 10,
+            Link::Loopback => length < NARROW_WINDOW / 4,
+            Link::Unix => false,
+        };
+        if !is_drained {
             return None;
         }
         let rate = std::mem::take(&mut self.bytes) as f64 / elapsed.as_secs_f64().max(1e-6);
-        self.busy_for =
-            if self.is_narrow && rate >= BUSY { self.busy_for + elapsed } else { Duration::ZERO };
+        self.busy_for = if self.link == Link::Loopback && rate >= BUSY {
+            self.busy_for + elapsed
+        } else {
+            Duration::ZERO
+        };
         // A burst is delayed by a small part of its own length.
         let pause = (self.busy_for / 8).min(Duration::from_secs_f64(PILE / rate.max(BUSY)));
         Some(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
@@ -48,8 +65,8 @@ mod tests {
     use super::*;
 
     /// The pause after this many cycles of 10 ms.
-    fn pause(is_narrow: bool, megabytes_a_second: usize, cycles: usize) -> u128 {
-        let (mut pace, cycle) = (Pace::new(is_narrow), Duration::from_millis(10));
+    fn pause(link: Link, megabytes_a_second: usize, cycles: usize) -> u128 {
+        let (mut pace, cycle) = (Pace::new(link), Duration::from_millis(10));
         let run = |_| {
             pace.after_read(megabytes_a_second * 10_000, cycle)
                 .or_else(|| pace.after_read(1, cycle))
@@ -59,11 +76,17 @@ mod tests {
 
     #[test]
     fn only_a_lasting_backlog_of_small_messages_gets_long_pauses() {
-        assert_eq!(pause(true, 30, 100), 20);
-        for (is_narrow, rate, cycles) in
-            [(true, 1, 100), (true, 30, 3), (true, 500, 100), (false, 30, 100)]
+        use Link::{Loopback, Network};
+        assert_eq!(pause(Loopback, 30, 100), 20);
+        for (link, rate, cycles) in
+            [(Loopback, 1, 100), (Loopback, 30, 3), (Loopback, 500, 100), (Network, 30, 100)]
         {
-            assert_eq!(pause(is_narrow, rate, cycles), 4, "{is_narrow} {rate} {cycles}");
+            assert_eq!(pause(link, rate, cycles), 4, "{link:?} {rate} {cycles}");
         }
+    }
+
+    #[test]
+    fn a_unix_socket_is_read_without_pauses() {
+        assert_eq!(Pace::new(Link::Unix).after_read(1, Duration::from_millis(10)), None);
     }
 }

@@ -219,7 +219,7 @@ impl Replication {
             "START_REPLICATION SLOT {} LOGICAL 0/0 (proto_version '1', publication_names '{names}', messages 'true')",
             quote_identifier(slot)
         );
-        let pace = Pace::new(self.wire.is_narrow);
+        let pace = Pace::new(self.wire.link);
         match self.wire.into_copy_both(&command).await {
             Ok((socket, buffered)) => Ok(Stream::new(socket, buffered, timeout, pace)),
             Err(error) if error.code() == Some("55006") => Err(SourceError::SlotInUse),

@@ -17,9 +17,9 @@ pub(super) async fn start(
     replication: bool,
 ) -> Result<Wire, SourceError> {
     let address = &server.address;
-    let Channel { socket, binding, is_narrow } = channel;
+    let Channel { socket, binding, link } = channel;
     let mut wire = Wire::new(server.clone(), socket);
-    wire.is_narrow = is_narrow;
+    wire.link = link;
     let parameters = [
         ("user", Some(address.user.as_str())),
         ("database", Some(&address.database)),

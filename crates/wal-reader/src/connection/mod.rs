@@ -23,6 +23,7 @@ use tokio::net::{TcpSocket, UnixStream};
 pub(crate) use wire::{Frames, Wire, frames, server_error};
 
 use crate::SourceError;
+use crate::pace::{Link, NARROW_WINDOW};
 
 pub(crate) const OLDEST_VERSION: u32 = 14;
 
@@ -142,10 +143,10 @@ impl Server {
         Ok(wire)
     }
 
-    /// Also returns whether its window is narrow, as [`crate::pace`] wants it for a stream on loopback.
-    async fn socket(&self, streams: bool) -> std::io::Result<(Socket, bool)> {
+    /// On loopback, one that `streams` gets the narrow window that [`crate::pace`] wants.
+    async fn socket(&self, streams: bool) -> std::io::Result<(Socket, Link)> {
         if let Some(path) = self.host.socket_path() {
-            return Ok((Box::new(UnixStream::connect(path).await?), false));
+            return Ok((Box::new(UnixStream::connect(path).await?), Link::Unix));
         }
         let mut connected = Err(std::io::Error::other("the name has no address"));
         for address in tokio::net::lookup_host((self.host.name.as_str(), self.host.port)).await? {
@@ -155,7 +156,7 @@ impl Server {
                     if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
                 // Only before connecting: a window that shrinks later drops packets, and can stall for good.
                 if is_narrow {
-                    socket.set_recv_buffer_size(crate::pace::NARROW_WINDOW as u32)?;
+                    socket.set_recv_buffer_size(NARROW_WINDOW as u32)?;
                 }
                 Ok((socket.connect(address).await?, is_narrow))
             };
@@ -170,7 +171,7 @@ impl Server {
             .with_time(Duration::from_secs(30))
             .with_interval(Duration::from_secs(10));
         SockRef::from(&socket).set_tcp_keepalive(&probes)?;
-        Ok((Box::new(socket), is_narrow))
+        Ok((Box::new(socket), if is_narrow { Link::Loopback } else { Link::Network }))
     }
 
     /// Tries the kinds of encryption that `sslmode` allows, in its order.
@@ -190,10 +191,9 @@ impl Server {
             let unreachable =
                 |reason: String| SourceError::Unreachable { host: self.host.to_string(), reason };
             let started = async {
-                let (socket, is_narrow) =
+                let (socket, link) =
                     self.socket(streams).await.map_err(|error| unreachable(error.to_string()))?;
-                start(self, Channel { is_narrow, ..tls::secure(self, socket, encryption).await? })
-                    .await
+                start(self, Channel { link, ..tls::secure(self, socket, encryption).await? }).await
             };
             let started = tokio::time::timeout(self.address.connect_timeout, started).await;
             started.unwrap_or_else(|_| Err(unreachable("it did not answer in time".into())))

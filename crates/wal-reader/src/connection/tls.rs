@@ -18,6 +18,7 @@ use x509_cert::der::Decode;
 use super::address::{Address, SslMode};
 use super::{Server, Socket};
 use crate::SourceError;
+use crate::pace::Link;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Encryption {
@@ -31,7 +32,7 @@ pub(crate) struct Channel {
     pub(super) socket: Socket,
     /// The data that binds a login to this TLS session.
     pub(super) binding: Option<Vec<u8>>,
-    pub(super) is_narrow: bool,
+    pub(super) link: Link,
 }
 
 pub(super) async fn secure(
@@ -40,7 +41,7 @@ pub(super) async fn secure(
     encryption: Encryption,
 ) -> Result<Channel, SourceError> {
     if encryption == Encryption::Disable {
-        return Ok(Channel { socket, binding: None, is_narrow: false });
+        return Ok(Channel { socket, binding: None, link: Link::Network });
     }
     let failed = |reason: String| SourceError::Tls { host: server.host.to_string(), reason };
     let mut request = bytes::BytesMut::new();
@@ -49,7 +50,7 @@ pub(super) async fn secure(
     match socket.read_u8().await? {
         b'S' => {}
         b'N' if encryption == Encryption::Prefer => {
-            return Ok(Channel { socket, binding: None, is_narrow: false });
+            return Ok(Channel { socket, binding: None, link: Link::Network });
         }
         b'N' => return Err(failed("the server does not offer it".into())),
         _ => return Err(SourceError::Malformed("what answers on this port is not Postgres")),
@@ -64,7 +65,7 @@ pub(super) async fn secure(
     })?;
     let binding =
         stream.get_ref().1.peer_certificates().and_then(|chain| server_end_point(chain.first()?));
-    Ok(Channel { socket: Box::new(stream), binding, is_narrow: false })
+    Ok(Channel { socket: Box::new(stream), binding, link: Link::Network })
 }
 
 /// RFC 5929's `tls-server-end-point`: the certificate under its signature's hash, or SHA-256 if that is weaker.

@@ -10,6 +10,7 @@ use postgres_protocol::message::frontend;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
 use super::{Server, Socket};
+use crate::pace::Link;
 use crate::{ServerError, SourceError};
 
 const HEADER_BYTES: usize = 5;
@@ -106,8 +107,7 @@ impl Frames {
 pub(crate) struct Wire {
     server: Server,
     socket: Socket,
-    /// Whether its TCP window is.
-    pub(crate) is_narrow: bool,
+    pub(crate) link: Link,
     incoming: Frames,
     pub(crate) pid: i32,
     pub(super) secret: i32,
@@ -125,7 +125,7 @@ impl Wire {
         Self {
             server,
             socket,
-            is_narrow: false,
+            link: Link::Network,
             incoming,
             pid: 0,
             secret: 0,
