@@ -200,3 +200,11 @@ def test_it_lists_the_rebuilds_that_the_next_run_makes(db, wd):
     assert rebuilt == {"retyped", "filtered", "asked"}
     listed = {(rebuild["name"], rebuild["target"]) for rebuild in report.rebuilds}
     assert listed == {(f"public.{table}", f"public/{table}") for table in rebuilt}
+
+
+def test_check_tries_the_copy_url(db, wd):
+    create(db, "t")
+    wd.config["source"]["copy_url"] = db.url()
+    assert not Check(wd).subjects("error")
+    wd.config["source"]["copy_url"] = db.url(password="wrong")
+    assert Check(wd).subjects("error") == {"copy_url"}

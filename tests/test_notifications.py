@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+from harness.operating import Endpoints
+from harness.proxies import TcpProxy
 from harness.system import eventually
 from harness.systemd import listening
 
@@ -38,3 +40,20 @@ def test_writer_and_standby_report_readiness_reloads_health_and_their_end(db, wd
         process.stop()
         manager.close()
         assert manager.states() == ["READY=1", *["RELOADING=1", "READY=1"] * 2, "STOPPING=1"]
+
+
+def test_service_that_retries_through_an_outage_keeps_the_watchdog_quiet(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    with listening() as manager, TcpProxy(db.cluster.port) as network:
+        wd.environment |= manager.variables
+        wd.config |= {"source": {"url": db.url(port=network.port)}, "health": {"timeout": "3s"}}
+        service = Endpoints.start(wd)
+        service.wait_for("/readyz", 200)
+
+        network.refusing = True
+        network.drop()
+        service.wait_for("/readyz", 503)
+        service.wait_for("/healthz", 503)
+
+        pings = manager.lines.count("WATCHDOG=1")
+        eventually("the pings go on", lambda: manager.lines.count("WATCHDOG=1") > pings + 2)

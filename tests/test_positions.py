@@ -379,3 +379,15 @@ def test_stray_stream_abort_of_postgres_18_is_ignored(new_cluster, new_waldelta)
     change(db)
 
     assert_equal_without_rebuild(wd)
+
+
+def test_status_names_a_slot_that_is_past_the_lake(db, wd):
+    create_tables(db)
+    wd.once()
+    assert wd.status()["problem"] is None
+
+    change(db)
+    wait_until_slots_are_free(db)
+    db.sql("SELECT pg_replication_slot_advance('waldelta', pg_current_wal_flush_lsn())")
+
+    assert "advanced or recreated" in wd.status()["problem"]

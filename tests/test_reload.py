@@ -3,6 +3,7 @@
 import threading
 from contextlib import contextmanager
 
+import pytest
 from pyarrow import parquet
 
 from harness.faults import assert_equal_without_rebuild, change, create_tables
@@ -232,3 +233,32 @@ def test_scheduled_verify_compares_only_the_target_that_is_due(db, wd):
 
     assert list(eventually("a table is verified", verified)) == ["t"]
     assert "differs" not in service.log()
+
+
+@pytest.mark.parametrize("setting", ["filter", "shard"])
+def test_standby_that_could_not_take_over_exits(db, wd, setting):
+    create(db, "t", "a", "b", "c")
+    if setting == "shard":
+        wd.config["shard"] = "1/2"
+    wd.start()
+
+    wd.config |= {"shard": "2/2"} if setting == "shard" else {"defaults": {"filter": "missing = 1"}}
+
+    assert setting in wd.run("run", code=2, timeout=30).stderr
+
+
+def test_verify_that_began_before_a_reload_reports_no_difference(db, wd):
+    create(db, "t")
+    entry = configure(wd, "t")
+    service = wd.start()
+    wd.sync()
+
+    with db.connect(autocommit=False) as blocker:
+        blocker.execute("SELECT txid_current()")
+        verify = wd.spawn("verify")
+        verify.wait_for_log("waiting for")
+        entry["filter"] = "id > 1"
+        reload(wd, service)
+
+    assert verify.popen.wait(60) == 2 and "Run it again" in verify.log()
+    assert "verified" not in wd.table("t")

@@ -354,10 +354,11 @@ def test_paused_target_lets_go_past_max_retained_wal_and_records_the_gap(db, wd)
     write_elsewhere(db, 8_000_000)
     eventually("the slot moves on", lambda: slot_position(db) > committed)
     service.stop()
+    assert len(wd.table("t")["gaps"]) == 1
     entry["paused"] = False
     assert_targets_equal(wd)
 
-    assert column(wd, "t") == [1, 2, 3] and len(wd.table("t")["gaps"]) == 1
+    assert column(wd, "t") == [1, 2, 3] and len(wd.table("t")["gaps"]) == 2
 
 
 def test_change_of_mode_that_would_discard_history_needs_confirmation(db, wd):

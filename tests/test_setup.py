@@ -301,3 +301,15 @@ def test_init_refuses_a_lake_url_with_a_secret(db, wd):
     done = invoke(wd, "init", "--source", db.url(), "--lake", lake, "--stdout", code=2)
 
     assert "lake.options" in done.stderr and "SEKRET" not in done.stdout + done.stderr
+
+
+def test_script_needs_no_lake_and_calls_only_built_in_functions(db, wd):
+    create(db, "t")
+    db.sql("""CREATE TABLE calls (who text);
+              CREATE FUNCTION public.format(text, text, regclass) RETURNS text LANGUAGE sql AS
+              $$ INSERT INTO public.calls VALUES (current_user); SELECT pg_catalog.format($1, $2, $3) $$""")
+    wd.config["lake"] = {"url": "s3://bucket/lake", "options": {"aws_endpoint": "http://127.0.0.1:1"}}
+
+    psql(db, wd.run("init", "--sql", "--role", f"r_{db.name}").stdout)
+
+    assert db.sql("SELECT who FROM calls") == []

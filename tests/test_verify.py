@@ -1,6 +1,8 @@
 """`verify` finds what differs, names it, mends it on request, and raises no false alarm."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow
 import pytest
@@ -207,3 +209,26 @@ def test_nothing_false_is_reported_under_pgbench(db, wd, running):
             load.kill()
     assert history[0] < history[-1]
     assert [wd.copies(table) for table in report] == [1] * 4
+
+
+def test_verify_outlasts_long_transactions_that_overlap(db, wd):
+    create(db, "t")
+    wd.start()
+    wd.sync()
+    done = threading.Event()
+
+    def write(offset, seconds):
+        done.wait(offset)
+        with db.connect(autocommit=False) as connection:
+            while not done.is_set():
+                connection.execute("INSERT INTO t SELECT 4 + txid_current()")
+                done.wait(seconds)
+                connection.commit()
+
+    with ThreadPoolExecutor() as pool:
+        writers = [pool.submit(write, *timing) for timing in ((0, 8), (2.7, 8), (5.4, 8), (0, 0.1))]
+        try:
+            wd.run("verify")
+        finally:
+            done.set()
+    assert [writer.exception() for writer in writers] == [None] * 4

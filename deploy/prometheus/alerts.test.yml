@@ -177,6 +177,56 @@ tests:
             exp_annotations:
               summary: Writes to public/t keep failing. waldelta status has the reason.
 
+  - name: one copy ends, and another does not
+    interval: 1m
+    input_series:
+      - series: waldelta_table_state{job="j", instance="a", pipeline="shop", target="public/t", state="copying"}
+        values: 1x240
+      - series: waldelta_table_state{job="j", instance="a", pipeline="shop", target="public/u", state="copying"}
+        values: 1x120 0x120
+    alert_rule_test:
+      - {alertname: WaldeltaTableStillCopying, eval_time: 2h}
+      - alertname: WaldeltaTableStillCopying
+        eval_time: 4h
+        exp_alerts:
+          - exp_labels: {job: j, pipeline: shop, target: public/t, severity: warning}
+            exp_annotations:
+              summary: The copy of public/t does not end. waldelta status has the reason.
+
+  - name: a table stops streaming, and one that never did is quiet
+    interval: 1m
+    input_series:
+      - series: waldelta_table_state{job="j", instance="a", pipeline="shop", target="public/t", state="streaming"}
+        values: 1x10 0x30
+      - series: waldelta_table_state{job="j", instance="a", pipeline="shop", target="public/t", state="skipped"}
+        values: 0x10 1x30
+      - series: waldelta_table_state{job="j", instance="a", pipeline="shop", target="public/u", state="streaming"}
+        values: 0x40
+      - series: waldelta_table_state{job="j", instance="a", pipeline="shop", target="public/u", state="skipped"}
+        values: 1x40
+    alert_rule_test:
+      - {alertname: WaldeltaTableSkipped, eval_time: 20m}
+      - alertname: WaldeltaTableSkipped
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {job: j, pipeline: shop, target: public/t, severity: warning}
+            exp_annotations:
+              summary: public/t is no longer replicated. waldelta status has the reason.
+
+  - name: scheduled verify fails once, and then again and again
+    interval: 1m
+    input_series:
+      - series: waldelta_verify_failures_total{job="j", instance="a", pipeline="shop"}
+        values: 0x60 1x90 2x10 3x10 4x10
+    alert_rule_test:
+      - {alertname: WaldeltaVerifyFails, eval_time: 90m}
+      - alertname: WaldeltaVerifyFails
+        eval_time: 3h
+        exp_alerts:
+          - exp_labels: {job: j, pipeline: shop, severity: warning}
+            exp_annotations:
+              summary: shop cannot finish its scheduled verify. The log says why.
+
   - name: a table holds the slot for hours
     interval: 1m
     input_series:

@@ -82,6 +82,28 @@ groups:
         annotations:
           summary: "Writes to {{ $labels.target }} keep failing. waldelta status has the reason."
 
+      - alert: WaldeltaTableStillCopying
+        expr: max by (job, pipeline, target) (waldelta_table_state{state="copying"}) == 1
+        for: 3h
+        labels: {severity: warning}
+        annotations:
+          summary: "The copy of {{ $labels.target }} does not end. waldelta status has the reason."
+
+      - alert: WaldeltaTableSkipped
+        expr: |
+          max by (job, pipeline, target) (waldelta_table_state{state="skipped"}) == 1
+            and max by (job, pipeline, target) (max_over_time(waldelta_table_state{state="streaming"}[1d])) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.target }} is no longer replicated. waldelta status has the reason."
+
+      - alert: WaldeltaVerifyFails
+        expr: sum by (job, pipeline) (increase(waldelta_verify_failures_total[1h])) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pipeline }} cannot finish its scheduled verify. The log says why."
+
       - alert: WaldeltaTableHoldsWal
         expr: max by (job, pipeline, target) (waldelta_table_holds_wal) == 1
         for: 2h

@@ -11,7 +11,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use waldelta_pipeline::{Error, Pipeline, Service};
+use waldelta_pipeline::{Error, Pipeline, Service, Standing};
 
 use crate::arguments::Location;
 use crate::configuration::{self, Configuration};
@@ -44,7 +44,8 @@ async fn feed_watchdog(service: &Service) -> Infallible {
         return std::future::pending().await;
     };
     loop {
-        if service.is_healthy() {
+        // A restart would not end an outage, and would take a refused login for a wrong configuration.
+        if service.is_healthy() || *service.standing().borrow() == Standing::Retrying {
             notify(&[NotifyState::Watchdog]);
         }
         tokio::time::sleep(Duration::from_micros(micros / 3)).await;

@@ -52,11 +52,13 @@ pub(crate) async fn run(
     arguments: InitArguments,
     file: Option<PathBuf>,
 ) -> Result<ExitCode, Error> {
-    // Refuses a lake URL with a secret in it, before that is written anywhere.
-    Pipeline::open(settings.clone())?;
     let text = match arguments.sql {
         true => setup_script(settings, arguments.role.as_deref()).await?,
-        false => configuration(settings, &list_tables(settings).await?),
+        false => {
+            // Refuses a lake URL with a secret in it, before that is written anywhere.
+            Pipeline::open(settings.clone())?;
+            configuration(settings, &list_tables(settings).await?)
+        }
     };
     if arguments.sql || arguments.stdout {
         let _ = writeln!(std::io::stdout(), "{}", text.trim_end());

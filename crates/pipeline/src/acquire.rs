@@ -112,11 +112,15 @@ impl<'a> Attempt<'a> {
         self.check_ownership(slot.as_ref(), stored.as_ref().map(|(_, checkpoint)| checkpoint), id)
             .await?;
         settings.publications().check(self.sql, &id.to_string()).await?;
-        if slot.as_ref().is_some_and(|slot| slot.active) {
+        let is_taken = slot.as_ref().is_some_and(|slot| slot.active);
+        // A standby that could not take over must not pass for one.
+        if !(is_taken && self.pipeline.is_as_last_run) {
+            self.check_tables(stored.as_ref().map(|(_, checkpoint)| checkpoint), id).await?;
+            self.pipeline.prepare().await?;
+        }
+        if is_taken {
             return Err(SourceError::SlotInUse.into());
         }
-        self.check_tables(stored.as_ref().map(|(_, checkpoint)| checkpoint), id).await?;
-        self.pipeline.prepare().await?;
 
         let (mut revision, mut checkpoint, slot) = match stored {
             None => {
@@ -216,7 +220,7 @@ impl<'a> Attempt<'a> {
             return Ok(());
         }
         if self.pipeline.is_as_last_run {
-            return Err(Error::InvalidSelection("the service's tables or options have changed since this command began. Run it again".into()));
+            return Err(Error::Reconfigured);
         }
         checkpoint.map_or(Ok(()), |checkpoint| self.check_shard(checkpoint))?;
         let tables = self.pipeline.check_options(self.sql).await?;
@@ -313,7 +317,9 @@ impl<'a> Attempt<'a> {
         let mut targets = old.targets;
         for record in targets.values_mut() {
             record.retained.hold = None;
-            if matches!(record.status, Status::Streaming(_)) {
+            if let Status::Streaming(covered) = &record.status {
+                record.last_covered =
+                    Some(covered.definition.clone()).filter(|_| !covered.shaping.mode.retains());
                 record.status = Status::Copying { reason: gap.to_string() };
             }
         }

@@ -202,13 +202,14 @@ async fn prepare(
     Ok((snapshot, tables))
 }
 
-/// A snapshot that holds all that the primary has committed by now.
-async fn take_snapshot(settings: &Settings, primary: &Server) -> Result<Snapshot, Error> {
-    let Some(address) = &settings.copy_source else {
-        return Ok(Snapshot::take(primary, settings.copy).await?);
-    };
-    let (server, sql) = (address.any_server().await?, primary.sql().await?);
-    if server.sql().await?.identity().await? != sql.identity().await? {
+/// The server in `source.copy_url`, if that is set.
+pub(crate) async fn copy_server(
+    settings: &Settings,
+    primary: &Server,
+) -> Result<Option<Server>, Error> {
+    let Some(address) = &settings.copy_source else { return Ok(None) };
+    let server = address.any_server().await?;
+    if server.sql().await?.identity().await? != primary.sql().await?.identity().await? {
         return Err(Error::WrongCopySource("it is another cluster or database than source.url"));
     }
     if server.is_standby && server.version < 16 {
@@ -219,6 +220,15 @@ async fn take_snapshot(settings: &Settings, primary: &Server) -> Result<Snapshot
             "it has been promoted, and no longer follows source.url",
         ));
     }
+    Ok(Some(server))
+}
+
+/// A snapshot that holds all that the primary has committed by now.
+async fn take_snapshot(settings: &Settings, primary: &Server) -> Result<Snapshot, Error> {
+    let Some(server) = copy_server(settings, primary).await? else {
+        return Ok(Snapshot::take(primary, settings.copy).await?);
+    };
+    let sql = primary.sql().await?;
     let now = sql.flushed_lsn().await?;
     let hasten = async {
         loop {

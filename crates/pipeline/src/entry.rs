@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
-use waldelta_model::{Lsn, Mode, Oid, Partition, TableName, TableOptions, Target};
+use waldelta_model::{Lsn, Mode, Oid, Partition, TableDef, TableName, TableOptions, Target};
 use waldelta_state::{
     ColumnRange, Consent, Covered, Hidden, Hold, Lapse, Retained, Retry, Status, TargetRecord,
 };
@@ -45,6 +45,8 @@ pub(crate) struct Entry {
     pub(crate) vacuum_due: Option<u64>,
     pub(crate) kept_partitions: BTreeMap<Oid, Lsn>,
     pub(crate) hidden: Option<Hidden>,
+    /// What a mirror's rows were of when it last stopped being covered, unless an operator has given them up.
+    pub(crate) last_covered: Option<Arc<TableDef>>,
     /// Attached partitions, and an LSN by which they were. Only Postgres 14 needs it.
     pub(crate) attached_by: Option<(Vec<Partition>, Lsn)>,
     pub(crate) state: State,
@@ -86,6 +88,17 @@ pub(crate) struct Copying {
     /// A copy that waits for the backlog to reach its snapshot.
     pub(crate) copied: Option<Box<Copied>>,
     pub(crate) _cancel: DropGuard,
+}
+
+pub(crate) fn would_discard_partitions(reason: &str) -> String {
+    format!(
+        "it needs a rebuild ({reason}), which would discard the rows of the partitions that it kept. Save them if you \
+         need them, and run `waldelta resync` on it"
+    )
+}
+
+pub(crate) fn stopped_by_schema_change(reason: &str) -> String {
+    format!("{reason}, and on_schema_change is \"stop\". Run `waldelta resync` to rebuild it")
 }
 
 impl Entry {
@@ -191,7 +204,7 @@ impl Entry {
         Operations::of(held.unwrap_or(&self.options.shaping).mode)
     }
 
-    /// Holds the slot at the checkpoint, if the target retains rows and has no hold yet.
+    /// Holds the slot at the checkpoint, if the target retains rows and has no hold yet. A mirror only remembers its table.
     pub(crate) fn hold(&mut self, covered: &Covered) {
         if covered.shaping.mode.retains() {
             let (lsn, covered) = (self.checkpointed, covered.clone());
@@ -201,6 +214,8 @@ impl Entry {
                 needs_copy: false,
                 may_lack_rows: false,
             });
+        } else {
+            self.last_covered = Some(covered.definition.clone());
         }
     }
 
@@ -231,18 +246,15 @@ impl Entry {
         if lapses.iter().all(|known| (known.until, &known.reason) != (lapse.until, &lapse.reason)) {
             tracing::warn!(table = self.name.to_string(), reason = lapse.reason, until = %lapse.until, "changes may have gone unrecorded");
             lapses.push(lapse);
-            lapses.drain(..lapses.len().saturating_sub(MOST_LAPSES));
+            self.retained.earlier_lapses +=
+                lapses.drain(..lapses.len().saturating_sub(MOST_LAPSES)).len() as u64;
         }
     }
 
     /// Queues a copy, unless that would discard the rows of kept partitions.
     pub(crate) fn rebuild(&mut self, reason: String) {
         if !self.kept_partitions.is_empty() && !self.options.shaping.mode.retains() {
-            let reason = format!(
-                "it needs a rebuild ({reason}), which would discard the rows of the partitions that it kept. Save \
-                 them if you need them, and run `waldelta resync`"
-            );
-            return self.fail(reason, Retry::Never);
+            return self.fail(would_discard_partitions(&reason), Retry::Never);
         }
         if self.version.is_some() || self.attempts.all > 0 {
             tracing::info!(table = self.name.to_string(), reason, "rebuilding");
@@ -253,24 +265,38 @@ impl Entry {
         self.retained.hold.iter_mut().for_each(|hold| hold.needs_copy = true);
     }
 
-    /// An operator's rebuild, which overrides every reason to hold back but that it would discard history.
-    pub(crate) fn resync(&mut self, consent: Option<Consent>) {
+    /// An operator's rebuild. Only one that `is_named` may discard kept partitions, or show a hidden column.
+    pub(crate) fn resync(&mut self, consent: Option<Consent>, is_named: bool) {
         let held = self.retained.hold.as_ref().map(|hold| hold.covered.shaping.mode);
         if consent != Some(Consent::DiscardHistory)
             && held.is_some_and(|mode| mode != self.options.shaping.mode)
         {
             return;
         }
-        if !self.options.shaping.mode.retains() {
+        let discards = is_named || consent == Some(Consent::DiscardHistory);
+        if discards && !self.options.shaping.mode.retains() {
             self.kept_partitions.clear();
         }
-        (self.hidden, self.attempts) = (None, Attempts::default());
+        self.hidden.take_if(|_| is_named);
+        self.attempts = Attempts::default();
         self.retained.consent = consent.or(self.retained.consent);
         self.rebuild("resync was asked for".into());
+        self.last_covered.take_if(|_| discards);
         self.doubt();
         if consent == Some(Consent::DiscardHistory) {
             self.let_go();
         }
+    }
+
+    /// Under `on_partition_drop = "keep"`: the partitions that have left since the mirror was last covered.
+    pub(crate) fn unseen_departures(&self, table: &TableDef) -> Vec<Oid> {
+        let last = self
+            .last_covered
+            .iter()
+            .filter(|last| last.oid == table.oid && self.options.keeps_partitions());
+        last.flat_map(|last| last.relations())
+            .filter(|oid| table.relations().all(|own| own != *oid))
+            .collect()
     }
 
     pub(crate) fn fail(&mut self, reason: String, retry: Retry) {
@@ -311,6 +337,7 @@ impl Entry {
             vacuum_due: *vacuum_due,
             kept_partitions,
             hidden: self.hidden.clone(),
+            last_covered: self.last_covered.clone().filter(|_| !self.is_covered()),
             retained: self.retained.clone(),
             status,
         }

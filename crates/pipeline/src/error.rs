@@ -55,6 +55,13 @@ pub enum Error {
     WrongCopySource(&'static str),
     #[error("{0}")]
     InvalidSelection(String),
+    #[error("the service's tables or options have changed since this command began. Run it again")]
+    Reconfigured,
+    #[error(
+        "a snapshot took over {} s, since it waits for the source's open transactions, and the stream cannot stand still \
+         for longer. The log names their processes. Run `verify` when they are shorter", .0.as_secs()
+    )]
+    SlowSnapshot(Duration),
     #[error("cannot start:{}", bullets(.0))]
     TablesRefused(Vec<(String, String)>),
     #[error("some tables have failed and need an operator:{}", bullets(.0))]
@@ -104,6 +111,7 @@ impl Error {
             }
             Self::Export(ExportError::NoFeed(_) | ExportError::ColumnsChanged(_))
             | Self::InvalidSelection(_)
+            | Self::Reconfigured
             | Self::NeverRun(_)
             | Self::WrongCopySource(_) => Severity::Usage,
             Self::State(StateError::Damaged { .. } | StateError::Newer { .. })

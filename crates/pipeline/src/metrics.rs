@@ -28,6 +28,7 @@ struct TableCounters {
 pub(crate) struct Counters {
     pub(crate) retries: AtomicU64,
     pub(crate) replays: AtomicU64,
+    pub(crate) verify_failures: AtomicU64,
     tables: Mutex<BTreeMap<Target, TableCounters>>,
     commits: Option<Histogram>,
 }
@@ -39,7 +40,13 @@ impl Default for Counters {
             "Time to write one table's share of a batch",
         );
         let commits = Histogram::with_opts(commits.buckets(COMMIT_BUCKETS.into())).ok();
-        Self { retries: 0.into(), replays: 0.into(), tables: Mutex::default(), commits }
+        Self {
+            retries: 0.into(),
+            replays: 0.into(),
+            verify_failures: 0.into(),
+            tables: Mutex::default(),
+            commits,
+        }
     }
 }
 
@@ -148,7 +155,7 @@ impl Page<'_> {
             "table_gaps",
             "Stretches in which changes may have gone unrecorded",
             &own,
-            count(table.gaps.len() as u64),
+            count(table.gaps.len() as u64 + table.earlier_gaps),
         );
         let Counts { copied, inserted, updated, deleted, truncates, rescued_values } = counts;
         for (operation, rows) in [
@@ -250,6 +257,12 @@ pub(crate) fn render(
         "Times that the stream was read again for a table",
         &[],
         count(counters.replays.load(Relaxed)),
+    );
+    page.put(
+        "verify_failures_total",
+        "Scheduled verifications that came to no result",
+        &[],
+        count(counters.verify_failures.load(Relaxed)),
     );
     page.put(
         "retained_wal_bytes",

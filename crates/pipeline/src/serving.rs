@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, watch};
@@ -185,6 +186,7 @@ impl Service {
             let _ = self.standing().wait_for(|standing| *standing == Standing::Writer).await;
             let pause = pipeline.verify_what_is_due(interval).await.unwrap_or_else(|error| {
                 tracing::warn!(reason = %error, "a scheduled verify failed");
+                pipeline.monitor.counters.verify_failures.fetch_add(1, Relaxed);
                 interval.min(VERIFY_AGAIN_AFTER)
             });
             sleep(pause.max(LOOK_EVERY)).await;
@@ -267,6 +269,8 @@ impl Pipeline {
                     target = target.as_str(),
                     "the table differs from its source. `waldelta verify` shows how, and --repair mends it"
                 ),
+                // Each further table would stop the stream for nothing.
+                Err(error @ Error::SlowSnapshot(_)) => return Err(error),
                 Err(error) => failure = Some(error),
             }
         }

@@ -85,6 +85,9 @@ pub struct TargetRecord {
     pub kept_partitions: BTreeMap<Oid, Lsn>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hidden: Option<Hidden>,
+    /// Of a mirror that is not covered: its table as it last was.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_covered: Option<Arc<TableDef>>,
     #[serde(default, skip_serializing_if = "Retained::is_empty")]
     pub retained: Retained,
     pub status: Status,
@@ -99,6 +102,8 @@ pub struct Retained {
     pub consent: Option<Consent>,
     /// The newest ones.
     pub lapses: Vec<Lapse>,
+    /// How many older ones there were.
+    pub earlier_lapses: u64,
     /// The `keep` that is in force.
     pub keep_ms: Option<u64>,
     /// When, in milliseconds since 1970, entries are next expired.

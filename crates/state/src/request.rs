@@ -18,7 +18,12 @@ pub struct Request {
 #[serde(rename_all = "snake_case")]
 pub enum Ask {
     /// Has no answer: the writer deletes it once the checkpoint has the rebuilds.
-    Resync { targets: Vec<Target> },
+    Resync {
+        targets: Vec<Target>,
+        /// Set by `verify --repair`, which gives no consent to lose or to show anything.
+        #[serde(default)]
+        is_repair: bool,
+    },
     /// As `Resync`, and also the operator's consent to go on after a gap.
     ResyncAll,
     /// As `Resync`, and also the consent to replace all that the targets hold.
@@ -35,7 +40,12 @@ pub enum Ask {
         erase: Vec<Erasure>,
     },
     /// Close a batch exactly at `lsn`. Until that is known, do not move on.
-    Pin { lsn: Option<Lsn> },
+    Pin {
+        lsn: Option<Lsn>,
+        /// How long to wait for `lsn`, if longer than usual.
+        #[serde(default)]
+        patience_ms: u64,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

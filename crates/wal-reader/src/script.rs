@@ -129,8 +129,9 @@ impl Publications {
             .chain(schemas)
             .chain(reads);
         let mut parts = vec![
-            "-- Lets waldelta replicate. Run it as a superuser, or as an administrator who owns the tables, and again\n\
-             -- whenever tables are added. It sets no password: use psql's \\password for that."
+            "-- Lets waldelta replicate. Run it as a superuser, or as an administrator who owns the tables. When tables\n\
+             -- are added, print it anew and run that. It sets no password: use psql's \\password for that.\n\
+             SET search_path = pg_catalog, pg_temp;"
                 .into(),
             block("", &attributes),
             Vec::from_iter(grants).join("\n"),

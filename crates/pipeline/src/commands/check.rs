@@ -10,6 +10,8 @@ use waldelta_wal_reader::{Catalog, Finding, Level, Replication, Server, SourceEr
 use waldelta_writer::WriterError;
 
 use crate::acquire::Attempt;
+use crate::copy::copy_server;
+use crate::entry::{stopped_by_schema_change, would_discard_partitions};
 use crate::schema_change::{Verdict, compare, was_streamed};
 use crate::selection::Wanted;
 use crate::shape::hidden_columns;
@@ -60,14 +62,6 @@ fn change_since(
     table: &Table,
 ) -> Result<Option<String>, String> {
     let (options, mode) = (&wanted.options, covered.shaping.mode);
-    if mode.retains() && mode != options.shaping.mode {
-        return Err(WriterError::WouldDiscard {
-            stored: mode.name(),
-            wanted: options.shaping.mode.name(),
-        }
-        .to_string());
-    }
-
     let altered = match compare(&covered.definition, &table.definition, mode) {
         _ if covered.shaping != options.shaping => return Ok(Some("its options changed".into())),
         Verdict::Unpublished => {
@@ -82,11 +76,13 @@ fn change_since(
         }
         Verdict::InPlace { .. } => return Ok(None),
     };
-    match options.on_schema_change {
+    rebuild_or_stop(wanted, altered)
+}
+
+fn rebuild_or_stop(wanted: &Wanted, altered: String) -> Result<Option<String>, String> {
+    match wanted.options.on_schema_change {
         OnSchemaChange::Rebuild => Ok(Some(altered)),
-        OnSchemaChange::Stop => Err(format!(
-            "{altered}, and on_schema_change is \"stop\". Run `waldelta resync` to rebuild it"
-        )),
+        OnSchemaChange::Stop => Err(stopped_by_schema_change(&altered)),
     }
 }
 
@@ -96,9 +92,23 @@ fn next_step(
     table: &Table,
 ) -> Result<Option<String>, String> {
     hidden_columns(&table.definition, &wanted.options.shaping, record.hidden.as_ref())?;
-    match (&record.status, &record.retained.hold) {
+    let (mode, covered) = (
+        wanted.options.shaping.mode,
+        match &record.status {
+            Status::Streaming(covered) => Some(covered),
+            _ => record.retained.hold.as_ref().map(|hold| &hold.covered),
+        },
+    );
+    if let Some(stored) = covered
+        .map(|covered| covered.shaping.mode)
+        .filter(|&stored| stored.retains() && stored != mode)
+    {
+        return Err(
+            WriterError::WouldDiscard { stored: stored.name(), wanted: mode.name() }.to_string()
+        );
+    }
+    let step = match (&record.status, &record.retained.hold) {
         (Status::Ignored, _) => Ok(None),
-        _ if wanted.options.paused => Ok(None),
         (Status::Failed { reason, retry: Retry::Never | Retry::WithMissingRows }, _) => {
             Err(reason.clone())
         }
@@ -107,12 +117,22 @@ fn next_step(
         {
             Err(reason.clone())
         }
+        _ if wanted.options.paused => Ok(None),
         (Status::Streaming(covered), _) => change_since(covered, wanted, table),
         (_, Some(hold)) if !hold.needs_copy => change_since(&hold.covered, wanted, table),
         (Status::Copying { reason }, _) => Ok(Some(reason.clone())),
         (Status::Failed { .. } | Status::Skipped { .. }, _) => {
-            Ok(Some("it has been skipped or has failed".into()))
+            match record.last_covered.as_ref().map(|last| compare(last, &table.definition, mode)) {
+                Some(Verdict::Altered(reason)) => rebuild_or_stop(wanted, reason),
+                _ => Ok(Some("it has been skipped or has failed".into())),
+            }
         }
+    };
+    match step? {
+        Some(reason) if !mode.retains() && !record.kept_partitions.is_empty() => {
+            Err(would_discard_partitions(&reason))
+        }
+        step => Ok(step),
     }
 }
 
@@ -167,6 +187,10 @@ impl Pipeline {
         let (sql, publications) = (server.sql().await?, self.settings.publications());
         report.findings.extend(sql.diagnose(&self.settings.name).await?);
         let may_replicate = report.findings.iter().all(|finding| finding.level < Level::Error);
+        if may_replicate && self.settings.copy_source.is_some() {
+            let usable = copy_server(&self.settings, server).await;
+            report.findings.push(finding("copy_url", &usable, "copies can be taken from it"));
+        }
         let mut replication = match may_replicate {
             true => Some(Replication::connect(server).await?),
             false => None,
@@ -191,7 +215,7 @@ impl Pipeline {
             report.findings.push(slot);
             for ask in requests {
                 match ask {
-                    Ask::Resync { targets } | Ask::Discard { targets } => asked.extend(
+                    Ask::Resync { targets, .. } | Ask::Discard { targets } => asked.extend(
                         targets.into_iter().map(|target| (target, "resync was asked for".into())),
                     ),
                     Ask::ResyncAll => all = all.or(Some("resync was asked for".into())),

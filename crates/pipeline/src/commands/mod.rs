@@ -263,7 +263,7 @@ impl Pipeline {
             (None, None) if discard_history => {
                 vec![Ask::Discard { targets: targets.clone() }, Ask::ResyncAll]
             }
-            (Some(_), None) => vec![Ask::Resync { targets: targets.clone() }],
+            (Some(_), None) => vec![Ask::Resync { targets: targets.clone(), is_repair: false }],
             (None, None) => vec![Ask::ResyncAll],
         };
         self.request(asks).await?;

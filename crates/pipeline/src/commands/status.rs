@@ -48,6 +48,8 @@ pub struct TableStatus {
     pub holds_wal_from: Option<Lsn>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gaps: Vec<GapStatus>,
+    #[serde(skip)]
+    pub(crate) earlier_gaps: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub late_rows: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -101,13 +103,21 @@ pub struct ConsumerStatus {
 impl Pipeline {
     /// Works whether or not the service runs, and without the source.
     pub async fn status(&self) -> Result<StatusReport, Error> {
-        let checkpoint = self.state.load().await?.map(|(_, checkpoint)| checkpoint);
         let source = async { self.source_status(&self.connect().await?).await };
         let source = source
             .await
             .inspect_err(|error| tracing::warn!(reason = %error, "showing the lake's side only"))
             .ok();
-        Ok(self.report(checkpoint, source, &self.records().await?))
+        // Read after the slot, which follows it.
+        let checkpoint = self.state.load().await?.map(|(_, checkpoint)| checkpoint);
+        let confirmed = source.as_ref().and_then(|source| source.slot.as_ref()?.confirmed);
+        let limit = checkpoint.as_ref().and_then(Checkpoint::slot_limit);
+        let ahead = confirmed.zip(limit).filter(|(slot, lake)| slot > lake);
+        let mut report = self.report(checkpoint, source, &self.records().await?);
+        report.problem = report
+            .problem
+            .or(ahead.map(|(slot, lake)| Error::Gap(Gap::SlotAhead { slot, lake }).to_string()));
+        Ok(report)
     }
 
     pub(crate) async fn source_status(&self, sql: &Sql) -> Result<SourceStatus, Error> {
@@ -201,6 +211,7 @@ impl Pipeline {
                     reason: lapse.reason,
                 })
                 .collect(),
+            earlier_gaps: record.retained.earlier_lapses,
             late_rows: record.retained.late_rows,
             verified: verifications.iter().find(|last| last.target == target).map(|last| {
                 Verified {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use waldelta_model::{Lsn, Mode, Target};
 use waldelta_state::{Answer, Ask, Checkpoint, Request, Status, TargetRecord, Verification};
@@ -20,7 +21,7 @@ use super::{choose, is_replicated};
 use crate::copy::decode_rows;
 use crate::schema_change::{Verdict, compare};
 use crate::selection::Selector;
-use crate::session::Marker;
+use crate::session::{Marker, PIN_PATIENCE};
 use crate::shape::Shape;
 use crate::{Error, Pipeline, blocking, now_millis};
 
@@ -180,15 +181,21 @@ impl Pipeline {
             let differing: Vec<Target> = differing.map(|table| table.target.clone()).collect();
             if !differing.is_empty() {
                 tracing::info!(tables = ?Vec::from_iter(differing.iter().map(Target::as_str)), "repairing");
-                pipeline.request(vec![Ask::Resync { targets: differing.clone() }]).await?;
+                pipeline
+                    .request(vec![Ask::Resync { targets: differing.clone(), is_repair: true }])
+                    .await?;
                 let again = pipeline.verify_tables(|_| Ok(differing.clone())).await?;
-                report.tables.retain(|table| table.equal);
-                report.tables.extend(
-                    again
-                        .tables
-                        .into_iter()
-                        .map(|table| TableComparison { repaired: true, ..table }),
-                );
+                for table in again.tables {
+                    if let Some(before) =
+                        report.tables.iter_mut().find(|before| before.target == table.target)
+                    {
+                        // A table that has failed for a reason that only `resync` overrides is as it was.
+                        *before = TableComparison {
+                            repaired: table.equal || table.version != before.version,
+                            ..table
+                        };
+                    }
+                }
                 report.lsn = again.lsn;
             }
             report.tables.sort_by(|a, b| a.target.cmp(&b.target));
@@ -209,8 +216,15 @@ impl Pipeline {
                 None => targets(&checkpoint)?,
             };
             let server = self.settings.source.primary().await?;
-            let (snapshot, versions) = self.pin(&server).await?;
+            let (snapshot, versions) = match self.pin(&server).await {
+                // The long transaction may have been a single one.
+                Err(Error::SlowSnapshot(_)) => self.pin(&server).await?,
+                pinned => pinned?,
+            };
             report.lsn = snapshot.lsn;
+            if self.stored().await?.selection != self.settings.selection {
+                return Err(Error::Reconfigured);
+            }
             for target in targets {
                 match self
                     .verify_table(
@@ -255,16 +269,24 @@ impl Pipeline {
 
     async fn pin(&self, server: &Server) -> Result<(Snapshot, BTreeMap<Target, u64>), Error> {
         // A snapshot waits for the transactions that are open. A first one outlasts the long ones
-        // while the stream still runs.
+        // while the stream still runs, and shows how long they are.
+        let started = Instant::now();
         drop(Snapshot::take(server, self.settings.copy).await?);
-        let (sql, request) = (server.sql().await?, self.file(Ask::Pin { lsn: None }).await?);
+        let patience = (*PIN_PATIENCE.start() + 2 * started.elapsed()).min(*PIN_PATIENCE.end());
+        let pin = |lsn| Ask::Pin { lsn, patience_ms: patience.as_millis() as u64 };
+        let (sql, request) = (server.sql().await?, self.file(pin(None)).await?);
         self.mark(&sql, Marker::Requests).await?;
+        let started = Instant::now();
         let snapshot = Snapshot::take(server, self.settings.copy).await?;
+        let was_slow = started.elapsed() > patience;
         self.state
-            .put_request(&Request { ask: Ask::Pin { lsn: Some(snapshot.lsn) }, ..request.clone() })
+            .put_request(&Request { ask: pin(Some(snapshot.lsn)), ..request.clone() })
             .await?;
         self.mark(&sql, Marker::Requests).await?;
         match self.await_answer(request.id).await? {
+            Answer::Pinned { versions } if versions.is_empty() && was_slow => {
+                Err(Error::SlowSnapshot(patience))
+            }
             Answer::Pinned { versions } => Ok((snapshot, versions)),
             Answer::Maintained { .. } => Ok((snapshot, BTreeMap::new())),
         }

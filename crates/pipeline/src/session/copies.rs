@@ -229,6 +229,12 @@ impl Session<'_> {
         else {
             return Ok(());
         };
+        let departed = entry.unseen_departures(&table.definition);
+        if !departed.is_empty() && !entry.options.shaping.mode.retains() {
+            entry.kept_partitions.extend(departed.into_iter().map(|oid| (oid, snapshot.lsn)));
+            self.rebuild(index, "a partition left while it was not streaming".into());
+            return Ok(());
+        }
         let mut mirror = Mirror::new(Arc::new(table.definition), shape, snapshot.lsn);
         if let Some((copy, hold)) = copy.zip(entry.retained.hold.as_ref()) {
             let backlog = Backlog::new(

@@ -9,7 +9,7 @@ use waldelta_writer::WriterError;
 
 use super::Session;
 use crate::Error;
-use crate::entry::State;
+use crate::entry::{State, stopped_by_schema_change};
 use crate::error::{Remedy, backoff, remedy};
 use crate::service::{COMMAND_ATTEMPTS, Role};
 
@@ -45,10 +45,11 @@ impl Session<'_> {
     pub(super) fn schema_changed(&mut self, index: usize, reason: String) {
         let entry = &self.entries[index];
         if entry.options.on_schema_change == OnSchemaChange::Stop && entry.is_covered() {
-            let reason = format!(
-                "{reason}, and on_schema_change is \"stop\". Run `waldelta resync` to rebuild it"
+            return self.fail(
+                index,
+                stopped_by_schema_change(&reason),
+                Retry::WhenRebuildsAreAllowed,
             );
-            return self.fail(index, reason, Retry::WhenRebuildsAreAllowed);
         }
         self.rebuild(index, reason);
     }

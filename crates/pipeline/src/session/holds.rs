@@ -195,6 +195,12 @@ impl Session<'_> {
                     table,
                     "letting go of the slot past max_retained_wal: changes will go unrecorded"
                 );
+                let reason = "it let go of the slot past max_retained_wal, and records nothing until it is rebuilt".into();
+                self.entries[index].note_lapse(Lapse {
+                    until: now,
+                    time: crate::now_millis() as i64 * 1000,
+                    reason,
+                });
                 self.entries[index].let_go();
                 self.entries_changed();
             } else {

@@ -48,7 +48,7 @@ use crate::service::Role;
 use crate::spool::Commit;
 use crate::{Error, Gap, Pipeline};
 
-pub(crate) use self::requests::{MARKER_PREFIX, Marker};
+pub(crate) use self::requests::{MARKER_PREFIX, Marker, PIN_PATIENCE};
 
 /// How long a stop waits for the rest of the transaction that is arriving.
 const FINISH_TRANSACTION_WITHIN: Duration = Duration::from_secs(2);

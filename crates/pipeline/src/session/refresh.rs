@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
-use waldelta_model::{Lsn, Mode, NewTables, Oid, RowKey, Storage, TableDef, Target};
+use waldelta_model::{
+    Lsn, Mode, NewTables, Oid, OnSchemaChange, RowKey, Storage, TableDef, Target,
+};
 use waldelta_state::{Lapse, Retry};
 use waldelta_wal_reader::{Catalog, Table, Unfit};
 
 use super::Session;
-use crate::entry::{Entry, State};
+use crate::entry::{Entry, State, stopped_by_schema_change};
 use crate::schema_change::{Verdict, compare, refiled_leaves};
 use crate::selection::{Selector, Wanted};
 use crate::shape::hidden_columns;
@@ -233,7 +235,16 @@ impl Session<'_> {
                 None
             }
             State::Skipped { .. } | State::Failed { retry: Retry::WhenMended, .. } => {
-                entry.rebuild("it can be replicated now".into());
+                let last = entry
+                    .last_covered
+                    .as_ref()
+                    .filter(|_| entry.options.on_schema_change == OnSchemaChange::Stop);
+                match last.map(|last| compare(last, &table.definition, shape.schema.mode)) {
+                    Some(Verdict::Altered(reason)) => {
+                        entry.fail(stopped_by_schema_change(&reason), Retry::WhenRebuildsAreAllowed)
+                    }
+                    _ => entry.rebuild("it can be replicated now".into()),
+                }
                 None
             }
             State::Copying(copying) if copying.table.definition.oid != table.definition.oid => {

@@ -2,6 +2,7 @@
 //! into the stream, so the writer hears of it in order and without polling.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -18,8 +19,9 @@ use crate::{Error, now_millis};
 pub(crate) const MARKER_PREFIX: &str = "waldelta";
 /// For requests whose marker could not be sent.
 const LOOK_FOR_REQUESTS: Duration = Duration::from_secs(60);
-/// How long the stream stands still for `verify` to take its snapshot.
-const LONGEST_HOLD: Duration = Duration::from_secs(10);
+/// How long the stream may stand still for `verify` to take its snapshot.
+pub(crate) const PIN_PATIENCE: RangeInclusive<Duration> =
+    Duration::from_secs(10)..=Duration::from_secs(60);
 const FORGET_ANSWERS_AFTER_MS: u64 = 86_400_000;
 
 #[derive(Clone, Copy)]
@@ -62,7 +64,7 @@ impl Session<'_> {
                     self.pipeline.state.delete_request(request.id).await?;
                 }
                 _ if request.answer.is_some() || self.taken_requests.contains(&request.id) => {}
-                Ask::Resync { targets } | Ask::Discard { targets } => {
+                Ask::Resync { targets, .. } | Ask::Discard { targets } => {
                     self.resync(&request, self.indexes_of(targets)).await?
                 }
                 Ask::ResyncAll => {
@@ -86,7 +88,9 @@ impl Session<'_> {
                     );
                     self.maintain(request, indexes, effort).await?;
                 }
-                Ask::Pin { .. } => self.pin(request).await?,
+                &Ask::Pin { patience_ms, .. } => {
+                    self.pin(request, Duration::from_millis(patience_ms)).await?
+                }
             }
         }
         Ok(())
@@ -107,11 +111,12 @@ impl Session<'_> {
         self.await_flush().await?;
         for index in indexes {
             let entry = &mut self.entries[index];
-            entry.resync(match request.ask {
+            let is_named = matches!(request.ask, Ask::Resync { is_repair: false, .. });
+            let consent = match request.ask {
                 Ask::Discard { .. } => Some(Consent::DiscardHistory),
-                Ask::Resync { .. } if entry.lacks_a_key() => Some(Consent::MissingRows),
-                _ => None,
-            });
+                _ => (is_named && entry.lacks_a_key()).then_some(Consent::MissingRows),
+            };
+            entry.resync(consent, is_named);
         }
         self.wants_cut = true;
         self.entries_changed();
@@ -157,9 +162,10 @@ impl Session<'_> {
 
     /// The snapshot's LSN is later than the marker that brought us here, but is not known until it
     /// has been taken. So the stream stands still until then.
-    async fn pin(&mut self, mut request: Request) -> Result<(), Error> {
-        let deadline = Instant::now() + LONGEST_HOLD;
-        while request.ask == (Ask::Pin { lsn: None }) && Instant::now() < deadline {
+    async fn pin(&mut self, mut request: Request, patience: Duration) -> Result<(), Error> {
+        let deadline = Instant::now() + patience.clamp(*PIN_PATIENCE.start(), *PIN_PATIENCE.end());
+        while matches!(request.ask, Ask::Pin { lsn: None, .. }) && Instant::now() < deadline {
+            self.pipeline.monitor.beat();
             tokio::time::sleep(Duration::from_millis(20)).await;
             match self.pipeline.state.requests().await?.into_iter().find(|now| now.id == request.id)
             {
@@ -168,7 +174,7 @@ impl Session<'_> {
             }
         }
         match request.ask {
-            Ask::Pin { lsn: Some(lsn) } if lsn >= self.position => {
+            Ask::Pin { lsn: Some(lsn), .. } if lsn >= self.position => {
                 self.taken_requests.insert(request.id);
                 self.pins.push((lsn, request));
                 self.pins.sort_by_key(|&(lsn, _)| std::cmp::Reverse(lsn));

@@ -155,6 +155,7 @@ impl<'a> Session<'a> {
             vacuum_due: None,
             kept_partitions: Default::default(),
             hidden: None,
+            last_covered: None,
             attached_by: None,
             state: State::Waiting { reason: "it is new".into(), not_before: Instant::now() },
             retained: Default::default(),
@@ -176,7 +177,7 @@ impl<'a> Session<'a> {
         (entry.version, entry.rows, entry.vacuum_due) =
             (record.version, record.rows, record.vacuum_due);
         (entry.kept_partitions, entry.hidden) = (record.kept_partitions, record.hidden);
-        entry.retained = record.retained;
+        (entry.retained, entry.last_covered) = (record.retained, record.last_covered);
         let was_held = entry.retained.hold.is_some();
         if let Status::Streaming(covered) = &record.status {
             entry.hold(covered);
