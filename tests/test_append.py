@@ -9,7 +9,7 @@ from harness import audit, modes
 from harness.faults import kill_at
 from harness.modes import select
 from harness.proxies import after, before, commits
-from harness.scenarios import BIG, column, create, reason
+from harness.scenarios import BIG, PARTITIONED, column, create, reason
 from harness.targets import assert_feeds_give_tables, assert_targets_equal, configure, set_mask_key, status
 
 pytest_plugins = ["harness.store_fixtures"]
@@ -228,7 +228,7 @@ def test_kills_around_commits_keep_the_window_and_the_count_of_late_rows_exact(d
         "ALTER TABLE p1 SET UNLOGGED",
     ],
 )
-def test_rows_that_a_partition_took_in_while_unlogged_arrive_or_a_gap_says_so(db, wd, unlogged, has_key):
+def test_rows_that_a_partition_took_in_while_unlogged_are_a_gap_until_resync(db, wd, unlogged, has_key):
     db.sql(f"""CREATE TABLE t (id int {"PRIMARY KEY" if has_key else ""}) PARTITION BY RANGE (id);
                CREATE TABLE p1 PARTITION OF t FOR VALUES FROM (0) TO (10); INSERT INTO t VALUES (1)""")
     configure(wd, "t", mode="append")
@@ -238,7 +238,20 @@ def test_rows_that_a_partition_took_in_while_unlogged_arrive_or_a_gap_says_so(db
     db.sql(f"{unlogged}; INSERT INTO t VALUES ({key}); ALTER TABLE {leaf} SET LOGGED")
     wd.once()
 
+    assert "UNLOGGED" in str(wd.table("t")["gaps"])
     if has_key:
+        wd.run("resync", "t")
+        wd.once()
         assert column(wd, "t") == [1, key]
-    else:
-        assert "UNLOGGED" in str(wd.table("t")["gaps"])
+
+
+def test_vacuum_full_of_a_partition_does_not_add_a_row_again_whose_key_was_updated(db, wd):
+    db.sql(PARTITIONED)
+    configure(wd, "t", mode="append")
+    wd.once()
+    db.sql("UPDATE t SET id = 3 WHERE id = 2")
+
+    db.sql("VACUUM FULL p1")
+    wd.once()
+
+    assert column(wd, "t") == [1, 2]

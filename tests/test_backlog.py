@@ -316,7 +316,7 @@ def test_successor_of_a_column_gives_later_entries_and_tombstones_their_value(db
         assert select(wd, target, "left(big, 3)", "n = 2").keys() == {("new",)}, target
 
 
-def test_big_value_is_not_filled_in_from_before_its_column_was_rewritten(db, wd):
+def test_big_value_from_before_its_column_was_rewritten_says_so(db, wd):
     db.sql(
         f"CREATE TABLE t (id int PRIMARY KEY, n int, big text); INSERT INTO t VALUES (1, 1, 'old' || {BIG})"
     )
@@ -330,9 +330,48 @@ def test_big_value_is_not_filled_in_from_before_its_column_was_rewritten(db, wd)
 
     assert select(wd, "t", "_op, n, left(big, 3), _rescued", "n > 1").keys() == {
         ("update", 2, "old", None),
-        ("update", 3, None, '{"(big was not sent)":""}'),
+        ("update", 3, "old", '{"(big may be out of date)":""}'),
         ("copy", 3, "new", None),
     }
+
+
+@pytest.mark.parametrize(
+    ("ddl", "note"),
+    [
+        ("CREATE TABLE p2 PARTITION OF t DEFAULT", None),
+        ("ALTER TABLE t ALTER n TYPE bigint", '{"(doc may be out of date)":""}'),
+    ],
+)
+def test_tombstone_keeps_a_big_value_whose_column_was_only_renamed(db, wd, ddl, note):
+    db.sql(f"""CREATE TABLE t (id int PRIMARY KEY, n int, body text) PARTITION BY RANGE (id);
+               CREATE TABLE p1 PARTITION OF t FOR VALUES FROM (0) TO (10);
+               INSERT INTO t VALUES (1, 0, 'one' || {BIG}), (2, 0, 'two' || {BIG})""")
+    configure_modes(wd, "t", "history", "soft_delete")
+    wd.once()
+
+    db.sql(f"ALTER TABLE t RENAME body TO doc; {ddl}")
+    db.sql("UPDATE t SET n = 1")
+    db.sql("DELETE FROM t WHERE id = 1")
+    wd.once()
+
+    for target in ("t_history", "t_soft_delete"):
+        rows = wd.location(target).query("SELECT * FROM t WHERE n = 1").to_pylist()
+        assert sorted((row["doc"][:3], row.get("_rescued")) for row in rows) == [("one", note), ("two", note)]
+    wd.run("verify")
+
+
+def test_successor_with_a_default_lists_a_gap_for_a_table_without_a_key(db, wd):
+    db.sql("CREATE TABLE t (v text); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES ('a')")
+    configure(wd, "t", mode="history")
+    wd.once()
+
+    db.sql("ALTER TABLE t ADD next text NOT NULL DEFAULT ''")
+    db.sql("UPDATE t SET next = upper(v)")
+    db.sql("ALTER TABLE t DROP v; ALTER TABLE t RENAME next TO v")
+    wd.once()
+
+    assert "took another's name" in str(wd.table("t")["gaps"])
+    assert select(wd, "t", "v", "_valid_to IS NULL") == {("A",): 1}
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,18 @@ def test_kept_rows_outlast_a_rebuild_that_does_not_name_their_table(db, wd, keep
     assert_rows_are_kept_until_resync(wd)
 
 
+def test_resync_of_all_passes_over_a_table_with_kept_rows_which_streams_on(db, wd, keeping):
+    db.sql("DROP TABLE p1")
+    wd.once()
+
+    done = wd.run("resync", "--all")
+    db.sql("INSERT INTO t VALUES (12, 'v12')")
+    wd.once()
+
+    assert "passed over" in done.stderr and "to be rebuilt" not in done.stdout
+    assert column(wd, "t") == [1, 2, 11, 12]
+
+
 @pytest.mark.parametrize("cause", ["pause", "ddl", "options"])
 def test_partition_that_leaves_just_before_a_rebuild_is_kept(db, wd, keeping, cause):
     if cause == "pause":

@@ -6,7 +6,7 @@ import pytest
 
 from harness.modes import entries, select
 from harness.privacy import KEY, SECRET, assert_hidden
-from harness.scenarios import PARTITIONED, column
+from harness.scenarios import PARTITIONED, column, create
 from harness.targets import configure, configure_modes, set_mask_key
 
 
@@ -217,3 +217,55 @@ def test_erase_reaches_rows_from_before_a_retype_padded_or_trimmed_them(db, wd, 
     wd.run("maintain", "--erase", f"v={SECRET}")
 
     assert set(column(wd, "t")) == {2}
+
+
+def retype_from_char(db, wd, **options):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, v char(9)); INSERT INTO t VALUES (1, 'ann')")
+    configure(wd, "t", **options)
+    wd.once()
+    db.sql("ALTER TABLE t ALTER v TYPE text")
+    wd.once()
+    db.sql("DELETE FROM t")
+
+
+def test_erase_refuses_a_column_that_was_hashed_while_it_was_padded(db, wd):
+    set_mask_key(wd, KEY)
+    retype_from_char(db, wd, mode="history", mask={"v": "hash"})
+
+    assert "another column" in wd.run("maintain", "--erase", "v=ann", code=2).stderr
+
+
+def test_erase_takes_no_row_that_the_source_has_with_other_padding(db, wd):
+    retype_from_char(db, wd, mode="append")
+    db.sql("INSERT INTO t VALUES (2, 'ann ')")
+
+    assert "still has" in wd.run("maintain", "--erase", "v=ann", code=2).stderr
+
+
+def test_erase_reaches_a_replaced_value_after_its_column_was_renamed(db, wd):
+    create(db, "t")
+    configure(wd, "t", mode="history")
+    wd.once()
+    db.sql(f"ALTER TABLE t ADD next text; INSERT INTO t VALUES (9, '{SECRET}', 'other')")
+    db.sql("ALTER TABLE t DROP v; ALTER TABLE t RENAME next TO v")
+    wd.once()
+    db.sql("ALTER TABLE t RENAME v TO w")
+    wd.once()
+
+    wd.run("maintain", "--erase", f"w={SECRET}")
+
+    assert_hidden(wd)
+
+
+def test_erase_does_nothing_while_another_target_of_the_table_cannot_be_purged(db, wd):
+    create(db, "t")
+    configure(wd, "t", "versions", mode="history")
+    other = configure(wd, "t", "current", exclude_columns=["v"])
+    wd.once()
+    other["paused"] = True
+    db.sql("DELETE FROM t WHERE id = 1")
+    wd.once()
+
+    assert "public/current" in wd.run("maintain", "--erase", "v=v1", code=2).stderr
+
+    assert 1 in column(wd, "versions")

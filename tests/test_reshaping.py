@@ -5,6 +5,7 @@ from decimal import Decimal
 
 import pytest
 
+from harness.faults import wait_until_slots_are_free
 from harness.modes import entries, rows, select
 from harness.privacy import KEY, SECRET, assert_hidden
 from harness.scenarios import BIG, column
@@ -274,3 +275,65 @@ def test_hiding_a_name_hides_the_column_that_had_it_before(db, wd, options):
 
     assert_hidden(wd)
     wd.run("verify")
+
+
+def test_column_whose_own_name_ends_in_dropped_is_not_hidden_with_its_neighbour(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, n int, n_dropped int); INSERT INTO t VALUES (1, 10, 7)")
+    configure(wd, "t", "left_out", mode="append", exclude_columns=["n"])
+    configure(wd, "t", "masked", mode="append", mask={"n": "null"})
+    wd.once()
+
+    db.sql("ALTER TABLE t DROP n_dropped")
+    wd.once()
+
+    assert select(wd, "left_out", "n_dropped") == select(wd, "masked", "n_dropped") == {(7,): 1}
+
+
+def test_hiding_a_name_reaches_the_dropped_column_that_had_it(db, wd):
+    db.sql(f"CREATE TABLE t (id int PRIMARY KEY, a text, b text); INSERT INTO t VALUES (1, '{SECRET}', 'b')")
+    entry = configure(wd, "t", mode="history")
+    wd.once()
+    db.sql("ALTER TABLE t DROP a; ALTER TABLE t RENAME b TO a")
+    wd.once()
+    assert select(wd, "t", "a_dropped") == {(SECRET,): 1}
+
+    entry["exclude_columns"] = ["a"]
+    wd.run("run", "--once")
+    wd.run("maintain", "--purge")
+
+    assert_hidden(wd)
+
+
+@pytest.mark.parametrize("change", NEW_KEYS)
+def test_row_that_another_with_its_values_replaced_unseen_has_a_tombstone_after_a_new_key(db, wd, change):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a')")
+    configure(wd, "t", soft_delete=True)
+    wd.once()
+    db.sql(NEW_KEYS[change])
+    wd.once()
+    wait_until_slots_are_free(db)
+
+    db.sql("SELECT pg_drop_replication_slot('waldelta')")
+    db.sql(f"UPDATE t SET {'uid' if change == 'added' else 'id'} = gen_random_uuid()")
+    wd.run("resync", "--all")
+    wd.once()
+
+    assert select(wd, "t", "v, _deleted_at IS NULL") == {("a", True): 1, ("a", False): 1}
+
+
+def test_key_that_was_added_in_place_and_filled_unseen_leaves_no_tombstones(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a')")
+    configure(wd, "t", soft_delete=True)
+    wd.once()
+    db.sql("ALTER TABLE t ADD uid uuid; INSERT INTO t VALUES (2, 'b')")
+    wd.once()
+    wait_until_slots_are_free(db)
+
+    db.sql("SELECT pg_drop_replication_slot('waldelta')")
+    db.sql(
+        "UPDATE t SET uid = gen_random_uuid(); ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (uid)"
+    )
+    wd.run("resync", "--all")
+    wd.once()
+
+    assert select(wd, "t", "v, _deleted_at IS NULL") == {("a", True): 1, ("b", True): 1}

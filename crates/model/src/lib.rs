@@ -21,7 +21,7 @@ pub use options::{
     Shard, TableOptions, TableRule, TypeOverride,
 };
 pub use schema::{
-    Column, ColumnType, DROPPED, Origin, Partitioning, RESCUED, Role, RowKey, TableLayout,
-    TableSchema, TimeUnit, Window,
+    Column, ColumnType, Origin, Partitioning, RESCUED, Role, RowKey, TableLayout, TableSchema,
+    TimeUnit, Window,
 };
 pub use severity::{Severity, error_chain};

@@ -6,8 +6,6 @@ use crate::{Mode, Oid};
 
 /// The column that holds the exact text of values which their own column cannot hold.
 pub const RESCUED: &str = "_rescued";
-/// Ends the name of a dropped column whose own name another has taken.
-pub const DROPPED: &str = "_dropped";
 
 /// How a column's text is read, which also fixes its Delta type.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,6 +53,8 @@ pub struct Column {
     /// The name in Delta.
     pub name: String,
     pub source_name: String,
+    /// Of a dropped column: the source's name for it, if another column has taken that.
+    pub former_name: Option<String>,
     pub column_type: ColumnType,
     /// Opaque. It differs between two columns that hide the same value differently.
     pub mask: Option<String>,
@@ -90,10 +90,13 @@ impl Column {
 
     /// Whether this is the source's column `name`, or an earlier one whose name that has taken.
     pub fn stands_for(&self, name: &str) -> bool {
-        self.source_name.strip_prefix(name).is_some_and(|rest| {
-            rest.is_empty()
-                || self.role == Role::Dropped && rest.trim_start_matches(DROPPED).is_empty()
-        })
+        self.source_name == name || self.former_name.as_deref() == Some(name)
+    }
+
+    /// Whether rows may have a text with other trailing spaces: a retype from or to `char` pads or trims.
+    pub fn ignores_padding(&self) -> bool {
+        matches!(self.column_type, ColumnType::String | ColumnType::NonEmptyString)
+            && self.earlier_forms.contains(Self::OTHER_VALUES)
     }
 
     /// One that is not the source's, or has the source's name and values.
@@ -101,6 +104,7 @@ impl Column {
         Self {
             name: name.into(),
             source_name: name.into(),
+            former_name: None,
             column_type,
             mask: None,
             role: Role::Source,

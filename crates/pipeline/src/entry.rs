@@ -274,8 +274,12 @@ impl Entry {
             return;
         }
         let discards = is_named || consent == Some(Consent::DiscardHistory);
-        if discards && !self.options.shaping.mode.retains() {
-            self.kept_partitions.clear();
+        if !self.options.shaping.mode.retains() && !self.kept_partitions.is_empty() {
+            if discards {
+                self.kept_partitions.clear();
+            } else if self.is_covered() {
+                return;
+            }
         }
         self.hidden.take_if(|_| is_named);
         self.attempts = Attempts::default();

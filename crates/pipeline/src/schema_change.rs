@@ -60,6 +60,14 @@ pub(crate) fn refiled_leaves(old: &TableDef, new: &TableDef) -> Vec<Oid> {
     new.partitions().iter().filter(is_refiled).map(|leaf| leaf.oid).collect()
 }
 
+/// Whether any of the table's rows may have been written anew by DDL.
+pub(crate) fn may_be_rewritten(old: &TableDef, new: &TableDef) -> bool {
+    match old.storage {
+        Storage::Heap { .. } => old.storage != new.storage,
+        _ => old.oid != new.oid || !refiled_leaves(old, new).is_empty(),
+    }
+}
+
 fn column_change(old: &ColumnDef, new: Option<&ColumnDef>, rewritten: bool) -> Option<String> {
     let what = match new.filter(|new| new.attnum == old.attnum) {
         None => "was dropped",

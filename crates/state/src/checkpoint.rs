@@ -93,6 +93,14 @@ pub struct TargetRecord {
     pub status: Status,
 }
 
+impl TargetRecord {
+    /// Whether it streams, and has rows of kept partitions that a rebuild would discard.
+    pub fn has_kept_rows(&self) -> bool {
+        !self.kept_partitions.is_empty()
+            && matches!(&self.status, Status::Streaming(covered) if !covered.shaping.mode.retains())
+    }
+}
+
 /// What there is to know only of a target that retains what its source no longer has.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -168,12 +168,11 @@ impl Survey {
     fn having(&self, column: &Column, value: &str) -> Result<Vec<RoaringBitmap>, WriterError> {
         let mut builder = ColumnBuilder::new(&column.column_type);
         let (fit, wanted) = (builder.push(value.as_bytes()), Scalar::new(builder.finish()?));
-        // From or to `char`, a retype pads or trims.
-        let is_unpadded = column.earlier_forms.contains(Column::OTHER_VALUES);
+
         let is_value = |text: &str| text.trim_end_matches(' ') == value.trim_end_matches(' ');
         self.select(std::slice::from_ref(column), |rows| {
             match (fit, rows.0.column(0).as_string_opt::<i32>()) {
-                (Fit::Exact, Some(texts)) if is_unpadded => {
+                (Fit::Exact, Some(texts)) if column.ignores_padding() => {
                     Ok(BooleanArray::from_unary(texts, is_value))
                 }
                 (Fit::Exact, _) => Ok(eq(rows.0.column(0), &wanted)?),

@@ -7,11 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use deltalake::arrow::array::{Array, ArrayRef, RecordBatch, StringArray, new_null_array};
-use waldelta_model::{Column, ColumnType, DROPPED, Mode, Origin, RESCUED, Role, TableSchema};
+use waldelta_model::{Column, ColumnType, Mode, Origin, RESCUED, Role, TableSchema};
 
 use crate::files::Files;
 use crate::log::Snapshot;
-use crate::rows::{Rescued, arrow_schema, rescued_to_json};
+use crate::rows::{Rescued, arrow_schema, rescued_to_json, stray_name};
 use crate::values::{ColumnBuilder, Fit, arrow_type, text};
 use crate::{Destination, FileWriter, Rows, WriterError};
 
@@ -47,6 +47,8 @@ pub(crate) struct Plan {
     pub(crate) schema: Arc<TableSchema>,
     /// For each new column, the old one that it continues.
     sources: Vec<Option<(usize, Conversion)>>,
+    /// The positions of the source's columns that this plan leaves other than the source has them.
+    pub(crate) reformed: Vec<usize>,
     reshaping: Reshaping,
     keeps_files: bool,
 }
@@ -112,10 +114,13 @@ impl Prospect {
     }
 }
 
-/// The forms that a column's old values will have, besides the new one.
-fn earlier_forms(old: &Column, new: &Column, reshaping: &Reshaping) -> BTreeSet<String> {
-    let (mut forms, own_type) =
-        (old.earlier_forms.clone(), reshaping.own_types.get(&new.source_name));
+/// The forms that values in `forms`, or in the old column's own, will have besides the new one.
+fn earlier_forms(
+    mut forms: BTreeSet<String>,
+    [old, new]: [&Column; 2],
+    reshaping: &Reshaping,
+) -> BTreeSet<String> {
+    let own_type = reshaping.own_types.get(&new.source_name);
     forms.extend((old.role == Role::Dropped).then(|| Column::ABSENT.into()));
     forms.extend(
         reshaping.converted.contains(&new.source_name).then(|| Column::OTHER_VALUES.into()),
@@ -198,7 +203,8 @@ impl Plan {
                     _ => {}
                 }
                 while is_taken(&schema, &dropped.name) {
-                    dropped.name += DROPPED;
+                    dropped.former_name.get_or_insert_with(|| column.source_name.clone());
+                    dropped.name += "_dropped";
                     dropped.source_name = dropped.name.clone();
                 }
                 schema.columns.push(dropped);
@@ -222,14 +228,18 @@ impl Plan {
             Some((source?, conversion))
         };
         let sources: Vec<_> = sources.into_iter().zip(&schema.columns).map(conversion).collect();
-        for (new, source) in schema
-            .columns
-            .iter_mut()
-            .zip(&sources)
-            .filter(|(new, _)| new.role == Role::Source && !snapshot.files.is_empty())
-        {
+        let mut reformed = Vec::new();
+        for (position, (new, source)) in schema.columns.iter_mut().zip(&sources).enumerate() {
+            if new.role != Role::Source || snapshot.files.is_empty() {
+                continue;
+            }
+            let source = source.map(|(source, _)| &old[source]);
+            let stays = source.is_some_and(|old| {
+                earlier_forms(BTreeSet::new(), [old, new], &reshaping).is_empty()
+            });
+            reformed.extend((!stays).then_some(position));
             new.earlier_forms = match source {
-                Some((source, _)) => earlier_forms(&old[*source], new, &reshaping),
+                Some(old) => earlier_forms(old.earlier_forms.clone(), [old, new], &reshaping),
                 None => [Column::ABSENT.into()].into(),
             };
         }
@@ -243,7 +253,7 @@ impl Plan {
             && partitions.iter().eq(schema.layout.partition_by.iter().map(|p| &p.name))
             && !(reshaping.hides_any && before.has_rescued())
             && (before.is_copy_on_write() || !schema.layout.copy_on_write);
-        Ok(Self { old, schema: schema.into(), sources, reshaping, keeps_files })
+        Ok(Self { old, schema: schema.into(), sources, reformed, reshaping, keeps_files })
     }
 
     /// Returns whether the files had to be rewritten.
@@ -264,13 +274,28 @@ impl Plan {
         Ok(true)
     }
 
+    /// The values that were rescued for no column, if they may stay. They follow a renamed namesake.
+    fn strays(&self, rows: &[Rescued]) -> Vec<Rescued> {
+        let names = |(source, new): (&Option<(usize, Conversion)>, &Column)| {
+            Some((stray_name(&self.old[(*source)?.0].source_name), stray_name(&new.source_name)))
+        };
+        let renamed: BTreeMap<_, _> =
+            self.sources.iter().zip(&self.schema.columns).filter_map(names).collect();
+        let strays = |row: &Rescued| {
+            let is_free = |name: &&String| renamed.contains_key(*name) || !row.contains_key(*name);
+            let kept =
+                row.iter().filter(|(name, _)| name.starts_with('(') && !self.reshaping.hides_any);
+            kept.map(|(name, text)| {
+                (renamed.get(name).filter(is_free).unwrap_or(name).clone(), text.clone())
+            })
+            .collect()
+        };
+        rows.iter().map(strays).collect()
+    }
+
     fn convert(&self, rows: &Rows) -> Result<Rows, WriterError> {
         let before: Vec<Rescued> = (0..rows.len()).map(|row| rows.rescued(row)).collect();
-        let is_stray = |name: &String| name.starts_with('(') && !self.reshaping.hides_any;
-        let strays = |rescued: &Rescued| {
-            rescued.clone().into_iter().filter(|(name, _)| is_stray(name)).collect()
-        };
-        let mut after: Vec<Rescued> = before.iter().map(strays).collect();
+        let mut after = self.strays(&before);
         let mut columns: Vec<ArrayRef> = Vec::new();
         for (new, source) in self.schema.columns.iter().zip(&self.sources) {
             let exact = |source: usize| {

@@ -43,6 +43,9 @@ pub struct TableWriter {
     files: Files,
     ledger: Ledger,
     recall: Recall,
+    /// See [`Plan::reformed`].
+    reformed: Vec<usize>,
+
     /// Of what has been staged since they were last taken.
     counts: Counts,
     /// None until the table exists.
@@ -84,6 +87,7 @@ impl TableWriter {
             files,
             ledger,
             recall: Recall::default(),
+            reformed: Vec::new(),
             counts: Counts::default(),
             checkpointed: log::last_checkpoint(destination)?,
             has_rescued: committed.as_ref().is_some_and(|(_, table)| table.has_rescued()),
@@ -176,7 +180,7 @@ impl TableWriter {
         let mut writer = Self::new(destination, schema, snapshot)?;
         if let Some(plan) = plan.transpose()? {
             writer.has_rescued &= !plan.apply(destination, &mut writer.files)?;
-            writer.schema = plan.schema;
+            (writer.schema, writer.reformed) = (plan.schema, plan.reformed);
             writer.ledger.reshape(&writer.schema);
         } else {
             match writer.files.remove_all(&writer.schema) {
@@ -271,9 +275,16 @@ impl TableWriter {
                 )?;
                 writer.columns_changed = true;
             }
-            let Self { destination, schema, files, ledger, recall, upsert, .. } = writer;
-            let mut stager =
-                Stager { destination, stored: schema, files, ledger, recall, upsert: *upsert };
+            let Self { destination, schema, files, ledger, recall, reformed, upsert, .. } = writer;
+            let mut stager = Stager {
+                destination,
+                stored: schema,
+                files,
+                ledger,
+                recall,
+                reformed,
+                upsert: *upsert,
+            };
             writer.sent_rows = stager.stage(changes)?;
             Ok(())
         })

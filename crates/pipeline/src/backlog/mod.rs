@@ -18,6 +18,7 @@ use waldelta_wal_reader::pgoutput::{Change, ChangeKind, Relation};
 use waldelta_writer::Changes;
 
 use self::columns::{Candidate, Slot, align, by_name, leeway, names_agree};
+use crate::schema_change::may_be_rewritten;
 use crate::shape::{RowChange, Shape};
 use crate::spool::Commit;
 
@@ -25,6 +26,7 @@ const OTHER_KEY: &str = "rows were changed under a key that the target no longer
 const UNDECIDED: &str = "a change came without a value that it needed. Identity FULL prevents that";
 const AMBIGUOUS: &str =
     "columns were dropped and added under names that leave open which of them a change meant";
+const SUCCEEDED: &str = "a column took another's name, and without a key it is open which earlier versions its changes ended";
 const PARTLY_TRUNCATED: &str =
     "some partitions were truncated, and their rows were ended only by the next copy";
 
@@ -53,6 +55,7 @@ pub(crate) struct Backlog {
     /// The slots of the columns that are masked or left out.
     hidden: Vec<Slot>,
     has_same_key: bool,
+    is_rewritten: bool,
     readings: HashMap<Oid, Reading>,
     /// The partitions that may have rows.
     leaves: BTreeSet<Oid>,
@@ -166,6 +169,7 @@ impl Backlog {
                 .collect(),
             readings: HashMap::default(),
             doubts: BTreeSet::new(),
+            is_rewritten: may_be_rewritten(&before, &now),
             candidates,
             unknown,
             has_same_key,
@@ -353,7 +357,7 @@ impl Backlog {
     /// Whether stored rows may have another value in this column than the source had by transaction `xid`.
     fn was_rewritten(&self, column: &ColumnDef, xid: u32) -> bool {
         let is_untouched = |old: &ColumnDef| (old.attnum, old.xmin) == (column.attnum, column.xmin);
-        self.before.storage != self.now.storage
+        self.is_rewritten
             && xid.wrapping_sub(column.xmin) as i32 > 0
             && !self.before.columns.iter().any(is_untouched)
     }
@@ -391,6 +395,10 @@ impl Backlog {
         change.read(slots.len(), &mut old, &mut new)?;
         let mut strays = Vec::new();
         for &(older, successor) in successions {
+            // Its default would be in the old row, and not in the stored one.
+            let is_open =
+                !self.has_same_key && old.get(successor).is_some_and(|cell| *cell != Cell::Null);
+            self.doubts.extend(is_open.then_some(SUCCEEDED));
             // Once the successor has a value, that is the column's.
             for tuple in [&mut old, &mut new]
                 .into_iter()
@@ -399,7 +407,7 @@ impl Backlog {
                 tuple.swap(older, successor);
             }
         }
-        for (n, cell) in new.iter_mut().enumerate() {
+        for (n, cell) in new.iter().enumerate() {
             let older = successions
                 .iter()
                 .find(|(_, successor)| *successor == n)
@@ -417,8 +425,7 @@ impl Backlog {
                     if !relation.columns[n].in_identity
                         && self.was_rewritten(column, commit.xid) =>
                 {
-                    *cell = Cell::Null;
-                    strays.push((format!("{} was not sent", column.name), String::new()));
+                    strays.push((format!("{} may be out of date", column.name), String::new()));
                 }
                 _ => {}
             }

@@ -222,9 +222,8 @@ impl Pipeline {
                     _ => {}
                 }
             }
-            asked.extend(
-                checkpoint.targets.keys().filter_map(|target| Some((target.clone(), all.clone()?))),
-            );
+            let others = checkpoint.targets.iter().filter(|(_, record)| !record.has_kept_rows());
+            asked.extend(others.filter_map(|(target, _)| Some((target.clone(), all.clone()?))));
         }
         if let Some(replication) = replication {
             replication.close().await;

@@ -26,6 +26,8 @@ pub struct Maintained {
     pub rows_removed: u64,
 }
 
+const NOT_STREAMING: &str =
+    "it is not streaming. Mend that, or delete its folder, or name the other tables";
 const INCOMPARABLE: &str = "the column cannot be compared with that value";
 
 /// None if the server finds fault with the value. Its error would repeat it.
@@ -63,20 +65,31 @@ async fn source_text(sql: &Sql, column: &ColumnDef, value: &str) -> Result<Optio
 async fn is_in_source(
     sql: &Sql,
     covered: &Covered,
-    column: &str,
+    stored: &Column,
     text: &str,
 ) -> Result<Option<bool>, Error> {
-    let (table, column, text) =
-        (covered.definition.name.to_sql(), quote_identifier(column), quote_literal(text));
-    Ok(ask(sql, &format!("SELECT EXISTS (SELECT FROM {table} WHERE {column} = {text})::text"))
+    let (table, column, text) = (
+        covered.definition.name.to_sql(),
+        quote_identifier(&stored.source_name),
+        quote_literal(text),
+    );
+    let mut test = format!("{column} = {text}");
+    // As the erasure itself does.
+    if stored.ignores_padding() {
+        test += &format!(" OR rtrim({column}::text) = rtrim({text})");
+    }
+    Ok(ask(sql, &format!("SELECT EXISTS (SELECT FROM {table} WHERE {test})::text"))
         .await?
         .map(|answer| answer == "true"))
 }
 
 /// The text in each form that rows may have it in. None if one of those cannot be made any more.
 fn forms(column: &Column, text: &str, key: Option<&MaskKey>) -> Option<Vec<String>> {
+    let is_hashed =
+        column.earlier_forms.iter().chain(&column.mask).any(|form| form.starts_with("hash"));
     let form = |mask: Option<&str>| match (mask, key) {
         (None, _) => Some(Some(text.to_owned())),
+        (Some(Column::OTHER_VALUES), _) if is_hashed => None,
         (Some("null" | Column::ABSENT | Column::OTHER_VALUES), _) => Some(None),
         (Some(mask), Some(key)) if mask == key.mask() => {
             Some(Some(String::from_utf8_lossy(&key.hash(text.as_bytes())).into_owned()))
@@ -116,6 +129,17 @@ impl Pipeline {
                 targets.retain(|target| {
                     erase.iter().any(|erasure| table(&erasure.target) == table(target))
                 });
+                let is_idle = |target: &&Target| {
+                    checkpoint
+                        .targets
+                        .get(*target)
+                        .is_some_and(|record| !matches!(record.status, Status::Streaming(_)))
+                };
+                if let Some(target) = targets.iter().find(is_idle) {
+                    return Err(Error::InvalidSelection(format!(
+                        "cannot purge {target}: {NOT_STREAMING}"
+                    )));
+                }
             }
             let (purge, discard_history) =
                 (asked.purge || asked.erase.is_some(), asked.discard_history);
@@ -177,9 +201,7 @@ impl Pipeline {
         value: &str,
     ) -> Result<Result<Erasure, &'static str>, Error> {
         let Status::Streaming(covered) = &record.status else {
-            return Ok(Err(
-                "it is not streaming. Mend that, or delete its folder, or name the other tables",
-            ));
+            return Ok(Err(NOT_STREAMING));
         };
         let source =
             covered.definition.columns.iter().find(|source| source.name == stored.source_name);
@@ -201,8 +223,8 @@ impl Pipeline {
         if mode.is_mirror() && !keeps_partitions {
             return Ok(Ok(erasure(Vec::new())));
         }
-        if let Some(source) = source {
-            match is_in_source(sql, covered, &source.name, &text).await? {
+        if source.is_some() {
+            match is_in_source(sql, covered, stored, &text).await? {
                 None => return Ok(Err(INCOMPARABLE)),
                 Some(true) => {
                     return Ok(Err("the source still has such a row. Delete it there first"));

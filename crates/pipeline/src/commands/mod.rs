@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 pub use verify::{TableComparison, VerifyReport};
 use waldelta_model::{Lsn, TableOptions, Target};
-use waldelta_state::{Answer, Ask, Checkpoint, ColumnRange, Request, Status};
+use waldelta_state::{Answer, Ask, Checkpoint, ColumnRange, Request, Status, TargetRecord};
 use waldelta_wal_reader::Sql;
 
 use crate::copy::slice_of;
@@ -237,7 +237,18 @@ impl Pipeline {
         discard_history: bool,
     ) -> Result<Vec<Target>, Error> {
         let checkpoint = self.stored().await?;
-        let targets = choose(&checkpoint, names.unwrap_or_default(), is_replicated)?;
+        let mut targets = choose(&checkpoint, names.unwrap_or_default(), is_replicated)?;
+        if names.is_none() && range.is_none() && !discard_history {
+            let has_kept_rows = |target: &mut Target| {
+                checkpoint.targets.get(target).is_some_and(TargetRecord::has_kept_rows)
+            };
+            for target in targets.extract_if(.., has_kept_rows) {
+                tracing::warn!(
+                    target = target.as_str(),
+                    "passed over, since it has rows of kept partitions. Name it to discard them"
+                );
+            }
+        }
         let ask_range = |target: &Target, range: &ColumnRange| {
             let invalid = |reason: String| Error::InvalidSelection(format!("{target}: {reason}"));
             let ask = Ask::ResyncRange { target: target.clone(), range: range.clone() };

@@ -5,9 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
-use waldelta_model::{
-    Lsn, Mode, NewTables, Oid, OnSchemaChange, RowKey, Storage, TableDef, Target,
-};
+use waldelta_model::{Lsn, Mode, NewTables, Oid, OnSchemaChange, Storage, TableDef, Target};
 use waldelta_state::{Lapse, Retry};
 use waldelta_wal_reader::{Catalog, Table, Unfit};
 
@@ -20,7 +18,7 @@ use crate::{Error, blocking};
 
 pub(super) const VANISHED: &str = "it no longer exists in the source; its data stays in the lake";
 const PAUSED: &str = "it is paused in the configuration";
-const UNLOGGED: &str = "a partition was rewritten, or took in rows while it was UNLOGGED";
+const UNLOGGED: &str = "a partition was rewritten, and may have taken in rows while it was UNLOGGED. If it did, run `waldelta resync` on it";
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 /// With very many tables, looking takes no more than one part in this many of the time.
 const REFRESH_DUTY: u32 = 20;
@@ -269,11 +267,6 @@ impl Session<'_> {
                     return Ok(true);
                 }
                 if self.may_have_been_unlogged(&old, &table.definition).await? {
-                    if shape.schema.key != RowKey::WholeRow || shape.schema.window.is_some() {
-                        self.rebuild(index, UNLOGGED.into());
-                        self.entries[index].doubt();
-                        return Ok(true);
-                    }
                     let (until, time) = (self.sql.inserted_lsn().await?, self.sql.clock().await?);
                     self.entries[index].note_lapse(Lapse { until, time, reason: UNLOGGED.into() });
                 }

@@ -100,6 +100,7 @@ fn columns(table: &TableDef, shaping: &Shaping) -> Result<Vec<(usize, Column)>, 
             Column {
                 name,
                 source_name: source.name.clone(),
+                former_name: None,
                 column_type,
                 mask,
                 role: Role::Source,

@@ -20,6 +20,7 @@ const ROLE: &str = "waldelta.role";
 const EARLIER_FORMS: &str = "waldelta.earlier_forms";
 const ORIGIN: &str = "waldelta.origin";
 const FEED_PROPERTY: &str = "delta.enableChangeDataFeed";
+const FORMER_NAME: &str = "waldelta.former_name";
 const MASK: &str = "waldelta.mask";
 const SOURCE_NAME: &str = "waldelta.source_name";
 
@@ -85,6 +86,9 @@ fn column_type(delta: &Value) -> Option<ColumnType> {
 fn field(column: &Column) -> Value {
     let renamed = column.name != column.source_name;
     let mut metadata = if renamed { json!({SOURCE_NAME: column.source_name}) } else { json!({}) };
+    if let Some(name) = &column.former_name {
+        metadata[FORMER_NAME] = json!(name);
+    }
     if let Some(mask) = &column.mask {
         metadata[MASK] = json!(mask);
     }
@@ -153,6 +157,7 @@ impl Definition {
                 name: name.into(),
                 source_name: text(SOURCE_NAME).unwrap_or(name).into(),
                 column_type: column_type(&field["type"])?,
+                former_name: text(FORMER_NAME).map(Into::into),
                 mask: text(MASK).map(Into::into),
                 role: match text(ROLE) {
                     Some("added") => Role::Added,

@@ -49,6 +49,8 @@ pub(crate) struct Stager<'a> {
     pub(crate) files: &'a mut Files,
     pub(crate) ledger: &'a mut Ledger,
     pub(crate) recall: &'a mut Recall,
+    /// The columns that this rebuild has left other than its copy has them.
+    pub(crate) reformed: &'a [usize],
     /// Whether an insert replaces any row with its key.
     pub(crate) upsert: bool,
 }

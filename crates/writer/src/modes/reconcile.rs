@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::ops::RangeBounds;
 
+use deltalake::arrow::compute::is_null;
 use roaring::RoaringBitmap;
-use waldelta_model::Mode;
+use waldelta_model::{Column, Mode, RowKey};
 
 use super::Stager;
 use crate::key::KeyDeriver;
@@ -34,8 +35,12 @@ impl Stager<'_> {
         let (mut differing, known) = self.pair(all.clone(), first, &[])?;
         self.end_rows(&known, first..);
         // Without a key that all rows have, only its older columns show that a row has gained a value and is not gone.
-        let older = self.stored.steady_columns();
-        if mode == Mode::SoftDelete && !self.stored.has_steady_key() && older != all {
+        let is_older = |column: &usize| {
+            !self.reformed.contains(column)
+                && !self.stored.columns[*column].earlier_forms.contains(Column::ABSENT)
+        };
+        let older = Vec::from_iter(all.iter().copied().filter(is_older));
+        if mode == Mode::SoftDelete && older != all && !self.have_key(&differing[..first])? {
             let matched = Vec::from_iter(
                 self.files
                     .views()?
@@ -67,6 +72,32 @@ impl Stager<'_> {
         let copied: HashSet<_> = adds.into_iter().map(|add| add.path).collect();
         self.files
             .rewrite(self.stored, |file| !file.ended.is_empty() && copied.contains(&file.add.path))
+    }
+
+    /// Whether these current rows, by file, have the key as the copy does. Each earlier rebuild saw to
+    /// that, but a column may have been added since.
+    fn have_key(&self, rows: &[RoaringBitmap]) -> Result<bool, WriterError> {
+        let RowKey::Unique(key) = &self.stored.key else { return Ok(false) };
+        if key.iter().any(|column| self.reformed.contains(column)) {
+            return Ok(false);
+        }
+        let columns = key.iter().map(|&column| &self.stored.columns[column]);
+        for column in columns.filter(|column| column.earlier_forms.contains(Column::ABSENT)) {
+            for (file, rows) in
+                self.files.live.iter().zip(rows).filter(|(_, rows)| !rows.is_empty())
+            {
+                let lacking = scan::select(
+                    self.destination,
+                    &file.add,
+                    std::slice::from_ref(column),
+                    |rows| Ok(is_null(rows.0.column(0))?),
+                )?;
+                if !lacking.is_disjoint(rows) {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
     }
 
     /// Adds those of a copy's rows that an `append` table lacks.
