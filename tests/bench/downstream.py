@@ -10,6 +10,7 @@ from typing import Any
 from bench.measure import Run, timed
 from bench.replica import Replica
 from bench.report import Figure, memory, ratio, seconds
+from bench.running import serving
 from bench.testbed import Testbed
 from bench.workload import TRANSACTION_SIZE, commit_all
 from harness.oracle import Location
@@ -51,6 +52,9 @@ class Refreshes:
 def incremental(bed: Testbed) -> Iterator[Figure]:
     """Mixed changes to 0.5% of the rows, at random keys, get from the source to a table of revenue by day.
 
+    The clock starts after the last of them is committed. Either waldelta is then started, or it has been
+    running and is waited for. Its interval is so long that it has received the changes and written none.
+
     The baseline is waldelta's own first copy, with no change feed, and a sum of all of it. Old rows for the
     feed come with the stream under identity FULL, and are read from the lake under the default.
     """
@@ -58,35 +62,47 @@ def incremental(bed: Testbed) -> Iterator[Figure]:
     changes = max(bed.rows // 200, TRANSACTION_SIZE)
     replica = bed.new_replica(orders, change_feed=True)
     bed.cleanup.callback(db.sql, "ALTER TABLE orders REPLICA IDENTITY DEFAULT")
-    Refreshes().add(replica, replica.first_copy, db.sql(DAILY_REVENUE))
 
-    afresh, updates = Refreshes(), {"FULL": Refreshes(), "DEFAULT": Refreshes()}
+    def change(refreshes: Refreshes, *command: str) -> None:
+        commit_all(db, orders.mixtures(changes))
+        run = timed(replica.wd.command(*command), replica.wd.environment, sync=False)
+        refreshes.add(replica, run, db.sql(DAILY_REVENUE))
+
+    afresh = Refreshes()
+    peaks: list[int] = []
+    updates = {identity: (Refreshes(), Refreshes()) for identity in ("FULL", "DEFAULT")}
     for _ in range(bed.runs):
-        for identity, refreshes in updates.items():
+        for identity, (stopped, running) in updates.items():
             db.sql(f"ALTER TABLE orders REPLICA IDENTITY {identity}")
             replica.settle()
-            commit_all(db, orders.mixtures(changes))
-            expected = db.sql(DAILY_REVENUE)
-            refreshes.add(replica, replica.timed("run", "--once"), expected)
+            Refreshes().add(replica, replica.first_copy, db.sql(DAILY_REVENUE))
+            change(stopped, "run", "--once")
+            with serving(replica, "1h", orders.live_keys(1), peaks):
+                change(running, "wait")
         fresh = bed.new_replica(orders)
-        afresh.add(fresh, fresh.first_copy, expected)
+        afresh.add(fresh, fresh.first_copy, db.sql(DAILY_REVENUE))
         fresh.discard()
     if replica.wd.copies("orders") != 1:
         raise AssertionError("the table was rebuilt, so its feed held every row")
     replica.check()
 
-    whole = afresh.total("afresh: both processes", afresh.process, bar="a fresh copy and sum")
-    for identity, ours in updates.items():
-        label = f"identity {identity}"
-        yield seconds(f"{label}: catching up on {changes:,} changes", ours.runs)
-        yield Figure(f"{label}: merging the feed, as a process", ours.process, "s")
-        yield Figure(f"{label}: the same in a running Python", ours.call, "s")
-        yield (both := ours.total(f"{label}: both processes", ours.process, bar=f"feed, {label}"))
-        yield ratio(f"afresh / {label}", whole, both, at_least=45)
-        called = afresh.total("", afresh.call), ours.total("", ours.call)
-        yield ratio(f"afresh / {label}, both without Python's start", *called, at_least=45)
-        yield memory([run.peak for run in ours.runs], f"{label}: peak resident memory")
     yield seconds("afresh: copy", afresh.runs)
-    yield Figure("afresh: summing every row, as a process", afresh.process, "s")
-    yield Figure("afresh: the same in a running Python", afresh.call, "s")
-    yield whole
+    yield Figure("afresh: summing every row in a running Python", afresh.call, "s")
+    yield Figure("afresh: the same as a process", afresh.process, "s")
+    warm = afresh.total("afresh: copy and sum", afresh.call, bar="a fresh copy and sum")
+    cold = afresh.total("", afresh.process)
+    for identity, (stopped, running) in updates.items():
+        label = f"identity {identity}"
+        yield seconds(f"{label}: `wait` for {changes:,} changes", running.runs)
+        yield (merge := Figure(f"{label}: merging the feed in a running Python", running.call, "s"))
+        yield (both := running.total(f"{label}: both", running.call, bar=f"feed, {label}"))
+        yield ratio(f"afresh / {label}, services running", warm, both, at_least=45)
+        yield ratio(f"afresh / {label}, the merge alone", warm, merge)
+        yield seconds(f"{label}: `run --once` for them", stopped.runs)
+        yield Figure(f"{label}: merging the feed as a process", stopped.process, "s")
+        yield ratio(
+            f"afresh / {label}, all started anew", cold, stopped.total("", stopped.process), at_least=45
+        )
+        peaks += [run.peak for run in stopped.runs]
+    yield memory(peaks)
+    yield warm

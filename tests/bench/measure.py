@@ -34,9 +34,10 @@ def resident_memory(pid: int) -> tuple[int, int]:
     return (int(found[1]) * 1024, int(found[2]) * 1024) if found else (0, 0)
 
 
-def timed(command: list[Any], environment: dict[str, str], timeout: float = 600) -> Run:
-    """Runs a process from start to exit, with its output going to /dev/null."""
-    os.sync()
+def timed(command: list[Any], environment: dict[str, str], timeout: float = 600, *, sync: bool = True) -> Run:
+    """Runs a process from start to exit, discarding its output. `sync` first flushes the disks."""
+    if sync:
+        os.sync()
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
         process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=log)
@@ -78,7 +79,7 @@ class CommitWatcher:
 
     def __init__(self, log: CommitLog, service: Process) -> None:
         self.compactions = 0
-        self._service = service
+        self.service = service
         self._batches: SimpleQueue[tuple[Commit, float]] = SimpleQueue()
         self._position, self._seen_at = 0, 0.0
         self._done = Event()
@@ -112,6 +113,6 @@ class CommitWatcher:
             try:
                 commit, self._seen_at = self._batches.get(timeout=self.PATIENCE)
             except Empty:
-                raise RuntimeError(f"no commit came:\n{self._service.log()[-4000:]}") from None
+                raise RuntimeError(f"no commit came:\n{self.service.log()[-4000:]}") from None
             self._position = commit.position
         return self._seen_at

@@ -35,9 +35,10 @@ def serving(replica: Replica, interval: str, keys: list[int], peaks: list[int]) 
         os.sync()
         with CommitWatcher(replica.log, service) as watcher:
             yield watcher
-        wd.sync()
-        peaks.append(resident_memory(service.popen.pid)[0])
-        service.stop()
+        if service.running:
+            wd.sync()
+            peaks.append(resident_memory(service.popen.pid)[0])
+            service.stop()
     finally:
         wd.close()
         wd.config["batch"] = {}
@@ -62,6 +63,21 @@ def stream_update(replica: Replica, keys: list[int], costs: Costs, peaks: list[i
         costs.add(elapsed, bytes_added(replica.wd.lake, before))
 
 
+def commit_batch(replica: Replica, keys: list[int]) -> float:
+    """Milliseconds from where MERGE starts: the table is open, and the batch in memory. A stop commits it."""
+    with serving(replica, "1h", keys[:1], []) as watcher:
+        folder = Path(replica.location.uri)
+        before = file_sizes(folder)
+        transaction = replica.orders.commit(replica.orders.updates(keys))
+        time.sleep(1)
+        if bytes_added(folder, before):
+            raise AssertionError("the table was written to before the clock started")
+        os.sync()
+        started = time.perf_counter()
+        watcher.service.stop()
+        return (watcher.arrival(transaction.inner_lsn) - started) * 1000
+
+
 def merge_update(replica: Replica, keys: list[int], folder: Path, costs: Costs) -> None:
     """Only the MERGE is timed: the table is open, and the batch is in memory."""
     table = DeltaTable(folder)
@@ -79,7 +95,10 @@ def merge_update(replica: Replica, keys: list[int], folder: Path, costs: Costs) 
 
 
 def small_update(bed: Testbed) -> Iterator[Figure]:
-    """From the source's COMMIT to the Delta commit, against MERGE into a table that deltalake wrote."""
+    """To the Delta commit, from a batch and from the source's COMMIT, against MERGE.
+
+    MERGE has a table that deltalake wrote.
+    """
     count = bed.changes // 100
     large, small = bed.replica, bed.new_replica(bed.new_orders(bed.rows // 10))
     large.settle()
@@ -87,9 +106,11 @@ def small_update(bed: Testbed) -> Iterator[Figure]:
     bed.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     write_deltalake(folder, QueryBuilder().register("t", large.location.open()).execute("SELECT * FROM t"))
     into_large, into_small, merged = Costs(), Costs(), Costs()
+    batches: list[float] = []
     peaks: list[int] = []
     for _ in range(bed.runs):
         keys = large.orders.live_keys(count)
+        batches.append(commit_batch(large, keys))
         stream_update(large, keys, into_large, peaks)
         stream_update(small, small.orders.live_keys(count), into_small, [])
         merge_update(large, keys, folder, merged)
@@ -98,11 +119,17 @@ def small_update(bed: Testbed) -> Iterator[Figure]:
     large.orders.check(Location(str(folder)))
 
     label = f"{count:,} updates into {bed.rows:,} rows"
-    yield (ours := Figure(label, into_large.milliseconds, "ms", bar="waldelta"))
+    yield (batch := Figure(f"{label}, from the batch", batches, "ms", bar="waldelta, from the batch"))
+    yield (
+        ours := Figure(
+            "the same from the source's commit", into_large.milliseconds, "ms", bar="from the source's commit"
+        )
+    )
     yield (tenth := Figure(f"the same into {bed.rows // 10:,} rows", into_small.milliseconds, "ms"))
     yield ratio("large table / small table", ours, tenth, at_most=1.5)
     yield (merge := Figure("MERGE into the large table", merged.milliseconds, "ms", bar="deltalake's MERGE"))
-    yield ratio("MERGE / waldelta", merge, ours, at_least=50)
+    yield ratio("MERGE / waldelta, both from the batch", merge, batch, at_least=50)
+    yield ratio("MERGE / waldelta from the source's commit", merge, ours)
     yield (ours := Figure("written by waldelta", into_large.mebibytes, "MiB"))
     yield (merge := Figure("written by MERGE", merged.mebibytes, "MiB"))
     yield ratio("written by MERGE / by waldelta", merge, ours, at_least=200)
