@@ -112,6 +112,17 @@ def test_transaction_far_above_the_memory_shows_each_key_once_in_one_commit(db, 
     assert_replay_gives_source(wd, "t")
 
 
+def test_many_old_rows_that_the_source_sent_are_paired_with_their_new_ones(db, wd):
+    db.sql("""CREATE TABLE t (id int PRIMARY KEY, v text); ALTER TABLE t REPLICA IDENTITY FULL;
+              INSERT INTO t SELECT g, 'old' FROM generate_series(0, 9999) g""")
+    wd.once()
+
+    statements = "DELETE FROM t WHERE id % 10 = 0; UPDATE t SET v = 'new'; INSERT INTO t VALUES (-1, 'new')"
+    deletes = [(DELETE, n, "old") for n in range(0, 10000, 10)]
+    updates = [row for n in range(10000) if n % 10 for row in ((BEFORE, n, "old"), (AFTER, n, "new"))]
+    assert_shows(wd, statements, [*deletes, *updates, (INSERT, -1, "new")])
+
+
 def test_truncate_shows_the_rows_that_were_still_there_as_deleted(db, wd):
     create(db, "t")
     wd.once()

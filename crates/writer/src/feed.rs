@@ -17,10 +17,13 @@ use crate::fold::Folded;
 use crate::key::KeyDeriver;
 use crate::log::{Add, Definition};
 use crate::rows::arrow_schema;
+use crate::threads::{side_by_side, two_at_a_time};
 use crate::values::arrow_type;
 use crate::{Destination, FileWriter, Rows, StagedFile, WriterError, scan};
 
 pub(crate) const CHANGE_TYPE: &str = "_change_type";
+/// So many old rows get a file of their own, which is encoded while that of the new ones is.
+const WORTH_A_FILE: usize = 8192;
 
 /// Committed rows that were ended, as the source sent them under identity FULL.
 pub(crate) struct SentRows(Rows);
@@ -91,64 +94,79 @@ impl Feed<'_> {
         if ended.is_empty() || !self.old_rows_have_keys()? {
             return Ok(Vec::new());
         }
-        let columns =
-            [&self.schema.columns[..], &[Column::new(CHANGE_TYPE, ColumnType::String)]].concat();
-        let (schema, mut output) = (
-            arrow_schema(&columns),
-            FileWriter::of_kind(self.destination, self.schema, FileKind::Changes),
-        );
-        let mut write = |rows: Rows, labels: StringArray| {
-            let mut columns = rows.0.columns().to_vec();
-            columns.insert(columns.len() - 1, Arc::new(labels));
-            output.write(&Rows(RecordBatch::try_new(schema.clone(), columns)?))
-        };
+        let (mut output, mut paired) =
+            (self.output(), vec![RoaringBitmap::new(); self.files.live.len()]);
+        let count: u64 = ended.iter().map(|(_, rows)| rows.len()).sum();
+        match sent.filter(|SentRows(rows)| rows.len() as u64 == count) {
+            Some(SentRows(rows)) if rows.len() >= WORTH_A_FILE => {
+                let (rows, mut own) = (self.label_old(rows, &mut paired)?, self.output());
+                let (old, new) = side_by_side(
+                    move || own.write(&rows).and_then(|()| own.finish()),
+                    || self.write_new(&paired, output),
+                );
+                return Ok(old?.into_iter().chain(new?).collect());
+            }
+            Some(SentRows(rows)) => output.write(&self.label_old(rows, &mut paired)?)?,
+            None => {
+                let shared = Mutex::new((&mut output, &mut paired));
+                let write = |rows| {
+                    let (output, paired) =
+                        &mut *shared.lock().map_err(|_| WriterError::Abandoned)?;
+                    output.write(&self.label_old(rows, paired)?)
+                };
+                two_at_a_time(ended, |(add, rows)| self.read_old(add, &rows, write))?
+            }
+        }
+        self.write_new(&paired, output)
+    }
 
-        let keys = KeyDeriver::new(self.schema, self.destination.owner.pipeline);
-        let mut paired = vec![RoaringBitmap::new(); self.files.live.len()];
+    fn output(&self) -> FileWriter {
+        FileWriter::of_kind(self.destination, self.schema, FileKind::Changes)
+    }
+
+    fn label(&self, rows: Rows, labels: StringArray) -> Result<Rows, WriterError> {
+        let label = [Column::new(CHANGE_TYPE, ColumnType::String)];
+        let (schema, mut columns) =
+            (arrow_schema(&[&self.schema.columns[..], &label].concat()), rows.0.columns().to_vec());
+        columns.insert(columns.len() - 1, Arc::new(labels));
+        Ok(Rows(RecordBatch::try_new(schema, columns)?))
+    }
+
+    /// Adds the staged rows that replace these to `paired`, by file.
+    fn label_old(&self, rows: Rows, paired: &mut [RoaringBitmap]) -> Result<Rows, WriterError> {
         // In a history, a key has many rows.
         let has_updates = self.schema.key != RowKey::WholeRow
             && matches!(self.schema.mode, Mode::Mirror | Mode::SoftDelete);
-        let mut write_old = |rows: Rows| {
-            // After a rebuild that changed the key's columns, old rows may have none.
-            let keys = keys.of_rows(&rows).ok().filter(|_| has_updates);
-            let is_update = keys.map_or_else(
-                || vec![false; rows.len()],
-                |keys| self.files.pair(&keys, &mut paired),
-            );
-            write(
-                rows,
-                is_update
-                    .into_iter()
-                    .map(|is| Some(if is { "update_preimage" } else { "delete" }))
-                    .collect(),
-            )
-        };
-        let count: u64 = ended.iter().map(|(_, rows)| rows.len()).sum();
-        match sent.filter(|SentRows(rows)| rows.len() as u64 == count) {
-            Some(SentRows(rows)) => write_old(rows)?,
-            None => {
-                let write_old = Mutex::new(write_old);
-                let write_old = |rows| write_old.lock().map_err(|_| WriterError::Abandoned)?(rows);
-                scan::two_at_a_time(ended, |(add, rows)| self.read_old(add, &rows, write_old))?
-            }
-        }
+        let keys = KeyDeriver::new(self.schema, self.destination.owner.pipeline);
+        // After a rebuild that changed the key's columns, old rows may have none.
+        let keys = has_updates.then(|| keys.of_rows(&rows).ok()).flatten();
+        let is_update =
+            keys.map_or_else(|| vec![false; rows.len()], |keys| self.files.pair(&keys, paired));
+        let label = |is_update| Some(if is_update { "update_preimage" } else { "delete" });
+        self.label(rows, is_update.into_iter().map(label).collect())
+    }
 
+    fn write_new(
+        &self,
+        paired: &[RoaringBitmap],
+        mut output: FileWriter,
+    ) -> Result<Vec<StagedFile>, WriterError> {
         for (file, paired) in
-            self.files.live.iter().zip(&paired).filter(|(file, _)| file.is_staged())
+            self.files.live.iter().zip(paired).filter(|(file, _)| file.is_staged())
         {
             let mut live = (0..file.rows).filter(|&row| !file.deleted.contains(row));
+            let label =
+                |row| Some(if paired.contains(row) { "update_postimage" } else { "insert" });
+            let write = |rows: Rows| {
+                let labels = Vec::from_iter(live.by_ref().take(rows.len()).map(label));
+                output.write(&self.label(rows, labels.into())?)
+            };
             scan::read_live_rows(
                 self.destination,
                 &file.add,
                 &file.deleted,
                 &self.schema.columns,
-                |rows| {
-                    let label = |row| {
-                        Some(if paired.contains(row) { "update_postimage" } else { "insert" })
-                    };
-                    let labels = Vec::from_iter(live.by_ref().take(rows.len()).map(label));
-                    write(rows, labels.into())
-                },
+                write,
             )?;
         }
         output.finish()

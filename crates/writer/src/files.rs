@@ -12,6 +12,7 @@ use crate::index::{Offer, Run, run_path, sorted};
 use crate::key::{Key, KeyDeriver};
 use crate::log::{Action, Add};
 use crate::lookup::Entry;
+use crate::threads::two_at_a_time;
 use crate::{Destination, FileWriter, Rows, StagedFile, WriterError, scan, statistics};
 
 /// Valid until files are next added or committed.
@@ -222,7 +223,7 @@ impl Files {
         }
         let (table, files) = (destination.folder.location(), missing.len());
         tracing::info!(table, files, "indexing files that the cache lacks");
-        scan::two_at_a_time(missing, |file| {
+        two_at_a_time(missing, |file| {
             let mut row_keys = Vec::new();
             scan::read_file(destination, &file.add, &keys.columns_to_read(), None, |rows| {
                 keys.of_keys(&rows).map(|batch| row_keys.extend(batch))

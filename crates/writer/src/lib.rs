@@ -33,6 +33,7 @@ mod slice;
 mod stamps;
 mod statistics;
 mod table;
+mod threads;
 mod unchanged;
 mod vacuum;
 mod values;

@@ -1,7 +1,7 @@
 //! Reads stored rows back: for unchanged values, the index, compaction and `verify`.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use deltalake::arrow::array::{ArrayRef, BooleanArray, RecordBatch, StringArray, new_null_array};
@@ -217,24 +217,4 @@ pub(crate) fn select(
         Ok(())
     })?;
     Ok(selected)
-}
-
-/// Works through files on two threads, in no fixed order, until the first failure. More threads would
-/// need more memory: each holds a row group, or a file's keys.
-pub(crate) fn two_at_a_time<T: Send>(
-    files: Vec<T>,
-    work: impl Fn(T) -> Result<(), WriterError> + Sync,
-) -> Result<(), WriterError> {
-    let (is_worth_it, runtime) = (files.len() > 1, tokio::runtime::Handle::current());
-    let queue = Mutex::new(files.into_iter());
-    let drain = || {
-        let _runtime = runtime.enter();
-        let mut files = std::iter::from_fn(|| queue.lock().ok()?.next());
-        files.try_for_each(&work).inspect_err(|_| files.for_each(drop))
-    };
-    std::thread::scope(|scope| {
-        let other = is_worth_it.then(|| scope.spawn(drain));
-        let own = drain();
-        own.and(other.map_or(Ok(()), |other| other.join().unwrap_or(Err(WriterError::Abandoned))))
-    })
 }

@@ -15,6 +15,7 @@ use crate::fold::{Folded, Operation, fold};
 use crate::key::{Key, KeyDeriver};
 use crate::log::Ledger;
 use crate::lookup::{Entry, Lookup};
+use crate::threads::side_by_side;
 use crate::unchanged::Survivors;
 use crate::{Changes, Destination, FileWriter, Rows, WriterError};
 
@@ -151,20 +152,16 @@ impl Stager<'_> {
         // Unless values are to be filled in, the new rows need not wait for the old ones to be found.
         let is_parallel =
             folding.changes.unchanged.is_empty() && folding.folded.ended.len() >= WORTH_A_THREAD;
-        let (destination, runtime) = (self.destination, tokio::runtime::Handle::current());
+        let destination = self.destination;
         let write = || {
-            let (_runtime, mut output) =
-                (runtime.enter(), FileWriter::new(destination, &folding.changes.schema));
+            let mut output = FileWriter::new(destination, &folding.changes.schema);
             output.write(&folding.rows.filter(folding.folded.survives.clone())?)?;
             output.finish()
         };
-        let (addresses, written) = std::thread::scope(|scope| {
-            let written = is_parallel.then(|| scope.spawn(write));
-            (
-                self.end_stored(&folding),
-                written.map(|thread| thread.join().unwrap_or(Err(WriterError::Abandoned))),
-            )
-        });
+        let (written, addresses) = match is_parallel {
+            true => side_by_side(|| write().map(Some), || self.end_stored(&folding)),
+            false => (Ok(None), self.end_stored(&folding)),
+        };
         let (addresses, Folding { changes, folded, .. }) = (addresses?, &mut folding);
         let old_rows = changes
             .old_rows
@@ -173,8 +170,8 @@ impl Stager<'_> {
         let sent =
             old_rows.map(|mut rows| SentRows::new(&rows.finish()?, folded, &addresses, self.files));
         self.files.delete_if_present(&self.keys(), &folded.fresh)?;
-        match written {
-            Some(files) => self.files.extend(files?),
+        match written? {
+            Some(files) => self.files.extend(files),
             None => self.write(&folding, &addresses, None)?,
         }
         sent.transpose()
