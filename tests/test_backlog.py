@@ -316,20 +316,19 @@ def test_successor_of_a_column_gives_later_entries_and_tombstones_their_value(db
         assert select(wd, target, "left(big, 3)", "n = 2").keys() == {("new",)}, target
 
 
-def test_big_value_from_before_its_column_was_rewritten_says_so(db, wd):
+@pytest.mark.parametrize("later", ["SELECT", "ALTER TABLE t ALTER big SET NOT NULL"])
+def test_big_value_from_before_its_column_was_rewritten_says_so(db, wd, later):
     db.sql(
         f"CREATE TABLE t (id int PRIMARY KEY, n int, big text); INSERT INTO t VALUES (1, 1, 'old' || {BIG})"
     )
     configure(wd, "t", mode="changelog")
     wd.once()
 
-    db.sql("UPDATE t SET n = 2")
-    db.sql("ALTER TABLE t ALTER big TYPE text USING 'new' || big")
-    db.sql("UPDATE t SET n = 3")
+    db.sql("ALTER TABLE t ALTER big TYPE text USING 'new' || big; UPDATE t SET n = 3")
+    db.sql(later)
     wd.once()
 
     assert select(wd, "t", "_op, n, left(big, 3), _rescued", "n > 1").keys() == {
-        ("update", 2, "old", None),
         ("update", 3, "old", '{"(big may be out of date)":""}'),
         ("copy", 3, "new", None),
     }

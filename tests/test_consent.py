@@ -62,6 +62,20 @@ def test_resync_of_all_passes_over_a_table_with_kept_rows_which_streams_on(db, w
     assert column(wd, "t") == [1, 2, 11, 12]
 
 
+def test_repair_says_that_it_passes_over_a_table_with_kept_rows(db, wd, keeping):
+    db.sql("DROP TABLE p1")
+    wd.once()
+    before = set(wd.lake.rglob("*.parquet"))
+    db.sql("INSERT INTO t VALUES (12, 'v12')")
+    wd.once()
+    (set(wd.lake.rglob("*.parquet")) - before).pop().unlink()
+
+    done = wd.run("verify", "--repair", code=4)
+
+    assert "passed over" in done.stderr and "repaired" not in done.stdout
+    assert all(file.exists() for file in before) and wd.table("t")["state"] == "streaming"
+
+
 @pytest.mark.parametrize("cause", ["pause", "ddl", "options"])
 def test_partition_that_leaves_just_before_a_rebuild_is_kept(db, wd, keeping, cause):
     if cause == "pause":

@@ -235,6 +235,19 @@ def test_erase_refuses_a_column_that_was_hashed_while_it_was_padded(db, wd):
     assert "another column" in wd.run("maintain", "--erase", "v=ann", code=2).stderr
 
 
+def test_erase_finds_a_hash_after_a_retype_that_kept_the_text(db, wd):
+    db.sql("CREATE EXTENSION citext")
+    create(db, "t")
+    set_mask_key(wd, KEY)
+    configure(wd, "t", mode="history", mask={"v": "hash"})
+    wd.once()
+    db.sql("ALTER TABLE t ALTER v TYPE citext; DELETE FROM t WHERE id = 1")
+
+    wd.run("maintain", "--erase", "v=v1")
+
+    assert column(wd, "t") == [2, 3]
+
+
 def test_erase_takes_no_row_that_the_source_has_with_other_padding(db, wd):
     retype_from_char(db, wd, mode="append")
     db.sql("INSERT INTO t VALUES (2, 'ann ')")

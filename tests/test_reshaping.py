@@ -306,9 +306,10 @@ def test_hiding_a_name_reaches_the_dropped_column_that_had_it(db, wd):
 
 @pytest.mark.parametrize("change", NEW_KEYS)
 def test_row_that_another_with_its_values_replaced_unseen_has_a_tombstone_after_a_new_key(db, wd, change):
-    db.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a')")
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b')")
     configure(wd, "t", soft_delete=True)
     wd.once()
+    db.sql("DELETE FROM t WHERE id = 2")
     db.sql(NEW_KEYS[change])
     wd.once()
     wait_until_slots_are_free(db)
@@ -318,7 +319,7 @@ def test_row_that_another_with_its_values_replaced_unseen_has_a_tombstone_after_
     wd.run("resync", "--all")
     wd.once()
 
-    assert select(wd, "t", "v, _deleted_at IS NULL") == {("a", True): 1, ("a", False): 1}
+    assert select(wd, "t", "v, _deleted_at IS NULL") == {("a", True): 1, ("a", False): 1, ("b", False): 1}
 
 
 def test_key_that_was_added_in_place_and_filled_unseen_leaves_no_tombstones(db, wd):
@@ -337,3 +338,34 @@ def test_key_that_was_added_in_place_and_filled_unseen_leaves_no_tombstones(db, 
     wd.once()
 
     assert select(wd, "t", "v, _deleted_at IS NULL") == {("a", True): 1, ("b", True): 1}
+
+
+@pytest.mark.parametrize("change", NEW_KEYS)
+def test_backlog_of_an_empty_table_lacks_a_new_key_as_stored_rows_would(db, wd, change):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, v text)")
+    configure_modes(wd, "t", "soft_delete", "append")
+    wd.once()
+
+    db.sql("INSERT INTO t VALUES (1, 'a')")
+    db.sql(NEW_KEYS[change])
+    wd.once()
+
+    assert select(wd, "t_soft_delete", "v, _deleted_at IS NULL") == {("a", True): 1}
+    wd.run("resync", "public/t_append")
+    wd.once(code=3)
+    assert column(wd, "t_append", "v") == ["a"]
+
+
+def test_append_that_was_empty_when_its_key_changed_can_copy_missing_rows(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, v text)")
+    configure(wd, "t", mode="append")
+    wd.once()
+    db.sql(NEW_KEYS["added"])
+    wd.once()
+    db.sql("INSERT INTO t VALUES (1, 'a')")
+    wd.once()
+
+    wd.run("resync", "t")
+    wd.once()
+
+    assert column(wd, "t") == [1]

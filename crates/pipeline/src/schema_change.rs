@@ -39,14 +39,20 @@ pub(crate) fn keeps_text(old: &ColumnDef, new: &ColumnDef) -> bool {
 }
 
 /// The column of `old` whose stored values `column` of `new` continues.
-pub(crate) fn predecessor<'t>(
-    old: &'t TableDef,
-    new: &TableDef,
-    column: &ColumnDef,
-) -> Option<&'t ColumnDef> {
+fn predecessor<'t>(old: &'t TableDef, new: &TableDef, column: &ColumnDef) -> Option<&'t ColumnDef> {
     let itself =
         old.columns.iter().find(|known| old.oid == new.oid && known.attnum == column.attnum);
     itself.or_else(|| old.columns.iter().find(|known| known.name == column.name))
+}
+
+/// Whether a retype may have given the old values of this column of `new` another text.
+pub(crate) fn is_converted(old: &TableDef, new: &TableDef, column: &ColumnDef) -> bool {
+    predecessor(old, new, column).is_some_and(|before| {
+        // As from `text` to `citext`, which needs no rewrite.
+        let is_relabelled = same_text(before.scalar_oid, TEXT)
+            && (old.oid, &old.storage, before.attnum) == (new.oid, &new.storage, column.attnum);
+        !is_relabelled && !keeps_text(before, column)
+    })
 }
 
 /// The leaves that have another file than the stream has known them with.

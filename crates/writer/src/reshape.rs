@@ -109,7 +109,10 @@ impl Prospect {
         let Some(snapshot) = Snapshot::load_own(destination)? else { return Ok(None) };
         let stored_mode = snapshot.definition.mode();
         let has_comparable_keys = stored_mode == Mode::Append
-            && has_comparable_keys(&Plan::new(destination, &snapshot, wanted, reshaping)?.schema);
+            && (snapshot.files.is_empty()
+                || has_comparable_keys(
+                    &Plan::new(destination, &snapshot, wanted, reshaping)?.schema,
+                ));
         Ok(Some(Self { stored_mode, has_comparable_keys }))
     }
 }
@@ -230,7 +233,7 @@ impl Plan {
         let sources: Vec<_> = sources.into_iter().zip(&schema.columns).map(conversion).collect();
         let mut reformed = Vec::new();
         for (position, (new, source)) in schema.columns.iter_mut().zip(&sources).enumerate() {
-            if new.role != Role::Source || snapshot.files.is_empty() {
+            if new.role != Role::Source {
                 continue;
             }
             let source = source.map(|(source, _)| &old[source]);
@@ -242,6 +245,11 @@ impl Plan {
                 Some(old) => earlier_forms(old.earlier_forms.clone(), [old, new], &reshaping),
                 None => [Column::ABSENT.into()].into(),
             };
+            // Only the backlog can bring old rows then, and those get the new masks.
+            if snapshot.files.is_empty() {
+                new.earlier_forms
+                    .retain(|form| [Column::ABSENT, Column::OTHER_VALUES].contains(&&**form));
+            }
         }
         let stays = |(position, column): (usize, &Column)| {
             let mut continued = sources.iter().zip(&schema.columns);

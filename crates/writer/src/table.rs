@@ -275,6 +275,12 @@ impl TableWriter {
                 )?;
                 writer.columns_changed = true;
             }
+            if changes.copy.is_some() && writer.files.live.is_empty() {
+                Arc::make_mut(&mut writer.schema)
+                    .columns
+                    .iter_mut()
+                    .for_each(|column| column.earlier_forms.clear());
+            }
             let Self { destination, schema, files, ledger, recall, reformed, upsert, .. } = writer;
             let mut stager = Stager {
                 destination,

@@ -354,12 +354,11 @@ impl Backlog {
         Reading { key: self.key(relation, &slots), slots, successions, is_ambiguous }
     }
 
-    /// Whether stored rows may have another value in this column than the source had by transaction `xid`.
-    fn was_rewritten(&self, column: &ColumnDef, xid: u32) -> bool {
+    /// Whether stored rows may have another value in this column than the source had at a change. The
+    /// column's `xmin` does not tell when: any later ALTER moves it.
+    fn was_rewritten(&self, column: &ColumnDef) -> bool {
         let is_untouched = |old: &ColumnDef| (old.attnum, old.xmin) == (column.attnum, column.xmin);
-        self.is_rewritten
-            && xid.wrapping_sub(column.xmin) as i32 > 0
-            && !self.before.columns.iter().any(is_untouched)
+        self.is_rewritten && !self.before.columns.iter().any(is_untouched)
     }
 
     /// Returns the memory that the change took.
@@ -422,8 +421,7 @@ impl Backlog {
                     strays.push((name.clone(), String::from_utf8_lossy(text).into_owned()));
                 }
                 (Slot::Column(_), Cell::Unchanged, Some(column))
-                    if !relation.columns[n].in_identity
-                        && self.was_rewritten(column, commit.xid) =>
+                    if !relation.columns[n].in_identity && self.was_rewritten(column) =>
                 {
                     strays.push((format!("{} may be out of date", column.name), String::new()));
                 }

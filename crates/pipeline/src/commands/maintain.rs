@@ -27,7 +27,7 @@ pub struct Maintained {
 }
 
 const NOT_STREAMING: &str =
-    "it is not streaming. Mend that, or delete its folder, or name the other tables";
+    "it is not streaming. Mend that, or else delete its folder and name the other targets";
 const INCOMPARABLE: &str = "the column cannot be compared with that value";
 
 /// None if the server finds fault with the value. Its error would repeat it.

@@ -75,6 +75,19 @@ fn choose(
     Ok(chosen)
 }
 
+/// Takes out the targets that only a `resync` which names them may rebuild.
+fn pass_over_kept_rows(checkpoint: &Checkpoint, targets: &mut Vec<Target>) {
+    let has_kept_rows = |target: &mut Target| {
+        checkpoint.targets.get(target).is_some_and(TargetRecord::has_kept_rows)
+    };
+    for target in targets.extract_if(.., has_kept_rows) {
+        tracing::warn!(
+            target = target.as_str(),
+            "passed over, since a rebuild would discard the rows of kept partitions. Name it in `waldelta resync` to do that"
+        );
+    }
+}
+
 impl Pipeline {
     async fn stored(&self) -> Result<Checkpoint, Error> {
         let stored = self.state.load().await?;
@@ -239,15 +252,7 @@ impl Pipeline {
         let checkpoint = self.stored().await?;
         let mut targets = choose(&checkpoint, names.unwrap_or_default(), is_replicated)?;
         if names.is_none() && range.is_none() && !discard_history {
-            let has_kept_rows = |target: &mut Target| {
-                checkpoint.targets.get(target).is_some_and(TargetRecord::has_kept_rows)
-            };
-            for target in targets.extract_if(.., has_kept_rows) {
-                tracing::warn!(
-                    target = target.as_str(),
-                    "passed over, since it has rows of kept partitions. Name it to discard them"
-                );
-            }
+            pass_over_kept_rows(&checkpoint, &mut targets);
         }
         let ask_range = |target: &Target, range: &ColumnRange| {
             let invalid = |reason: String| Error::InvalidSelection(format!("{target}: {reason}"));

@@ -17,7 +17,7 @@ use waldelta_writer::{
     Destination, Difference, DifferenceKind, Rows, Sample, TableVersion, Tally, WriterError,
 };
 
-use super::{choose, is_replicated};
+use super::{choose, is_replicated, pass_over_kept_rows};
 use crate::copy::decode_rows;
 use crate::schema_change::{Verdict, compare};
 use crate::selection::Selector;
@@ -178,7 +178,10 @@ impl Pipeline {
                 .verify_tables(|checkpoint| choose(checkpoint, names, is_replicated))
                 .await?;
             let differing = report.tables.iter().filter(|table| repair && !table.equal);
-            let differing: Vec<Target> = differing.map(|table| table.target.clone()).collect();
+            let mut differing: Vec<Target> = differing.map(|table| table.target.clone()).collect();
+            if repair {
+                pass_over_kept_rows(&pipeline.stored().await?, &mut differing);
+            }
             if !differing.is_empty() {
                 tracing::info!(tables = ?Vec::from_iter(differing.iter().map(Target::as_str)), "repairing");
                 pipeline

@@ -17,7 +17,7 @@ use waldelta_writer::{Changes, Reshaping};
 
 pub(crate) use self::schema::hidden_columns;
 use crate::filter::Filter;
-use crate::schema_change::{keeps_text, predecessor};
+use crate::schema_change::is_converted;
 
 /// The secret of the `hash` mask.
 #[derive(Clone)]
@@ -120,9 +120,7 @@ impl Shape {
     ) -> Reshaping {
         let left_out = table.columns.iter().filter(|column| shaping.leaves_out(&column.name));
         let is_converted = |column: &&ColumnDef| {
-            before
-                .and_then(|before| predecessor(&before.definition, table, column))
-                .is_some_and(|old| !keeps_text(old, column))
+            before.is_some_and(|before| is_converted(&before.definition, table, column))
         };
         Reshaping {
             converted: table

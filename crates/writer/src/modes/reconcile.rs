@@ -5,9 +5,10 @@ use std::ops::RangeBounds;
 
 use deltalake::arrow::compute::is_null;
 use roaring::RoaringBitmap;
-use waldelta_model::{Column, Mode, RowKey};
+use waldelta_model::{Column, Mode, RowKey, added};
 
 use super::Stager;
+use super::history::open_rows;
 use crate::key::KeyDeriver;
 use crate::lookup::{Entry, Lookup};
 use crate::{StagedCopy, StagedFile, WriterError, scan};
@@ -74,7 +75,7 @@ impl Stager<'_> {
             .rewrite(self.stored, |file| !file.ended.is_empty() && copied.contains(&file.add.path))
     }
 
-    /// Whether these current rows, by file, have the key as the copy does. Each earlier rebuild saw to
+    /// Whether the current ones of these rows, by file, have the key as the copy does. Each earlier rebuild saw to
     /// that, but a column may have been added since.
     fn have_key(&self, rows: &[RoaringBitmap]) -> Result<bool, WriterError> {
         let RowKey::Unique(key) = &self.stored.key else { return Ok(false) };
@@ -92,7 +93,11 @@ impl Stager<'_> {
                     std::slice::from_ref(column),
                     |rows| Ok(is_null(rows.0.column(0))?),
                 )?;
-                if !lacking.is_disjoint(rows) {
+                if !(lacking & rows).is_disjoint(&open_rows(
+                    self.destination,
+                    &file.add,
+                    added::DELETED_AT,
+                )?) {
                     return Ok(false);
                 }
             }
