@@ -1,13 +1,17 @@
 """What `run` tells systemd, received on a socket of the test's own."""
 
 import signal
+import threading
+import time
 
 import pytest
 
 from harness.operating import Endpoints
-from harness.proxies import TcpProxy
+from harness.proxies import TcpProxy, checkpoints, hold
 from harness.system import eventually
 from harness.systemd import listening
+
+pytest_plugins = ["harness.store_fixtures"]
 
 
 @pytest.fixture
@@ -57,3 +61,28 @@ def test_service_that_retries_through_an_outage_keeps_the_watchdog_quiet(db, wd)
 
         pings = manager.lines.count("WATCHDOG=1")
         eventually("the pings go on", lambda: manager.lines.count("WATCHDOG=1") > pings + 2)
+
+
+def test_pings_end_while_the_loop_is_stuck_and_resume_with_it(db, wd, proxy):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    with listening() as manager:
+        wd.environment |= manager.variables
+        wd.config["health"] = {"timeout": "3s"}
+        service = wd.start()
+        wd.sync()
+        manager.wait_for_pings()
+
+        def silent_for_two_periods():
+            before = manager.lines.count("WATCHDOG=1")
+            time.sleep(0.8)
+            return manager.lines.count("WATCHDOG=1") == before
+
+        release = threading.Event()
+        proxy.on(checkpoints, hold(release))
+        try:
+            db.sql("INSERT INTO t VALUES (1)")
+            eventually("the watchdog would fire", silent_for_two_periods)
+            assert service.running
+        finally:
+            release.set()
+        manager.wait_for_pings()
