@@ -131,7 +131,7 @@ pub(crate) struct Session<'a> {
     taken_requests: HashSet<Uuid>,
     refresh_due: Instant,
     publish_again_at: HashMap<Oid, Instant>,
-    /// For what this session has published: none of its changes were sent for that before this.
+    /// For each table that was published on this connection: a position before which none of its changes were sent.
     published_at: HashMap<Oid, Lsn>,
     /// When, and past which position, to replay for the stalled tables.
     replay: Option<(Instant, Option<Lsn>)>,
