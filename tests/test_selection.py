@@ -103,6 +103,27 @@ def test_one_table_feeds_two_targets_with_their_own_options(db, wd):
     assert folders(wd) == {t["target"] for t in wd.status()["tables"]} == {"gold/sales/t", "raw/t"}
 
 
+def test_a_second_pipeline_runs_new_options_beside_the_first_and_outlives_it(db, wd, new_waldelta):
+    create(db, "t")
+    old = wd.start()
+    wd.sync()
+    second = new_waldelta(db)
+    second.config |= {"name": "second", "tables": [{"name": "public.t", "types": {"id": "string"}}]}
+    second.start()
+    second.sync()
+    db.sql(churn("t"))
+    for pipeline, ids in ((wd, [2, 3, 5]), (second, ["2", "3", "5"])):
+        pipeline.sync()
+        pipeline.run("verify")
+        assert column(pipeline, "t") == ids
+
+    old.stop()
+    wd.run("teardown", "--yes")
+    db.sql(churn("t"))
+    second.sync()
+    assert (column(second, "t"), second.copies("t")) == (["3", "5", "7"], 1)
+
+
 def test_a_new_target_is_copied_and_the_old_one_stays(db, wd):
     create(db, "t")
     wd.once()
