@@ -10,12 +10,12 @@ FUZZ_SECONDS ?= 60
 .PHONY: demo test unit e2e test-versions test-readers test-deploy test-install dist lint soak soak-schemas soak-kills bench fuzz setup build release
 
 demo: build
-	$(PYTHON) -m demo
+	$(PYTHON) -m tools.demo
 
 test: unit e2e
 
 unit: setup
-	$(PYTHON) -m with_postgres cargo test --locked --workspace
+	$(PYTHON) -m tools.with_postgres cargo test --locked --workspace
 
 # ARGS go to pytest, as in: make e2e ARGS='-k toast'
 e2e: build
@@ -59,12 +59,12 @@ lint: setup
 soak: soak-schemas soak-kills
 
 soak-schemas: release
-	$(RELEASE) SEEDS=$(SEEDS_TO_SOAK) $(PYTEST) tests/test_generator.py
+	$(RELEASE) SEEDS=$(SEEDS_TO_SOAK) $(PYTEST) tests/schema_changes/test_generator.py
 
 soak-kills: release
 	scripts/setup stores
-	$(RELEASE) $(PYTHON) -m soak --kills $(KILLS) --store local
-	$(RELEASE) $(PYTHON) -m soak --kills $(KILLS) --store minio
+	$(RELEASE) $(PYTHON) -m tools.soak --kills $(KILLS) --store local
+	$(RELEASE) $(PYTHON) -m tools.soak --kills $(KILLS) --store minio
 
 # ARGS choose the scale and the scenarios, as in: make bench ARGS='--rows 1000000 catch-up'
 bench: release

@@ -1,6 +1,6 @@
 """Sends kill -9 to the service again and again under a load of bank transfers, and checks the lake.
 
-PYTHONPATH=tests python -m soak --kills 500 --store minio --seed 1
+PYTHONPATH=tests python -m tools.soak --kills 500 --store minio --seed 1
 """
 
 import argparse
