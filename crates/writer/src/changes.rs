@@ -9,7 +9,9 @@ use crate::{RowBuilder, Slice, StagedFile};
 /// What keying, folding and probing take for each change, on top of its values.
 const BYTES_PER_CHANGE: usize = 96;
 
-/// A source table's rows at one snapshot.
+/// A source table's rows at one snapshot. A clone shares the files, so that a fresh writer can stage
+/// them again after a commit failed.
+#[derive(Clone)]
 pub struct StagedCopy {
     pub files: Vec<StagedFile>,
     pub snapshot: Stamp,

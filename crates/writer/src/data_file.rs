@@ -1,6 +1,7 @@
 //! Writes rows as Parquet files, each with its run of the key index.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use deltalake::arrow::datatypes::{DataType, Schema, SchemaRef};
@@ -36,13 +37,18 @@ pub(crate) fn is_data_file_name(name: &str) -> bool {
 }
 
 /// A durable file that no commit names yet.
+///
+/// Vacuum leaves the file alone until the last clone is dropped. A writer changes neither the file nor
+/// its run, and a run stays mapped after it has left the cache. So a clone is as good as new, whatever a
+/// writer that did not commit has done with another clone.
+#[derive(Clone)]
 pub struct StagedFile {
     pub(crate) add: Add,
     pub(crate) rows: u32,
     /// None for a file of the change feed, or of a table that only grows.
-    pub(crate) run: Option<Run>,
+    pub(crate) run: Option<Arc<Run>>,
     pub(crate) has_rescued: bool,
-    pub(crate) reservation: Reservation,
+    pub(crate) reservation: Arc<Reservation>,
 }
 
 /// What a file's name says of its rows.
@@ -303,9 +309,9 @@ impl FileWriter {
         self.finished.push(StagedFile {
             add,
             rows: file.rows as u32,
-            run: run.transpose()?,
+            run: run.transpose()?.map(Arc::new),
             has_rescued: file.has_rescued,
-            reservation: file.reservation,
+            reservation: Arc::new(file.reservation),
         });
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! A table's data files, with the deletions and additions that the next commit will make.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use roaring::RoaringBitmap;
 use waldelta_model::{Column, TableSchema};
@@ -30,9 +31,9 @@ pub(crate) struct DataFile {
     pub(crate) deleted: RoaringBitmap,
     /// The pending ones alone.
     pub(crate) ended: RoaringBitmap,
-    run: Option<Run>,
+    run: Option<Arc<Run>>,
     /// Held until the file is committed.
-    staged: Option<Reservation>,
+    staged: Option<Arc<Reservation>>,
 }
 
 /// A file as it was at one moment, for work that goes on beside the writer.
@@ -161,6 +162,19 @@ impl Files {
         Ok(self.live.iter().map(DataFile::view).collect())
     }
 
+    /// Refuses files that a commit already names, as after a commit that only seemed to fail. The next
+    /// commit would otherwise name one path twice.
+    pub(crate) fn check_new(&self, files: &[StagedFile]) -> Result<(), WriterError> {
+        let known: HashSet<_> =
+            self.live.iter().chain(&self.removed).map(|file| &file.add.path).collect();
+        match files.iter().find(|file| known.contains(&file.add.path)) {
+            Some(file) => {
+                Err(WriterError::Altered { reason: format!("it already has {}", file.add.path) })
+            }
+            None => Ok(()),
+        }
+    }
+
     pub(crate) fn extend(&mut self, files: Vec<StagedFile>) {
         files.into_iter().for_each(|file| self.add(file, RoaringBitmap::new()));
     }
@@ -213,9 +227,10 @@ impl Files {
     /// Opens each file's run, and builds those that are missing from the files themselves.
     fn load_runs(&mut self, keys: &KeyDeriver) -> Result<(), WriterError> {
         for file in
-            self.live.iter_mut().filter(|file| file.run.as_ref().is_none_or(Run::was_truncated))
+            self.live.iter_mut().filter(|file| file.run.as_deref().is_none_or(Run::was_truncated))
         {
-            file.run = Run::open(&self.destination, &file.add.path, keys, file.rows as usize);
+            file.run = Run::open(&self.destination, &file.add.path, keys, file.rows as usize)
+                .map(Arc::new);
         }
         self.build_runs(keys)
     }
@@ -236,7 +251,7 @@ impl Files {
             if row_keys.len() != file.rows as usize {
                 return Err(WriterError::miscount(&file.add));
             }
-            file.run = Some(Run::create(destination, &file.add.path, keys, &row_keys)?);
+            file.run = Some(Run::create(destination, &file.add.path, keys, &row_keys)?.into());
             Ok(())
         })
     }
@@ -354,7 +369,7 @@ impl Files {
     pub(crate) fn settle(
         &mut self,
         data_change: bool,
-    ) -> Result<(Vec<Action>, Vec<Reservation>), WriterError> {
+    ) -> Result<(Vec<Action>, Vec<Arc<Reservation>>), WriterError> {
         self.remove_where(|file| file.live_rows() == 0);
         let (mut actions, mut reservations) = (Vec::new(), Vec::new());
         for file in self.removed.drain(..) {
@@ -380,7 +395,7 @@ impl Files {
             file.add.data_change = data_change;
             actions.push(Action::Add(file.add.clone()));
         }
-        reservations.push(vectors.write(&self.destination)?);
+        reservations.push(vectors.write(&self.destination)?.into());
         Ok((actions, reservations))
     }
 }

@@ -7,6 +7,7 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use memmap2::Mmap;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128};
@@ -22,6 +23,8 @@ pub(crate) struct Run {
     map: Mmap,
     path: PathBuf,
     layout: Layout,
+    /// Stays set, since another holder of this run may then put a whole file at `path`.
+    truncated: AtomicBool,
 }
 
 #[derive(Clone, Copy)]
@@ -77,6 +80,10 @@ pub(crate) fn map(file: &File) -> io::Result<Mmap> {
 }
 
 impl Run {
+    fn new(map: Mmap, path: PathBuf, layout: Layout) -> Self {
+        Self { map, path, layout, truncated: AtomicBool::new(false) }
+    }
+
     /// `row_keys` has the key of each of the data file's rows, deleted or not, in order.
     pub(crate) fn create(
         destination: &Destination,
@@ -99,7 +106,7 @@ impl Run {
             Ok(mapped)
         };
         let map = write().or_else(|_| write()).map_err(|error| destination.cache_error(&error))?;
-        Ok(Run { map, path, layout })
+        Ok(Run::new(map, path, layout))
     }
 
     /// None if the run is missing, or is plainly not this data file's.
@@ -115,12 +122,15 @@ impl Run {
         let length = rows.checked_mul(8 * (layout.key_words + 1))?.checked_add(HEADER_BYTES)?;
         let plausible =
             map.len() == length && map[..8] == MAGIC && map[8..16] == layout.salt.to_le_bytes();
-        plausible.then_some(Run { map, path, layout })
+        plausible.then_some(Run::new(map, path, layout))
     }
 
     /// Reading past the end of a mapped file would kill the process. A deleted file stays readable.
     pub(crate) fn was_truncated(&self) -> bool {
-        fs::metadata(&self.path).is_ok_and(|file| file.len() < self.map.len() as u64)
+        if fs::metadata(&self.path).is_ok_and(|file| file.len() < self.map.len() as u64) {
+            self.truncated.store(true, Relaxed);
+        }
+        self.truncated.load(Relaxed)
     }
 
     fn word(&self, index: usize) -> u64 {
@@ -229,7 +239,7 @@ pub(crate) mod damage {
         }
         let mut map = memmap2::MmapMut::map_anon(bytes.len()).unwrap();
         map.copy_from_slice(&bytes);
-        let run = Run { map: map.make_read_only().unwrap(), path: PathBuf::new(), layout };
+        let run = Run::new(map.make_read_only().unwrap(), PathBuf::new(), layout);
 
         let (mut wanted, mut found) = (keys.clone(), std::collections::BTreeSet::new());
         wanted.sort();

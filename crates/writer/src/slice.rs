@@ -10,6 +10,7 @@ use crate::key::KeyDeriver;
 use crate::values::{ColumnBuilder, Fit};
 use crate::{Destination, StagedFile, WriterError, scan};
 
+#[derive(Clone)]
 pub struct Slice {
     column: Column,
     /// Inclusive.

@@ -251,6 +251,66 @@ impl Rig {
     }
 }
 
+fn row(key: u8, value: u8) -> Row {
+    [text(Some(key)), text(Some(value)), None]
+}
+
+impl Rig {
+    fn copy_of(&self, rows: &[Row]) -> StagedCopy {
+        let mut builder = RowBuilder::new(&self.schema.columns);
+        for row in rows {
+            builder.push(|column| cells(row)[column]);
+        }
+        let mut output = FileWriter::for_copy(&self.destination, &self.schema);
+        output.write(&builder.finish().unwrap()).unwrap();
+        let files = output.finish().unwrap();
+        StagedCopy { files, snapshot: Default::default(), rescued_values: 0 }
+    }
+
+    /// Starts a rebuild with a new writer, and stages `copy` and then an update.
+    fn stage_copy(&mut self, copy: StagedCopy, updated: &Row) -> Result<(), WriterError> {
+        self.writer =
+            TableWriter::rebuild(&self.destination, self.schema.clone(), None, String::new())?;
+        let mut changes = Changes::copying(self.schema.clone(), copy);
+        changes.update(None, &cells(updated));
+        self.writer.stage(changes)
+    }
+}
+
+#[test]
+fn a_copy_can_be_staged_again_until_it_is_committed() {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let _runtime = runtime.enter();
+    let range = |to| LsnRange { from: Lsn(0), to: Lsn(to) };
+    for copy_on_write in [false, true] {
+        let layout = TableLayout { copy_on_write, ..Default::default() };
+        let mut rig = Rig::new(RowKey::Unique(vec![0]), ColumnType::Integer, layout);
+        let copy = rig.copy_of(&[row(1, 0), row(2, 0), row(3, 0)]);
+
+        // One writer is dropped uncommitted. The next loses its version to another writer, but only
+        // after it has ended a row of the copy or, with `copy_on_write`, rewritten the file.
+        rig.stage_copy(copy.clone(), &row(1, 1)).unwrap();
+        let mut rival = TableWriter::resume(&rig.destination, rig.schema.clone(), 0).unwrap();
+        rig.stage_copy(copy.clone(), &row(2, 2)).unwrap();
+        rival.commit(range(2)).unwrap();
+        assert!(matches!(rig.writer.commit(range(3)), Err(WriterError::Conflict { .. })));
+        rig.writer = rival;
+        rig.apply(Step::Vacuum);
+
+        rig.stage_copy(copy.clone(), &row(3, 3)).unwrap();
+        rig.writer.commit(range(3)).unwrap();
+        rig.committed = vec![row(1, 0), row(2, 0), row(3, 3)];
+        rig.assert_equal();
+
+        // The table now has the copy's file, unless it was rewritten.
+        let again = rig.stage_copy(copy, &row(1, 1));
+        assert_eq!(matches!(again, Err(WriterError::Altered { .. })), !copy_on_write);
+        let destination = rig.destination.clone();
+        drop(rig);
+        assert!(destination.staged().is_empty());
+    }
+}
+
 proptest! {
     #![proptest_config(Config {
         cases: 48,

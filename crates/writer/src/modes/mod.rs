@@ -90,6 +90,12 @@ impl Stager<'_> {
         if changes.incomplete {
             return Err(WriterError::ValueNotSent);
         }
+        if let Some(slice) = &changes.slice {
+            self.files.check_new(&slice.files)?;
+        }
+        if let Some(copy) = &changes.copy {
+            self.files.check_new(&copy.files)?;
+        }
         if let Some(stamp) = changes.truncate {
             self.truncate(self.after_copy(stamp))?;
         }
