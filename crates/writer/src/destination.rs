@@ -1,3 +1,5 @@
+//! Says where a table lies and who writes it, and keeps vacuum away from its uncommitted files.
+
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -9,8 +11,7 @@ use uuid::Uuid;
 use waldelta_model::{Lsn, Target};
 use waldelta_storage::Folder;
 
-use crate::WriterError;
-use crate::log::Provenance;
+use crate::error::WriterError;
 
 /// The pipeline that writes, and its settings that all its tables share.
 #[derive(Clone, Debug)]
@@ -33,7 +34,7 @@ pub struct Owner {
 pub struct Activity {
     /// Goes up with each few rows that are read or written.
     pub steps: AtomicU64,
-    /// Of the lookups, whose files have no name.
+    /// The size of all lookups. Their files have no name, so listing the cache does not show them.
     pub lookup_bytes: AtomicU64,
 }
 
@@ -45,15 +46,9 @@ pub struct Lineage {
 }
 
 impl Owner {
-    /// Of the `txn` action that holds a table's position.
+    /// The appId of the `txn` action that holds a table's position.
     pub(crate) fn app_id(&self) -> String {
         format!("{}-{}", self.name, self.lineage.epoch)
-    }
-
-    /// Whether a commit holds only transactions that are in our history.
-    pub(crate) fn shares_history_with(&self, commit: &Provenance) -> bool {
-        let (own, other) = (self.lineage, commit.lineage);
-        own == other || own.epoch == other.epoch && other < own && Some(commit.to) <= self.forked_at
     }
 }
 
@@ -81,6 +76,7 @@ impl Destination {
         WriterError::Cache { path: self.cache.to_path_buf(), reason: error.to_string() }
     }
 
+    /// The names of the files that are reserved.
     pub(crate) fn staged(&self) -> MutexGuard<'_, HashSet<String>> {
         self.staged.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -1,3 +1,5 @@
+//! The ways in which writing a table fails, grouped by what mends them.
+
 use std::path::PathBuf;
 
 use deltalake::arrow::error::ArrowError;
@@ -80,10 +82,6 @@ pub fn catch_panic<T, E: From<WriterError>>(work: impl FnOnce() -> Result<T, E>)
 impl WriterError {
     pub(crate) fn damaged(reason: impl ToString) -> Self {
         Self::Damaged { reason: reason.to_string() }
-    }
-
-    pub(crate) fn miscount(file: &crate::log::Add) -> Self {
-        Self::damaged(format!("{} has other rows than the log says", file.path))
     }
 
     /// For a file that the log names.

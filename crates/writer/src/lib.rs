@@ -1,71 +1,50 @@
-//! Row changes become Delta commits.
+//! Arrow changes and a position become a Delta commit.
 //!
 //! The writer knows where each key's row lies. An update appends the new row and marks the old one
 //! in a deletion vector, so the cost of a commit follows the change and not the table. The usual
 //! alternative, `MERGE`, scans and rewrites data files.
 //!
+//! The modules are layers. Each imports only from those before it in this list: `error`, `threads`,
+//! `destination`, `rows`, `log`, `index`, `files`, `changes`, `schema`, `feed`, `modes`, `maintenance`,
+//! `verify`, `table`, `postgres`. Start reading at `table`. Only `postgres` knows how a source encodes
+//! its values.
+//!
 //! Everything here blocks, and must run on a blocking thread of a Tokio runtime.
 
 mod changes;
-mod cluster;
-mod compaction;
-mod compare;
-mod data_file;
-mod deletion_vector;
 mod destination;
 mod error;
-mod export;
 mod feed;
 mod files;
-mod fold;
+mod former_names;
 mod index;
-mod key;
 mod log;
-mod lookup;
-mod misread;
+mod maintenance;
 mod modes;
-mod partition;
-mod removal;
-mod reshape;
+mod postgres;
 mod rows;
-mod scan;
-mod sink;
-mod slice;
-mod stamps;
-mod statistics;
+mod schema;
 mod table;
 mod threads;
-mod unchanged;
-mod vacuum;
-mod values;
-mod version;
+mod verify;
 
 #[cfg(test)]
 mod tests;
 
-pub use changes::{Changes, Counts, StagedCopy};
-pub use compaction::{Compacted, Compaction, Effort};
-pub use compare::{Difference, DifferenceKind, Sample, Tally};
-pub use data_file::{FileWriter, StagedFile};
+pub use changes::{ArrowChanges, CopyStamper, Counts, Operation, RangeBackfill, StagedCopy};
 pub use destination::{Activity, Destination, Lineage, Owner};
 pub use error::{WriterError, catch_panic};
-pub use export::{ChangeLog, ExportError, Extent};
+pub use feed::{ChangeLog, ExportError, ExportFormat, Extent};
+pub use files::{FileWriter, StagedFile};
+pub use former_names::*;
 #[cfg(fuzzing)]
-pub use index::damage::check_damaged_run;
+pub use index::check_damaged_run;
 pub use log::{
-    DESCRIPTION, LandedCopy, check_ownership, has_version, landed_copy, stored_mode,
-    stored_position, write_checkpoint,
+    DESCRIPTION, check_ownership, has_version, stored_mode, stored_position, write_checkpoint,
 };
-pub use removal::{Doomed, Removal, Survey};
-pub use reshape::{Prospect, Reshaping};
-pub use rows::{RowBuilder, Rows};
-pub use sink::ExportFormat;
-pub use slice::Slice;
-pub use stamps::CopyStamper;
-pub use table::{Head, TableWriter};
-pub use vacuum::Vacuum;
-pub use version::{KeySet, TableVersion};
-
-fn block_on<F: Future>(future: F) -> F::Output {
-    tokio::runtime::Handle::current().block_on(future)
-}
+pub use maintenance::{Compacted, Compaction, Effort, Removal, RowsToDelete, TableView, Vacuum};
+pub use postgres::{Changes, RowBuilder};
+pub use rows::{Rows, TextFormat};
+pub use schema::{RebuildPlan, Reshaping};
+pub use table::{CommittedCopy, Head, TableWriter, committed_copy};
+pub use verify::{Difference, DifferenceKind, KeySet, Sample, TableVersion, Tally};

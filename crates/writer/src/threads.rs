@@ -1,8 +1,13 @@
-//! Shares a table's work with one more thread. More would need more memory: each holds a row group, or a file's keys.
+//! Runs the store's futures from blocking code, and shares a table's work with one more thread.
+//! More threads would need more memory, since each holds a row group or a file's keys.
 
 use std::sync::Mutex;
 
-use crate::{WriterError, catch_panic};
+use crate::error::{WriterError, catch_panic};
+
+pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
+    tokio::runtime::Handle::current().block_on(future)
+}
 
 /// Runs `other` on a thread of its own, and `own` on this one.
 pub(crate) fn side_by_side<A: Send, B>(

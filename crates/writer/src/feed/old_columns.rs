@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use waldelta_model::{Column, ColumnType, Partitioning, RowKey, TableLayout, TableSchema};
 
 use crate::log::Departed;
-use crate::values::arrow_type;
+use crate::rows::arrow_type;
 
 /// The table as it was last committed.
 pub(crate) struct Before {

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use waldelta_model::Lsn;
 
-use crate::Lineage;
-use crate::deletion_vector::Descriptor;
+use crate::destination::{Lineage, Owner};
+use crate::error::WriterError;
 
 /// A file at least this large and old is worth a tombstone that lasts.
 const TOMBSTONE_BYTES: u64 = 8 << 20;
@@ -34,7 +34,19 @@ pub(crate) enum Action {
     Cdc(Cdc),
 }
 
-/// By column name.
+/// Says where a file's deletion vector is stored.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Descriptor {
+    pub(crate) storage_type: String,
+    pub(crate) path_or_inline_dv: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) offset: Option<u32>,
+    pub(crate) size_in_bytes: u32,
+    pub(crate) cardinality: u64,
+}
+
+/// A file's partition values, by column name.
 pub(crate) type PartitionValues = BTreeMap<String, Option<String>>;
 
 /// A file of the change feed.
@@ -47,7 +59,7 @@ pub(crate) struct Cdc {
     data_change: bool,
 }
 
-/// Also stands for a `cdc` that is read from a commit.
+/// A data file. A `cdc` action that is read from a commit takes this form too.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub(crate) struct Add {
@@ -76,6 +88,11 @@ impl Add {
         }
     }
 
+    /// The error for a file that turns out to have too few or too many rows.
+    pub(crate) fn miscount(&self) -> WriterError {
+        WriterError::damaged(format!("{} has other rows than the log says", self.path))
+    }
+
     pub(crate) fn into_cdc(self) -> Cdc {
         let Self { path, partition_values, size, .. } = self;
         Cdc { path, partition_values, size, data_change: false }
@@ -86,7 +103,7 @@ impl Add {
     /// checkpoint huge. Our vacuum does not need them.
     pub(crate) fn to_remove(&self, data_change: bool, file_leaves: bool) -> Remove {
         let now = SystemTime::now();
-        // One with partition values would carry an erased one into later checkpoints.
+        // A lasting remove would carry an erased partition value into later checkpoints.
         let lasting = file_leaves
             && self.partition_values.is_empty()
             && (self.size >= TOMBSTONE_BYTES
@@ -119,7 +136,7 @@ pub(crate) struct Remove {
 }
 
 impl Remove {
-    /// For a rebuild, which may be hiding the column that they came from.
+    /// A rebuild leaves the partition values out, since it may be hiding the column that they came from.
     pub(crate) fn forget_partition_values(&mut self) {
         self.extended_file_metadata =
             self.partition_values.take_if(|values| !values.is_empty()).is_none();
@@ -211,6 +228,14 @@ pub(crate) struct Provenance {
     /// For a copy: what was copied, in the caller's words.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) source: Option<String>,
+}
+
+impl Provenance {
+    /// Whether the commit holds only transactions of the history that `owner` follows.
+    pub(crate) fn is_in_history_of(&self, owner: &Owner) -> bool {
+        let (own, other) = (owner.lineage, self.lineage);
+        own == other || own.epoch == other.epoch && other < own && Some(self.to) <= owner.forked_at
+    }
 }
 
 /// One line of a commit that any engine may have written.

@@ -1,109 +1,124 @@
-//! What a table's metadata tells its readers, besides its columns: how long versions last, who writes
-//! it, and whether its change feed can be followed.
+//! The few values that are committed with a table's rows.
+//!
+//! Those that only a copy changes are table properties. Those that any commit may change are `txn`
+//! actions, which last through log clean-up and do not count as a change of the table's metadata.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use waldelta_model::ColumnType;
+use waldelta_model::{Mode, TableSchema, Window};
 
-use super::Definition;
+use super::actions::Action;
 
-/// `waldelta catalog` goes by this to tell that a table in Trino's catalog is safe to register again.
-pub const DESCRIPTION: &str = "Written by waldelta. Do not write to it, or VACUUM it.";
-/// Delta Spark refuses time travel and change feeds past these, whatever files there still are.
-const RETENTION_PROPERTIES: [&str; 2] =
-    ["delta.deletedFileRetentionDuration", "delta.logRetentionDuration"];
-/// A `remove` with no timestamp counts as one from 1970, and is meant to expire at once. A retention that
-/// reached back that far would keep it in every Delta checkpoint.
-const LONGEST_RETENTION_SECONDS: u64 = 50 * 365 * 86_400;
-const FEED: &str = "delta.enableChangeDataFeed";
-const FEED_INTERRUPTED: &str = "waldelta.feed_interrupted";
-const FEED_DEPARTED: &str = "waldelta.feed_departed";
+const COPIED_AT: &str = "waldelta.copied_at";
+const EPOCH: &str = "waldelta.epoch";
+const LSN_RESTARTS: &str = "waldelta.lsn_restarts";
+const BASIS: &str = "waldelta.basis";
+const KEYED_SINCE: &str = "waldelta.keyed_since";
+pub(super) const WATERMARK: &str = "waldelta.watermark";
+pub(super) const LATE_ROWS: &str = "waldelta.late_rows";
+pub(super) const RESCUED_VALUES: &str = "waldelta.rescued_values";
 
-/// The columns that have left the table since its change feed began, by their names in lower case. Each
-/// has its last type, or None if the feed has no old rows that cancel its values.
-pub(crate) type Departed = BTreeMap<String, Option<ColumnType>>;
-
-/// What a commit says of the change feed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum FeedState {
-    Off,
-    On(Departed),
-    /// Off for this commit alone, which makes every reader of the feed stop here with an error.
-    Interrupted,
+/// What the writer must remember of a table besides its rows and its position. Times are in microseconds since 1970.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct TableProperties {
+    /// When the newest copy's snapshot was taken.
+    pub(crate) copied_at: i64,
+    /// The epoch of the newest copy.
+    pub(crate) epoch: Option<u32>,
+    /// The times of the copies that followed a gap, from which on LSNs may be lower than before.
+    pub(crate) lsn_restarts: Vec<i64>,
+    /// Opaque. It differs once a changelog has another key, or `dedupe` another time column.
+    basis: String,
+    /// A changelog's entries from before this time may have had another key.
+    pub(crate) keyed_since: i64,
+    /// The newest event time that `dedupe` has seen.
+    pub(crate) watermark: Option<i64>,
+    pub(crate) late_rows: u64,
+    /// See [`crate::Head::rescued_values`].
+    pub(crate) rescued_values: u64,
 }
 
-/// In the largest unit that divides it, after rounding up to seconds.
-fn interval(length: Duration) -> String {
-    let seconds = (length.as_millis().div_ceil(1000) as u64).min(LONGEST_RETENTION_SECONDS);
-    let units = [(86_400, "days"), (3600, "hours"), (60, "minutes")];
-    let (unit, name) =
-        units.into_iter().find(|(unit, _)| seconds.is_multiple_of(*unit)).unwrap_or((1, "seconds"));
-    format!("interval {} {name}", seconds / unit)
+fn basis(schema: &TableSchema) -> String {
+    let columns = match (&schema.window, schema.mode) {
+        (Some(window), _) => vec![window.time],
+        (None, Mode::Changelog) => schema.key_columns(),
+        _ => return String::new(),
+    };
+    let described = columns.iter().map(|&column| &schema.columns[column]).map(|column| {
+        let (table, attnum) = column.origin.map_or((0, 0), |origin| (origin.table, origin.attnum));
+        format!("{table}.{attnum}/{};", column.mask.as_deref().unwrap_or_default())
+    });
+    let is_whole_row = schema.window.is_none() && schema.key == waldelta_model::RowKey::WholeRow;
+    format!(
+        "{:016x}",
+        xxhash_rust::xxh3::xxh3_64(
+            format!("{is_whole_row} {}", described.collect::<String>()).as_bytes()
+        )
+    )
 }
 
-impl Definition {
-    /// Sets the retention, and the description unless somebody has given the table another.
-    pub(crate) fn advertise(&mut self, retention: Duration) {
-        self.metadata.description.get_or_insert_with(|| DESCRIPTION.into());
-        for property in RETENTION_PROPERTIES {
-            self.metadata.configuration.insert(property.into(), interval(retention));
+impl TableProperties {
+    pub(super) fn from_configuration(properties: &BTreeMap<String, String>) -> Self {
+        let text = |key: &str| properties.get(key).map_or("", String::as_str);
+        Self {
+            copied_at: text(COPIED_AT).parse().unwrap_or(0),
+            basis: text(BASIS).into(),
+            keyed_since: text(KEYED_SINCE).parse().unwrap_or(0),
+            epoch: text(EPOCH).parse().ok(),
+            lsn_restarts: text(LSN_RESTARTS)
+                .split(' ')
+                .filter_map(|time| time.parse().ok())
+                .collect(),
+            ..Self::default()
         }
     }
 
-    pub(crate) fn has_change_feed(&self) -> bool {
-        self.metadata.configuration.get(FEED).is_some_and(|on| on.eq_ignore_ascii_case("true"))
-    }
-
-    pub(crate) fn feed_state(&self) -> FeedState {
-        let properties = &self.metadata.configuration;
-        if self.has_change_feed() {
-            let departed =
-                properties.get(FEED_DEPARTED).and_then(|json| serde_json::from_str(json).ok());
-            return FeedState::On(departed.unwrap_or_default());
-        }
-        if properties.contains_key(FEED_INTERRUPTED) {
-            FeedState::Interrupted
-        } else {
-            FeedState::Off
-        }
-    }
-
-    pub(crate) fn set_feed_state(&mut self, state: &FeedState) {
-        let properties = &mut self.metadata.configuration;
-        properties.retain(|key, _| key != FEED_INTERRUPTED && key != FEED_DEPARTED);
-        match state {
-            FeedState::On(departed) => {
-                properties.insert(FEED.into(), "true".into());
-                let json = serde_json::to_string(departed).ok().filter(|_| !departed.is_empty());
-                properties.extend(json.map(|json| (FEED_DEPARTED.into(), json)));
-            }
-            FeedState::Interrupted => {
-                properties.insert(FEED.into(), "false".into());
-                properties.insert(FEED_INTERRUPTED.into(), "true".into());
-            }
-            // Python's deltalake reads on past a version that merely lacks the property.
-            FeedState::Off => {
-                _ = properties.entry(FEED.into()).and_modify(|on| *on = "false".into())
-            }
+    /// Writes the values that only a copy changes. A plain mirror stores none of them.
+    pub(super) fn to_configuration(&self, is_plain: bool, properties: &mut BTreeMap<String, String>) {
+        let restarts = Vec::from_iter(self.lsn_restarts.iter().map(i64::to_string)).join(" ");
+        let epoch = self.epoch.map(|epoch| epoch.to_string()).unwrap_or_default();
+        for (key, value) in [
+            (COPIED_AT, self.copied_at.to_string()),
+            (EPOCH, epoch),
+            (LSN_RESTARTS, restarts),
+            (BASIS, self.basis.clone()),
+            (KEYED_SINCE, self.keyed_since.to_string()),
+        ] {
+            match is_plain || value.is_empty() {
+                true => properties.remove(key),
+                false => properties.insert(key.into(), value),
+            };
         }
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+    /// The `txn` actions of a table with `dedupe`. An absent watermark is written too, to replace an earlier one.
+    pub(crate) fn actions(&self) -> [Action; 2] {
+        [(WATERMARK, self.watermark.unwrap_or(i64::MIN)), (LATE_ROWS, self.late_rows as i64)]
+            .map(|(app_id, version)| Action::Txn { app_id: app_id.into(), version })
+    }
 
-    #[test]
-    fn an_interval_is_never_shorter_than_the_retention_unless_that_is_decades() {
-        let cases = [
-            (30 * 86_400_000, "interval 30 days"),
-            (90 * 60_000, "interval 90 minutes"),
-            (1500, "interval 2 seconds"),
-            (100 * 365 * 86_400_000, "interval 18250 days"),
-        ];
-        for (millis, expected) in cases {
-            assert_eq!(interval(Duration::from_millis(millis)), expected);
+    /// The `txn` action of a table with `_rescued`.
+    pub(crate) fn rescued_action(&self) -> Action {
+        Action::Txn { app_id: RESCUED_VALUES.into(), version: self.rescued_values as i64 }
+    }
+
+    /// Forgets the watermark if a rebuild gives `dedupe` another time column.
+    pub(crate) fn reshape(&mut self, schema: &TableSchema) {
+        if self.basis != basis(schema) {
+            self.watermark = None;
         }
+    }
+
+    pub(crate) fn note_copy(&mut self, schema: &TableSchema, time: i64, epoch: u32) {
+        if std::mem::replace(&mut self.basis, basis(schema)) != self.basis {
+            self.keyed_since = time;
+        }
+        self.lsn_restarts
+            .extend(self.epoch.replace(epoch).filter(|&before| before != epoch).map(|_| time));
+        self.copied_at = time;
+    }
+
+    pub(crate) fn window_start(&self, window: &Window) -> i64 {
+        self.watermark.map_or(i64::MIN, |watermark| watermark.saturating_sub(window.lookback))
     }
 }

@@ -11,10 +11,12 @@ use roaring::RoaringBitmap;
 use waldelta_model::{Column, Stamp, TableSchema, Window};
 
 use super::Stager;
-use crate::key::{Key, KeyDeriver};
+use super::lookup::{Describe, Lookup, RankedRow};
+use crate::error::WriterError;
+use crate::files::{FileWriter, statistics};
+use crate::index::{Key, KeyDeriver};
 use crate::log::Add;
-use crate::lookup::{Describe, Entry, Lookup};
-use crate::{FileWriter, Rows, WriterError, statistics};
+use crate::rows::Rows;
 
 /// Ranks rows by their event time.
 struct Events {
@@ -26,7 +28,7 @@ fn rank(time: i64) -> u128 {
     (i128::from(time) - i128::from(i64::MIN)) as u128
 }
 
-fn time_of(entry: &Entry) -> i64 {
+fn time_of(entry: &RankedRow) -> i64 {
     (entry.rank as i128 + i128::from(i64::MIN)) as i64
 }
 
@@ -49,13 +51,13 @@ impl Describe for Events {
         self.keys.columns.iter().chain(time).cloned().collect()
     }
 
-    fn entries(&self, rows: &Rows) -> Result<Vec<Option<Entry>>, WriterError> {
+    fn entries(&self, rows: &Rows) -> Result<Vec<Option<RankedRow>>, WriterError> {
         let times = rows.numbers(&self.time.name)?;
         Ok(self
             .keys(rows)?
             .into_iter()
             .zip(&times)
-            .map(|(key, time)| Some(Entry::new(key?, rank(time?))))
+            .map(|(key, time)| Some(RankedRow::new(key?, rank(time?))))
             .collect())
     }
 }
@@ -98,11 +100,11 @@ impl Stager<'_> {
             self.newest_stored(window, &events, &Vec::from_iter(keys.iter().copied().flatten()))?;
         let judge = |((key, time), stamp): ((Option<Key>, Option<i64>), &Stamp)| {
             // One row from the far future must not close the window on all the others.
-            self.ledger.watermark =
-                self.ledger.watermark.max(time.map(|time| time.min(stamp.time)));
-            let start = self.ledger.window_start(window);
+            self.properties.watermark =
+                self.properties.watermark.max(time.map(|time| time.min(stamp.time)));
+            let start = self.properties.window_start(window);
             let Some(time) = time.filter(|&time| time >= start) else {
-                self.ledger.late_rows += 1;
+                self.properties.late_rows += 1;
                 return true;
             };
             let Some(key) = key else { return true };
@@ -121,7 +123,7 @@ impl Stager<'_> {
         keys: &[Key],
     ) -> Result<foldhash::HashMap<Key, i64>, WriterError> {
         self.files.load_vectors()?;
-        let mut known = std::mem::take(&mut self.recall.latest);
+        let mut known = std::mem::take(&mut self.lookups.latest);
         let latest = |(add, _): (&Add, u32)| {
             known.remove_entry(&add.path).unwrap_or_else(|| {
                 let latest = add
@@ -132,14 +134,14 @@ impl Stager<'_> {
             })
         };
         let (latest, start): (HashMap<_, _>, _) =
-            (self.files.numbered().map(latest).collect(), self.ledger.window_start(window));
+            (self.files.numbered().map(latest).collect(), self.properties.window_start(window));
         let inside = self.files.numbered().filter(|(add, _)| latest[&add.path] >= start);
         let found = self
-            .recall
+            .lookups
             .lookup
             .open(self.destination, inside, events)?
-            .newest(keys, |entry| self.files.has(entry));
-        self.recall.latest = latest;
+            .newest(keys, |entry| entry.is_live_in(self.files));
+        self.lookups.latest = latest;
         Ok(found.iter().flatten().map(|entry| (entry.key, time_of(entry))).collect())
     }
 
@@ -151,7 +153,7 @@ impl Stager<'_> {
         lookup.open(self.destination, self.files.numbered(), &self.events(window))?;
         let mut newest = None;
         lookup.for_each_key(
-            |entry| self.files.has(entry),
+            |entry| entry.is_live_in(self.files),
             |entries| {
                 newest = newest.max(entries.last().map(time_of));
                 entries.sort_unstable_by_key(|entry| (entry.file, entry.row));
@@ -167,8 +169,8 @@ impl Stager<'_> {
                 }
             },
         );
-        self.ledger.watermark =
-            self.ledger.watermark.max(newest.map(|time| time.min(self.ledger.copied_at)));
+        self.properties.watermark =
+            self.properties.watermark.max(newest.map(|time| time.min(self.properties.copied_at)));
         self.files.live.iter_mut().zip(&repeats).for_each(|(file, rows)| file.end(rows));
         Ok(())
     }

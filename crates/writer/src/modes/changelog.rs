@@ -1,39 +1,45 @@
 //! `changelog`: one entry for each change. Stored entries are looked up only for a value that
-//! Postgres did not send, and to tell whether a row was inside the filter.
+//! the source did not send, and to tell whether a row was inside the filter.
 
 use std::sync::Arc;
 
 use deltalake::arrow::array::{AsArray, Int64Array, StringArray};
 use foldhash::HashSet;
 use roaring::RoaringBitmap;
-use waldelta_model::{Cell, Column, Role, RowKey, Stamp, TableSchema, added};
+use waldelta_model::{Column, Lsn, Role, RowKey, Stamp, TableSchema, added};
 
+use super::lookup::{Describe, Lookup, RankedRow};
 use super::{Folding, Stager};
-use crate::files::{FileView, RowAddress};
-use crate::fold::Previous;
-use crate::key::{Key, KeyDeriver};
-use crate::log::Ledger;
-use crate::lookup::{Describe, Entry, Lookup};
-use crate::{Changes, Destination, FileWriter, RowBuilder, Rows, WriterError};
+use crate::changes::{Outline, Previous};
+use crate::destination::Destination;
+use crate::error::WriterError;
+use crate::files::{FileView, FileWriter, RowAddress};
+use crate::index::{Key, KeyDeriver};
+use crate::log::TableProperties;
+use crate::rows::Rows;
 
 /// Stands for the key of a `truncate`, and sorts first.
 const TRUNCATE: Key = Key { high: 0, low: 0 };
 
 /// Ranks entries in the order in which they were made.
-pub(crate) struct Order {
+pub(crate) struct EntryOrder {
     keys: KeyDeriver,
     added: Vec<Column>,
     lsn_restarts: Vec<i64>,
     keyed_since: i64,
 }
 
-impl Order {
-    pub(crate) fn new(destination: &Destination, schema: &TableSchema, ledger: &Ledger) -> Self {
+impl EntryOrder {
+    pub(crate) fn new(
+        destination: &Destination,
+        schema: &TableSchema,
+        properties: &TableProperties,
+    ) -> Self {
         Self {
             keys: KeyDeriver::new(schema, destination.owner.pipeline),
             added: schema.columns_that_are(Role::Added).cloned().collect(),
-            lsn_restarts: ledger.lsn_restarts.clone(),
-            keyed_since: ledger.keyed_since,
+            lsn_restarts: properties.lsn_restarts.clone(),
+            keyed_since: properties.keyed_since,
         }
     }
 
@@ -44,12 +50,12 @@ impl Order {
     }
 }
 
-impl Describe for Order {
+impl Describe for EntryOrder {
     fn columns(&self) -> Vec<Column> {
         [&self.keys.columns[..], &self.added].concat()
     }
 
-    fn entries(&self, rows: &Rows) -> Result<Vec<Option<Entry>>, WriterError> {
+    fn entries(&self, rows: &Rows) -> Result<Vec<Option<RankedRow>>, WriterError> {
         let [lsns, times, seqs] =
             [added::LSN, added::COMMITTED_AT, added::SEQ].map(|name| rows.numbers(name));
         let (lsns, times, seqs) = (lsns?, times?, seqs?);
@@ -61,14 +67,17 @@ impl Describe for Order {
                 "truncate" => TRUNCATE,
                 // Nothing shows which of these belong together, so each lasts until the next truncate.
                 _ if times.value(row) < self.keyed_since => {
-                    return Some(Entry::new(
+                    return Some(RankedRow::new(
                         Key { high: (rank >> 64) as u64, low: rank as u64 },
                         rank,
                     ));
                 }
                 _ => key,
             };
-            Some(Entry { is_delete: operations.value(row) == "delete", ..Entry::new(key, rank) })
+            Some(RankedRow {
+                is_delete: operations.value(row) == "delete",
+                ..RankedRow::new(key, rank)
+            })
         };
         Ok(self.keys.of_keys(rows)?.into_iter().enumerate().map(entry).collect())
     }
@@ -85,7 +94,7 @@ impl<'a> Replay<'a> {
     pub(crate) fn open(
         destination: &Destination,
         schema: &TableSchema,
-        order: &Order,
+        order: &EntryOrder,
         files: &'a [FileView],
     ) -> Result<Self, WriterError> {
         let mut lookup = Lookup::default();
@@ -93,7 +102,7 @@ impl<'a> Replay<'a> {
         Ok(Self { files, is_keyed: schema.key != RowKey::WholeRow, lookup })
     }
 
-    fn entries(&self) -> impl Iterator<Item = Entry> {
+    fn entries(&self) -> impl Iterator<Item = RankedRow> {
         self.lookup
             .merged()
             .filter(|entry| !self.files[entry.file as usize].deleted.contains(entry.row))
@@ -102,7 +111,7 @@ impl<'a> Replay<'a> {
     /// By file, the entries ranked below `until` that are not a row of the table as it then was.
     pub(crate) fn superseded(&self, until: u128) -> Vec<RoaringBitmap> {
         let mut superseded = vec![RoaringBitmap::new(); self.files.len()];
-        let (mut truncated_at, mut rows) = (0, Vec::<Entry>::new());
+        let (mut truncated_at, mut rows) = (0, Vec::<RankedRow>::new());
         for entry in self.entries().filter(|entry| entry.rank < until) {
             if rows.last().is_some_and(|row| row.key != entry.key) {
                 rows.clear();
@@ -138,6 +147,21 @@ impl<'a> Replay<'a> {
     }
 }
 
+/// Numbers the entries of each transaction, which can span several runs of changes.
+#[derive(Default)]
+pub(crate) struct Sequence {
+    transaction: Lsn,
+    next: i64,
+}
+
+impl Sequence {
+    fn take(&mut self, transaction: Lsn) -> i64 {
+        let seq = if self.transaction == transaction { self.next } else { 0 };
+        *self = Self { transaction, next: seq + 1 };
+        seq
+    }
+}
+
 /// `_op` and `_seq` of some entries.
 #[derive(Default)]
 struct Labels(Vec<&'static str>, Vec<i64>);
@@ -151,19 +175,15 @@ impl Labels {
 
 impl Stager<'_> {
     fn label(&mut self, labels: &mut Labels, operation: &'static str, stamp: Stamp) {
-        let (lsn, next) = self.recall.sequence;
-        let seq = if lsn == stamp.lsn { next } else { 0 };
-        self.recall.sequence = (stamp.lsn, seq + 1);
         labels.0.push(operation);
-        labels.1.push(seq);
+        labels.1.push(self.sequence.take(stamp.lsn));
     }
 
     pub(super) fn log_truncate(&mut self, stamp: Stamp) -> Result<(), WriterError> {
-        let (mut row, mut labels) = (RowBuilder::new(&self.stored.columns), Labels::default());
-        row.push(|_| Cell::Null);
+        let mut labels = Labels::default();
         self.label(&mut labels, "truncate", stamp);
         let (mut rows, mut output) =
-            (row.finish()?, FileWriter::new(self.destination, self.stored));
+            (Rows::nulls(&self.stored.columns, 1)?, FileWriter::new(self.destination, self.stored));
         rows.stamp(self.stored, |_| stamp)?;
         labels.put_on(&mut rows, self.stored)?;
         output.write(&rows)?;
@@ -174,24 +194,24 @@ impl Stager<'_> {
     /// For each key, the stored entry that is its row. A key that is asked for again has none left.
     fn find(
         &mut self,
-        changes: &Changes,
+        changes: &Outline,
         keys: &[Key],
     ) -> Result<Vec<Option<RowAddress>>, WriterError> {
         self.files.load_vectors()?;
 
-        let order = Order {
+        let order = EntryOrder {
             keys: self.keys_of(changes),
-            ..Order::new(self.destination, self.stored, self.ledger)
+            ..EntryOrder::new(self.destination, self.stored, self.properties)
         };
-        let lookup = self.recall.lookup_by(changes.key_columns()).open(
+        let lookup = self.lookups.lookup_by(&changes.key_columns).open(
             self.destination,
             self.files.numbered(),
             &order,
         )?;
-        let newest = |keys: &[Key]| lookup.newest(keys, |entry| self.files.has(entry));
+        let newest = |keys: &[Key]| lookup.newest(keys, |entry| entry.is_live_in(self.files));
         let (truncated_at, mut seen) =
             (newest(&[TRUNCATE])[0].map(|entry| entry.rank), HashSet::default());
-        let address = |entry: Option<Entry>| {
+        let address = |entry: Option<RankedRow>| {
             let row = entry.filter(|entry| {
                 !entry.is_delete && Some(entry.rank) > truncated_at && seen.insert(entry.key)
             })?;
@@ -201,7 +221,7 @@ impl Stager<'_> {
     }
 
     pub(super) fn log(&mut self, mut folding: Folding) -> Result<(), WriterError> {
-        let Folding { changes, rows, new_keys, old_keys, folded, stamps } = &mut folding;
+        let Folding { changes, rows, old_rows, new_keys, old_keys, folded, stamps } = &mut folding;
         let schema = changes.schema.clone();
         let addresses = match changes.lenient || !changes.unchanged.is_empty() {
             true => self.find(changes, &folded.ended)?,
@@ -233,8 +253,7 @@ impl Stager<'_> {
         }
         new.put_on(rows, &schema)?;
         folded.survives.fill(true);
-        let mut deleted =
-            changes.old_rows.as_mut().ok_or(WriterError::Abandoned)?.finish()?.filter(is_entry)?;
+        let mut deleted = old_rows.take().ok_or(WriterError::Abandoned)?.filter(is_entry)?;
         deleted.stamp(&schema, |row| old_stamps[row])?;
         old.put_on(&mut deleted, &schema)?;
         self.write(&folding, &addresses, Some(&deleted))

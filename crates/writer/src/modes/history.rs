@@ -11,11 +11,13 @@ use roaring::RoaringBitmap;
 use waldelta_model::{Column, ColumnType, Mode, RowKey, Stamp, TableSchema, added};
 
 use super::{Folding, Stager};
-use crate::files::DataFile;
-use crate::fold::{Previous, Step};
-use crate::key::Key;
+use crate::changes::{Previous, Step};
+use crate::destination::Destination;
+use crate::error::WriterError;
+use crate::files::{DataFile, FileWriter, scan};
+use crate::index::Key;
 use crate::log::Add;
-use crate::{Destination, FileWriter, Rows, WriterError, scan};
+use crate::rows::Rows;
 
 /// The rows of a file that are not closed. Deleted ones are among them.
 pub(crate) fn open_rows(
@@ -162,7 +164,7 @@ impl Stager<'_> {
                 ))?)
             },
         )?;
-        if positions.is_empty() { Ok(()) } else { Err(WriterError::miscount(&file.add)) }
+        if positions.is_empty() { Ok(()) } else { Err(file.add.miscount()) }
     }
 
     /// Closes the open ones among these rows of the first files.

@@ -1,56 +1,46 @@
-//! Stages changes and copies, as each mode records them.
+//! This module applies a run of changes to a table's files, in the way that the table's mode
+//! records them.
+//!
+//! A mirror ends the old row and adds the new one. `history` and `soft_delete` also keep the old
+//! row, marked as closed. `changelog` and `append` only add rows. All of that is staged: nothing
+//! here commits.
 
 mod append;
-pub(crate) mod changelog;
-pub(crate) mod history;
+mod changelog;
+mod history;
+mod lookup;
+mod lookup_cache;
+mod mirror;
 mod reconcile;
+mod unchanged;
 
-use std::collections::HashMap;
+use waldelta_model::{Mode, Stamp, TableSchema};
 
-use waldelta_model::{Lsn, Mode, Stamp, TableSchema};
-
+pub(crate) use self::changelog::{EntryOrder, Replay, Sequence};
+pub(crate) use self::history::open_rows;
+pub(crate) use self::lookup::Lookup;
+use self::lookup::RankedRow;
+pub(crate) use self::lookup_cache::LookupCache;
+use self::unchanged::Survivors;
+use crate::changes::{ArrowChanges, Folded, Operation, Outline, fold};
+use crate::destination::Destination;
+use crate::error::WriterError;
 use crate::feed::SentRows;
-use crate::files::{Files, RowAddress};
-use crate::fold::{Folded, Operation, fold};
-use crate::key::{Key, KeyDeriver};
-use crate::log::Ledger;
-use crate::lookup::{Entry, Lookup};
-use crate::threads::side_by_side;
-use crate::unchanged::Survivors;
-use crate::{Changes, Destination, FileWriter, Rows, WriterError};
+use crate::files::{FileWriter, Files, RowAddress};
+use crate::index::{Key, KeyDeriver};
+use crate::log::TableProperties;
+use crate::rows::Rows;
 
-/// Of rows to find.
-const WORTH_A_THREAD: usize = 512;
-
-/// What a writer keeps between changes, and can do without.
-#[derive(Default)]
-pub(crate) struct Recall {
-    lookup: Lookup,
-    /// The columns that it goes by.
-    lookup_key: Vec<usize>,
-    /// For `dedupe`: by path, a time that no row of the file is later than.
-    latest: HashMap<String, i64>,
-    /// A changelog's newest transaction, and its next `_seq`.
-    sequence: (Lsn, i64),
-}
-
-impl Recall {
-    fn lookup_by(&mut self, key: &[usize]) -> &mut Lookup {
-        if self.lookup_key != key {
-            (self.lookup, self.lookup_key) = (Lookup::default(), key.to_vec());
-        }
-        &mut self.lookup
-    }
-}
-
+/// The parts of a table's writer that staging reads and changes.
 pub(crate) struct Stager<'a> {
     pub(crate) destination: &'a Destination,
-    /// With all the columns that stored rows may have.
+    /// The table's schema, with all the columns that stored rows may have.
     pub(crate) stored: &'a TableSchema,
     pub(crate) files: &'a mut Files,
-    pub(crate) ledger: &'a mut Ledger,
-    pub(crate) recall: &'a mut Recall,
-    /// The columns that this rebuild has left other than its copy has them.
+    pub(crate) properties: &'a mut TableProperties,
+    pub(crate) lookups: &'a mut LookupCache,
+    pub(crate) sequence: &'a mut Sequence,
+    /// The columns whose retained values this rebuild could not bring into the form that its copy has.
     pub(crate) reformed: &'a [usize],
     /// Whether an insert replaces any row with its key.
     pub(crate) upsert: bool,
@@ -58,12 +48,13 @@ pub(crate) struct Stager<'a> {
 
 /// A run of changes, in Arrow and folded by key.
 struct Folding {
-    changes: Changes,
+    changes: Outline,
     rows: Rows,
+    old_rows: Option<Rows>,
     new_keys: Vec<Key>,
     old_keys: Vec<Key>,
     folded: Folded,
-    /// For each operation.
+    /// The transaction of each operation.
     stamps: Vec<Stamp>,
 }
 
@@ -72,26 +63,24 @@ impl Stager<'_> {
         KeyDeriver::new(self.stored, self.destination.owner.pipeline)
     }
 
-    fn keys_of(&self, changes: &Changes) -> KeyDeriver {
+    fn keys_of(&self, changes: &Outline) -> KeyDeriver {
         let (schema, secret) = (&changes.schema, self.destination.owner.pipeline);
         match changes.has_other_key() {
-            true => KeyDeriver::over(schema, changes.key_columns().to_vec(), secret),
+            true => KeyDeriver::over(schema, changes.key_columns.clone(), secret),
             false => KeyDeriver::new(schema, secret),
         }
     }
 
     /// A transaction just after a snapshot can have a time before the one that the copy took.
     fn after_copy(&self, stamp: Stamp) -> Stamp {
-        Stamp { time: stamp.time.max(self.ledger.copied_at), ..stamp }
+        Stamp { time: stamp.time.max(self.properties.copied_at), ..stamp }
     }
 
     /// Returns the committed rows that the changes ended, if the source sent them all.
-    pub(crate) fn stage(&mut self, mut changes: Changes) -> Result<Option<SentRows>, WriterError> {
-        if changes.incomplete {
-            return Err(WriterError::ValueNotSent);
-        }
-        if let Some(slice) = &changes.slice {
-            self.files.check_new(&slice.files)?;
+    pub(crate) fn stage(&mut self, changes: ArrowChanges) -> Result<Option<SentRows>, WriterError> {
+        let ArrowChanges { outline: mut changes, new_rows: mut rows, old_keys: old_key_values, old_rows } = changes;
+        if let Some(backfill) = &changes.backfill {
+            self.files.check_new(&backfill.files)?;
         }
         if let Some(copy) = &changes.copy {
             self.files.check_new(&copy.files)?;
@@ -99,11 +88,13 @@ impl Stager<'_> {
         if let Some(stamp) = changes.truncate {
             self.truncate(self.after_copy(stamp))?;
         }
-        match changes.slice.take() {
-            Some(slice) if self.stored.mode == Mode::Append => self.add_missing(slice.files)?,
-            Some(slice) => {
+        match changes.backfill.take() {
+            Some(backfill) if self.stored.mode == Mode::Append => {
+                self.add_missing(backfill.files)?
+            }
+            Some(backfill) => {
                 let files =
-                    slice.clear_way(self.destination, self.stored, self.files, self.upsert)?;
+                    backfill.clear_way(self.destination, self.stored, self.files, self.upsert)?;
                 self.files.extend(files);
             }
             None => {}
@@ -114,7 +105,7 @@ impl Stager<'_> {
         if changes.operations.is_empty() {
             return Ok(None);
         }
-        let (schema, mut rows) = (changes.schema.clone(), changes.new_rows.finish()?);
+        let schema = changes.schema.clone();
         let stamps = changes.stamps.take().into_iter().flatten();
         let stamps: Vec<Stamp> = stamps.map(|stamp| self.after_copy(stamp)).collect();
         let with_rows = stamps
@@ -133,11 +124,11 @@ impl Stager<'_> {
             inserts.for_each(|operation| *operation = Operation::Update);
         }
         let keys = self.keys_of(&changes);
-        let (new_keys, old_keys) =
-            (keys.of_rows(&rows)?, keys.of_keys(&changes.old_keys.finish()?)?);
+        let (new_keys, old_keys) = (keys.of_rows(&rows)?, keys.of_keys(&old_key_values)?);
+        drop(old_key_values);
         let folded =
             fold(&changes.operations, &new_keys, &old_keys, self.upsert && schema.mode.is_mirror());
-        let folding = Folding { changes, rows, new_keys, old_keys, folded, stamps };
+        let folding = Folding { changes, rows, old_rows, new_keys, old_keys, folded, stamps };
         match schema.mode {
             Mode::Changelog => self.log(folding).map(|()| None),
             Mode::History | Mode::SoftDelete => self.version(folding).map(|()| None),
@@ -154,35 +145,6 @@ impl Stager<'_> {
         }
     }
 
-    fn mirror(&mut self, mut folding: Folding) -> Result<Option<SentRows>, WriterError> {
-        // Unless values are to be filled in, the new rows need not wait for the old ones to be found.
-        let is_parallel =
-            folding.changes.unchanged.is_empty() && folding.folded.ended.len() >= WORTH_A_THREAD;
-        let destination = self.destination;
-        let write = || {
-            let mut output = FileWriter::new(destination, &folding.changes.schema);
-            output.write(&folding.rows.filter(folding.folded.survives.clone())?)?;
-            output.finish()
-        };
-        let (written, addresses) = match is_parallel {
-            true => side_by_side(|| write().map(Some), || self.end_stored(&folding)),
-            false => (Ok(None), self.end_stored(&folding)),
-        };
-        let (addresses, Folding { changes, folded, .. }) = (addresses?, &mut folding);
-        let old_rows = changes
-            .old_rows
-            .take()
-            .filter(|_| changes.schema.columns.len() == self.stored.columns.len());
-        let sent =
-            old_rows.map(|mut rows| SentRows::new(&rows.finish()?, folded, &addresses, self.files));
-        self.files.delete_if_present(&self.keys(), &folded.fresh)?;
-        match written? {
-            Some(files) => self.files.extend(files),
-            None => self.write(&folding, &addresses, None)?,
-        }
-        sent.transpose()
-    }
-
     /// Deletes the stored rows that the changes end, and says where they were.
     fn end_stored(
         &mut self,
@@ -197,18 +159,19 @@ impl Stager<'_> {
 
     fn end_by_other_key(
         &mut self,
-        changes: &Changes,
+        changes: &Outline,
         keys: &[Key],
     ) -> Result<Vec<Option<RowAddress>>, WriterError> {
         self.files.load_vectors()?;
         let by = self.keys_of(changes);
-        let lookup = self.recall.lookup_by(changes.key_columns()).open(
+        let lookup = self.lookups.lookup_by(&changes.key_columns).open(
             self.destination,
             self.files.numbered(),
             &by,
         )?;
         let end = |&key: &Key| {
-            let Entry { file, row, .. } = lookup.newest(&[key], |entry| self.files.has(entry))[0]?;
+            let RankedRow { file, row, .. } =
+                lookup.newest(&[key], |entry| entry.is_live_in(self.files))[0]?;
             self.files.live[file as usize].end(&[row].into());
             Some(RowAddress { file, row })
         };
@@ -222,7 +185,7 @@ impl Stager<'_> {
         addresses: &[Option<RowAddress>],
         more: Option<&Rows>,
     ) -> Result<(), WriterError> {
-        let Folding { changes: Changes { schema, unchanged, is_loose, .. }, rows, folded, .. } =
+        let Folding { changes: Outline { schema, unchanged, is_loose, .. }, rows, folded, .. } =
             folding;
         let survivors =
             Survivors { schema, rows, folded, unchanged, addresses, is_loose: *is_loose };

@@ -9,17 +9,19 @@ use waldelta_model::{Column, Mode, RowKey, added};
 
 use super::Stager;
 use super::history::open_rows;
-use crate::key::KeyDeriver;
-use crate::lookup::{Entry, Lookup};
-use crate::{StagedCopy, StagedFile, WriterError, scan};
+use super::lookup::{Lookup, RankedRow};
+use crate::changes::StagedCopy;
+use crate::error::WriterError;
+use crate::files::{StagedFile, scan};
+use crate::index::KeyDeriver;
 
 impl Stager<'_> {
     pub(super) fn reconcile(
         &mut self,
         StagedCopy { files, snapshot, .. }: StagedCopy,
     ) -> Result<(), WriterError> {
-        self.ledger.note_copy(self.stored, snapshot.time, self.destination.owner.lineage.epoch);
-        self.recall.lookup = Lookup::default();
+        self.properties.note_copy(self.stored, snapshot.time, self.destination.owner.lineage.epoch);
+        self.lookups.lookup = Lookup::default();
         let (first, mode) = (self.files.live.len(), self.stored.mode);
         if mode == Mode::Append {
             return self.add_missing(files);
@@ -69,7 +71,7 @@ impl Stager<'_> {
             })?;
             self.remove_tombstones(&present)?;
         }
-        // Mostly there is little left of the copy.
+        // Most of the copy's rows usually matched stored ones and were ended, so its files are rewritten.
         let copied: HashSet<_> = adds.into_iter().map(|add| add.path).collect();
         self.files
             .rewrite(self.stored, |file| !file.ended.is_empty() && copied.contains(&file.add.path))
@@ -119,7 +121,7 @@ impl Stager<'_> {
             self.end_rows(&known, first..);
         }
         if let Some(window) =
-            self.stored.window.as_ref().filter(|_| !is_empty || self.ledger.watermark.is_none())
+            self.stored.window.as_ref().filter(|_| !is_empty || self.properties.watermark.is_none())
         {
             self.dedupe_copy(window, first)?;
         }
@@ -151,8 +153,8 @@ impl Stager<'_> {
         );
         lookup.open(self.destination, self.files.numbered(), &keys)?;
         let mut marked = [(); 2].map(|()| vec![RoaringBitmap::new(); self.files.live.len()]);
-        let counts = |entry: &Entry| {
-            self.files.has(entry)
+        let counts = |entry: &RankedRow| {
+            entry.is_live_in(self.files)
                 && except.get(entry.file as usize).is_none_or(|rows| !rows.contains(entry.row))
         };
         lookup.for_each_key(counts, |entries| {

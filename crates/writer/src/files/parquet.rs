@@ -1,0 +1,60 @@
+//! The settings with which Parquet files are written, so that every engine reads them rightly.
+
+use deltalake::arrow::datatypes::{DataType, Schema};
+use deltalake::parquet::basic::{Compression, ZstdLevel};
+use deltalake::parquet::file::metadata::KeyValue;
+use deltalake::parquet::file::properties::{
+    EnabledStatistics, WriterProperties, WriterPropertiesBuilder,
+};
+use deltalake::parquet::schema::types::ColumnPath;
+
+/// Spark takes a file with no such key for one of its own from before 3.0, which used the Julian
+/// calendar, and refuses or shifts its old dates.
+pub(crate) const SPARK_VERSION: (&str, &str) = ("org.apache.spark.version", "3.0.0");
+
+/// What all our Parquet files need for other engines to read them rightly.
+///
+/// They have no column index, which is what statistics for each page would write. Trino misnumbers
+/// rows when it skips pages by that index, and so applies deletion vectors to the wrong ones. Our own
+/// reads of single rows need only the offset index.
+pub(crate) fn portable_properties(schema: &Schema) -> WriterPropertiesBuilder {
+    let calendar = KeyValue::new(SPARK_VERSION.0.into(), SPARK_VERSION.1.to_owned());
+    let mut properties = WriterProperties::builder()
+        .set_compression(Compression::ZSTD(ZstdLevel::default()))
+        .set_statistics_enabled(EnabledStatistics::Chunk)
+        .set_key_value_metadata(Some(vec![calendar]));
+    // Parquet's bounds leave NaN out, while SQL engines sort it last: they would hide rows.
+    for (path, _) in leaves(schema).filter(|(_, leaf)| leaf.is_floating()) {
+        properties = properties.set_column_statistics_enabled(path, EnabledStatistics::None);
+    }
+    properties
+}
+
+/// For each column, the path and the type of its innermost values.
+fn leaves(schema: &Schema) -> impl Iterator<Item = (ColumnPath, &DataType)> {
+    schema.fields().iter().map(|field| {
+        let (mut path, mut leaf) = (vec![field.name().clone()], field.data_type());
+        while let DataType::List(element) = leaf {
+            path.extend(["list".to_owned(), element.name().clone()]);
+            leaf = element.data_type();
+        }
+        (ColumnPath::new(path), leaf)
+    })
+}
+
+/// For a table's own files. A dictionary is of no use where values seldom repeat.
+pub(super) fn data_file_properties(
+    schema: &Schema,
+    unique_column: Option<&String>,
+) -> WriterProperties {
+    let mut properties = portable_properties(schema)
+        .set_dictionary_page_size_limit(64 << 10)
+        .set_data_page_size_limit(512 << 10);
+    for (path, leaf) in leaves(schema) {
+        let seldom_repeats = leaf.is_floating() || matches!(leaf, DataType::Timestamp(..));
+        if seldom_repeats || unique_column == path.parts().first() {
+            properties = properties.set_column_dictionary_enabled(path, false);
+        }
+    }
+    properties.build()
+}

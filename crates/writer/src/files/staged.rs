@@ -1,0 +1,22 @@
+//! A file that has been written, and waits for its commit.
+
+use std::sync::Arc;
+
+use crate::destination::Reservation;
+use crate::index::Run;
+use crate::log::Add;
+
+/// A durable file that no commit names yet.
+///
+/// Vacuum leaves the file alone until the last clone is dropped. A writer changes neither the file nor
+/// its run, and a run stays mapped after it has left the cache. So a clone is as good as new, whatever a
+/// writer that did not commit has done with another clone.
+#[derive(Clone)]
+pub struct StagedFile {
+    pub(crate) add: Add,
+    pub(crate) rows: u32,
+    /// Its run of the key index. None for a file of the change feed, or of a table that only grows.
+    pub(crate) run: Option<Arc<Run>>,
+    pub(crate) has_rescued: bool,
+    pub(crate) reservation: Arc<Reservation>,
+}
