@@ -45,13 +45,6 @@ pub struct Lineage {
     pub timeline: u32,
 }
 
-impl Owner {
-    /// The appId of the `txn` action that holds a table's position.
-    pub(crate) fn app_id(&self) -> String {
-        format!("{}-{}", self.name, self.lineage.epoch)
-    }
-}
-
 /// Where one Delta table lies. Everything in a process that writes to the table must share one of
 /// these, since it tells vacuum which files are still to be committed.
 #[derive(Clone)]

@@ -40,7 +40,8 @@ pub use former_names::*;
 #[cfg(fuzzing)]
 pub use index::check_damaged_run;
 pub use log::{
-    DESCRIPTION, check_ownership, has_version, stored_mode, stored_position, write_checkpoint,
+    DESCRIPTION, Position, check_ownership, has_version, stored_mode, stored_position,
+    write_checkpoint,
 };
 pub use maintenance::{Compacted, Compaction, Effort, Removal, RowsToDelete, TableView, Vacuum};
 pub use postgres::{Changes, RowBuilder};

@@ -4,6 +4,7 @@
 //! end. It can begin with a truncate, a copy of the whole source, or a copy of one range. Nothing
 //! here knows how a source encodes its values.
 
+mod arrow;
 mod backfill;
 mod copy;
 mod counts;

@@ -11,6 +11,7 @@ mod commits;
 mod definition;
 mod for_readers;
 mod names;
+mod position;
 mod properties;
 mod snapshot;
 
@@ -31,6 +32,7 @@ pub(crate) use self::names::{
     CHANGE_FOLDER, commit_name, commits_in, folder, is_vector_file_name, stored_name, stored_names,
     vector_file_name, version_of,
 };
+pub use self::position::Position;
 pub(crate) use self::properties::TableProperties;
 pub(crate) use self::snapshot::Snapshot;
 pub use self::snapshot::{check_ownership, stored_mode, stored_position};

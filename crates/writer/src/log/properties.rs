@@ -74,7 +74,11 @@ impl TableProperties {
     }
 
     /// Writes the values that only a copy changes. A plain mirror stores none of them.
-    pub(super) fn to_configuration(&self, is_plain: bool, properties: &mut BTreeMap<String, String>) {
+    pub(super) fn to_configuration(
+        &self,
+        is_plain: bool,
+        properties: &mut BTreeMap<String, String>,
+    ) {
         let restarts = Vec::from_iter(self.lsn_restarts.iter().map(i64::to_string)).join(" ");
         let epoch = self.epoch.map(|epoch| epoch.to_string()).unwrap_or_default();
         for (key, value) in [

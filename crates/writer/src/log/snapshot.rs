@@ -6,6 +6,7 @@ use waldelta_model::{Lsn, Mode};
 use super::actions::{Add, Descriptor};
 use super::definition::Definition;
 use super::names::{CHANGE_FOLDER, folder, is_data_file_name, is_vector_file_name};
+use super::position::Position;
 use super::properties::TableProperties;
 use super::{convert, load, properties, unreadable};
 use crate::destination::Destination;
@@ -16,8 +17,8 @@ use crate::threads::block_on;
 pub(crate) struct Snapshot {
     pub(crate) version: u64,
     pub(crate) definition: Definition,
-    /// None if the table has no commit under our appId.
-    pub(crate) position: Option<Lsn>,
+    /// Empty if the table has no commit of our name and epoch.
+    pub(crate) position: Position,
     pub(crate) properties: TableProperties,
     /// The data files, each with its number of rows if its statistics have that.
     pub(crate) files: Vec<(Add, Option<usize>)>,
@@ -44,7 +45,6 @@ impl Snapshot {
         let table = load(destination, at).await?;
         let state = table.snapshot()?;
         let log_store = table.log_store();
-        let position = state.transaction_version(&log_store, destination.owner.app_id()).await?;
         let mut files = Vec::new();
         for file in state.log_data().iter() {
             // Only the action's serialised form has the path as the log spells it.
@@ -60,7 +60,9 @@ impl Snapshot {
         }
         let (protocol, metadata) = (convert(state.protocol())?, convert(state.metadata())?);
         let definition = Definition { protocol, metadata };
-        let mut properties = TableProperties::from_configuration(&definition.metadata.configuration);
+        let position = Position::read(&table, &definition, &destination.owner).await?;
+        let mut properties =
+            TableProperties::from_configuration(&definition.metadata.configuration);
         if definition.mode() == Mode::Append {
             properties.watermark = state
                 .transaction_version(&log_store, properties::WATERMARK)
@@ -74,13 +76,7 @@ impl Snapshot {
             let count = state.transaction_version(&log_store, properties::RESCUED_VALUES).await?;
             properties.rescued_values = count.unwrap_or(0) as u64;
         }
-        Ok(Snapshot {
-            version: state.version(),
-            definition,
-            properties,
-            position: position.map(|position| Lsn(position as u64)),
-            files,
-        })
+        Ok(Snapshot { version: state.version(), definition, properties, position, files })
     }
 
     /// As [`Snapshot::load`], for a writer: refuses a folder that is somebody else's.
@@ -104,9 +100,9 @@ pub fn check_ownership(destination: &Destination) -> Result<(), WriterError> {
     Snapshot::load_own(destination).map(drop)
 }
 
-/// The position in the table's newest version, if it has one.
+/// The LSN in the table's newest version, if it has one.
 pub fn stored_position(destination: &Destination) -> Result<Option<Lsn>, WriterError> {
-    Ok(Snapshot::load(destination, None)?.and_then(|snapshot| snapshot.position))
+    Ok(Snapshot::load(destination, None)?.and_then(|snapshot| snapshot.position.lsn()))
 }
 
 /// The mode of the table's newest version, if it has one.

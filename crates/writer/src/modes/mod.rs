@@ -78,7 +78,12 @@ impl Stager<'_> {
 
     /// Returns the committed rows that the changes ended, if the source sent them all.
     pub(crate) fn stage(&mut self, changes: ArrowChanges) -> Result<Option<SentRows>, WriterError> {
-        let ArrowChanges { outline: mut changes, new_rows: mut rows, old_keys: old_key_values, old_rows } = changes;
+        let ArrowChanges {
+            outline: mut changes,
+            new_rows: mut rows,
+            old_keys: old_key_values,
+            old_rows,
+        } = changes;
         if let Some(backfill) = &changes.backfill {
             self.files.check_new(&backfill.files)?;
         }

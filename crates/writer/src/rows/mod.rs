@@ -3,6 +3,7 @@
 //! Each batch ends in a `_rescued` column, whether or not the table has one. For each row, that
 //! column holds a JSON object with the exact text of the values that their own columns cannot hold.
 
+mod arrow;
 mod encoder;
 mod stamps;
 mod text;

@@ -6,25 +6,37 @@ use super::{Head, TableWriter};
 use crate::error::WriterError;
 use crate::feed::Feed;
 use crate::files::StagedFile;
-use crate::log::{self, Action, CommitInfo, CommitKind, Definition, FeedState, Provenance};
+use crate::log::{
+    self, Action, CommitInfo, CommitKind, Definition, FeedState, Position, Provenance,
+};
 use crate::threads::block_on;
 
 impl TableWriter {
-    /// Commits what is staged, as the table at `range.to`.
+    /// Commits what is staged, as the table at `position`. No offset may go back. An input that is left
+    /// out keeps its offset, except that a rebuild forgets it.
     ///
     /// It commits even if the changes cancelled out: an earlier attempt at part of them may still
     /// be on its way to the store, and must find its version taken.
+    pub fn commit_at(&mut self, position: &Position) -> Result<Head, WriterError> {
+        self.commit_staged(Lsn::default(), position)
+    }
+
+    /// As [`TableWriter::commit_at`] for the LSN `range.to`. The commit also records where the range began.
     pub fn commit(&mut self, range: LsnRange) -> Result<Head, WriterError> {
+        self.commit_staged(range.from, &range.to.into())
+    }
+
+    fn commit_staged(&mut self, from: Lsn, to: &Position) -> Result<Head, WriterError> {
         let head = self.attempt(|writer| {
-            let position = writer.head().map_or(Lsn::default(), |head| head.position);
-            if range.to < position {
-                let reason = format!("it is at {position}, past the source's {}", range.to);
+            if let Some(reason) = writer.position.step_back_to(to) {
                 return Err(WriterError::Altered { reason });
             }
-            match writer.rebuild {
-                Some(_) => writer.write_commit(CommitKind::Copy, position, range.to),
-                None => writer.write_commit(CommitKind::Batch, range.from.max(position), range.to),
+            let lsn = writer.position.lsn().unwrap_or_default();
+            if writer.rebuild.is_some() {
+                let from = lsn.min(to.lsn().unwrap_or_default());
+                return writer.write_commit(CommitKind::Copy, from, to.clone());
             }
+            writer.write_commit(CommitKind::Batch, from.max(lsn), writer.position.advanced_to(to))
         })?;
         match self.waiting_compaction.take() {
             Some(compacted) => Ok(self.finish_compaction(compacted)?.unwrap_or(head)),
@@ -32,12 +44,20 @@ impl TableWriter {
         }
     }
 
-    pub(super) fn write_commit(
+    /// Commits without moving the position.
+    pub(super) fn commit_in_place(&mut self, kind: CommitKind) -> Result<Head, WriterError> {
+        self.write_commit(kind, self.position.lsn().unwrap_or_default(), self.position.clone())
+    }
+
+    fn write_commit(
         &mut self,
         kind: CommitKind,
         from: Lsn,
-        to: Lsn,
+        position: Position,
     ) -> Result<Head, WriterError> {
+        // A table without any `txn` action could not be told from one of another epoch.
+        let position = if position.is_empty() { Lsn::default().into() } else { position };
+        let to = position.lsn().unwrap_or_default();
         let (change_files, feed) = self.finish_files(kind)?;
         if (self.files.have_rescued || change_files.iter().any(|file| file.has_rescued))
             && !self.has_rescued
@@ -52,7 +72,7 @@ impl TableWriter {
         }
         let (rows, rescued_values) = (self.files.rows(), self.properties.rescued_values);
         let head = Head { version, position: to, rows, late_rows, rescued_values };
-        let (app_id, lineage) = (self.destination.owner.app_id(), self.destination.owner.lineage);
+        let lineage = self.destination.owner.lineage;
         let source = self.rebuild.take().map(|rebuild| rebuild.source);
         let provenance =
             Provenance { kind, lineage, from, to, rows, late_rows, rescued_values, source };
@@ -66,14 +86,17 @@ impl TableWriter {
         }
         definition.advertise(self.destination.owner.retention);
         definition.set_feed_state(&feed);
+        definition.list_inputs(&position);
         if before.is_none_or(|before| before.protocol != definition.protocol) {
             actions.push(Action::Protocol(definition.protocol.clone()));
         }
         if before.is_none_or(|before| before.metadata != definition.metadata) {
             actions.push(Action::MetaData(definition.metadata.clone()));
         }
-        actions.push(Action::Txn { app_id, version: to.0 as i64 });
-        actions.extend(late_rows.iter().flat_map(|_| self.properties.actions()));
+        actions.extend(position.actions(&self.destination.owner));
+        if late_rows.is_some() {
+            actions.extend(self.properties.actions());
+        }
         actions.extend(self.has_rescued.then(|| self.properties.rescued_action()));
         actions.extend(files);
         for action in actions.iter_mut().filter(|_| kind == CommitKind::Copy) {
@@ -93,10 +116,11 @@ impl TableWriter {
         }
         log::commit(&self.destination, version, &actions)?;
         self.committed = Some((head, definition));
+        self.position = position;
         self.has_staged = false;
         match feed {
             // A second commit, which changes no row, turns the feed on again for new consumers.
-            FeedState::Interrupted => self.write_commit(CommitKind::Compact, to, to),
+            FeedState::Interrupted => self.commit_in_place(CommitKind::Compact),
             _ => Ok(head),
         }
     }

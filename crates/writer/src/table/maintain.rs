@@ -14,29 +14,25 @@ impl TableWriter {
     /// it removes, and a purge keeps the newest commit, so an erased value could otherwise outlast the
     /// purge. Call while the writer is clean.
     pub fn cover_last_commit(&mut self) -> Result<(), WriterError> {
-        let Some(Head { position, .. }) =
-            self.head().filter(|_| !self.schema.layout.partition_by.is_empty())
-        else {
+        if self.head().is_none() || self.schema.layout.partition_by.is_empty() {
             return Ok(());
-        };
-        self.attempt(|writer| {
-            writer.write_commit(CommitKind::Compact, position, position).map(drop)
-        })
+        }
+        self.attempt(|writer| writer.commit_in_place(CommitKind::Compact).map(drop))
     }
 
     /// Commits the table's properties, if they are not those that its next commit would give it. It does
     /// nothing while changes are staged, since their commit is that next one.
     pub fn refresh_properties(&mut self) -> Result<(), WriterError> {
-        let Some((Head { position, .. }, committed)) = self.committed.clone() else {
+        let Some((_, committed)) = &self.committed else {
             return Ok(());
         };
         let mut wanted = committed.clone();
         wanted.advertise(self.destination.owner.retention);
-        let is_current = wanted == committed && committed.feed_state() != FeedState::Interrupted;
+        let is_current = wanted == *committed && committed.feed_state() != FeedState::Interrupted;
         if is_current || self.has_staged {
             return Ok(());
         }
-        self.attempt(|writer| writer.write_commit(CommitKind::Batch, position, position).map(drop))
+        self.attempt(|writer| writer.commit_in_place(CommitKind::Batch).map(drop))
     }
 
     /// The table as it is now, for work beside the writer. Call while the writer is clean.
@@ -46,17 +42,16 @@ impl TableWriter {
         Ok(TableView { destination, schema, properties, files: self.files.views()? })
     }
 
-    /// Commits the removal of rows that a view found. Call while the writer is clean, and no
+    /// Commits the removal of rows that were found in a view. Call while the writer is clean, and no
     /// compaction has been finished since the view was taken. Returns how many went, or lost a value.
     pub fn remove(&mut self, to_delete: RowsToDelete) -> Result<u64, WriterError> {
-        let Some(Head { position, rows, .. }) = self.head().filter(|_| !to_delete.is_empty())
-        else {
+        let Some(Head { rows, .. }) = self.head().filter(|_| !to_delete.is_empty()) else {
             return Ok(0);
         };
         self.attempt(|writer| {
             let blanked =
                 to_delete.apply(&writer.destination, &writer.schema, &mut writer.files)?;
-            Ok(blanked + rows - writer.write_commit(CommitKind::Batch, position, position)?.rows)
+            Ok(blanked + rows - writer.commit_in_place(CommitKind::Batch)?.rows)
         })
     }
 
@@ -114,15 +109,15 @@ impl TableWriter {
 
     /// Commits a compaction: now, or else right after the changes that are staged.
     pub fn finish_compaction(&mut self, compacted: Compacted) -> Result<Option<Head>, WriterError> {
-        let Some(Head { position, .. }) = self.head().filter(|_| !self.has_staged) else {
+        if self.head().is_none() || self.has_staged {
             self.waiting_compaction = Some(compacted);
             return Ok(None);
-        };
+        }
         self.attempt(|writer| {
             let Some((inputs, outputs)) = compacted.swap_into(&mut writer.files) else {
                 return Ok(None);
             };
-            let head = writer.write_commit(CommitKind::Compact, position, position)?;
+            let head = writer.commit_in_place(CommitKind::Compact)?;
             let table = writer.destination.folder.location();
             tracing::info!(table, inputs, outputs, version = head.version, "compacted");
             Ok(Some(head))

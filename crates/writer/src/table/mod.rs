@@ -23,7 +23,7 @@ use crate::destination::Destination;
 use crate::error::WriterError;
 use crate::feed::{NowHidden, SentRows};
 use crate::files::Files;
-use crate::log::{Definition, TableProperties};
+use crate::log::{Definition, Position, TableProperties};
 use crate::maintenance::Compacted;
 use crate::modes::{LookupCache, Sequence};
 
@@ -31,7 +31,8 @@ use crate::modes::{LookupCache, Sequence};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Head {
     pub version: u64,
-    /// The table holds exactly the transactions that end at or before this.
+    /// The table holds exactly the transactions that end at or before this. It is zero if the
+    /// table has no LSN among its inputs: see [`TableWriter::position`].
     pub position: Lsn,
     pub rows: u64,
     /// None without `dedupe`.
@@ -67,6 +68,8 @@ pub struct TableWriter {
     counts: Counts,
     /// None until the table exists.
     committed: Option<(Head, Definition)>,
+    /// As last committed.
+    position: Position,
     /// The version of the newest Delta checkpoint that was written or asked for.
     checkpointed: u64,
     has_rescued: bool,
@@ -95,6 +98,11 @@ impl TableWriter {
     /// None until the first commit.
     pub fn head(&self) -> Option<Head> {
         self.committed.as_ref().map(|(head, _)| *head)
+    }
+
+    /// The offset of each input in the newest commit. Empty until the first commit.
+    pub fn position(&self) -> &Position {
+        &self.position
     }
 
     /// Whether nothing is staged and nothing has failed. No compaction is then waiting either.

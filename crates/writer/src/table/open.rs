@@ -10,7 +10,7 @@ use crate::changes::Counts;
 use crate::destination::Destination;
 use crate::error::WriterError;
 use crate::files::Files;
-use crate::log::{self, Commit, Snapshot, TableProperties};
+use crate::log::{self, Commit, Position, Snapshot, TableProperties};
 use crate::modes::{LookupCache, Sequence};
 use crate::rows::TextFormat;
 use crate::schema::{ReshapePlan, Reshaping, with_stored};
@@ -22,9 +22,9 @@ impl TableWriter {
         schema: Arc<TableSchema>,
         snapshot: Option<Snapshot>,
     ) -> Result<Self, WriterError> {
-        let (stored, properties, committed) = match snapshot {
+        let (stored, properties, position, committed) = match snapshot {
             Some(Snapshot { version, definition, position, properties, files }) => {
-                (files, properties, Some((version, position.unwrap_or_default(), definition)))
+                (files, properties, position, Some((version, definition)))
             }
             None => Default::default(),
         };
@@ -32,7 +32,8 @@ impl TableWriter {
         let files = Files::new(destination, stored)?;
         let (rows, late_rows) =
             (files.rows(), schema.window.as_ref().map(|_| properties.late_rows));
-        let committed = committed.map(|(version, position, definition)| {
+        let committed = committed.map(|(version, definition)| {
+            let position = position.lsn().unwrap_or_default();
             let rescued_values = properties.rescued_values;
             (Head { version, position, rows, late_rows, rescued_values }, definition)
         });
@@ -48,6 +49,7 @@ impl TableWriter {
             checkpointed: log::last_checkpoint(destination)?,
             has_rescued: committed.as_ref().is_some_and(|(_, table)| table.has_rescued()),
             committed,
+            position,
             columns_changed: false,
             upsert: false,
             rebuild: None,
@@ -68,7 +70,7 @@ impl TableWriter {
         let altered = |reason: &str| WriterError::Altered { reason: reason.to_owned() };
         let snapshot =
             Snapshot::load_own(destination)?.ok_or_else(|| altered("its log is gone"))?;
-        if snapshot.version < known_version || snapshot.position.is_none() {
+        if snapshot.version < known_version || snapshot.position.is_empty() {
             return Err(altered("commits are missing from its log"));
         }
         // Newest first, since log clean-up may have taken the oldest.
@@ -125,7 +127,7 @@ impl TableWriter {
                 {
                     // A position in another history says nothing about ours.
                     if let Some(snapshot) = &mut snapshot {
-                        snapshot.position = None;
+                        snapshot.position = Position::default();
                     }
                     break;
                 }

@@ -2,16 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use deltalake::arrow::util::display::array_value_to_string;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use waldelta_model::{
-    Cell, Column, ColumnType, Lsn, LsnRange, Partitioning, RowKey, TableLayout, TableSchema, Target,
+    Cell, Column, ColumnType, Lsn, LsnRange, Partitioning, RowKey, TableLayout, TableSchema,
 };
-use waldelta_storage::{Folder, LakeSettings};
 
+use super::destination_in;
 use crate::*;
 
 /// Key, a small value and a large one. The large one is a date, so that some values are rescued.
@@ -95,20 +94,7 @@ struct Rig {
 impl Rig {
     fn new(key: RowKey, key_type: ColumnType, layout: TableLayout) -> Self {
         let directory = tempfile::tempdir().unwrap();
-        let url = directory.path().join("lake").display().to_string();
-        let lake = Folder::open(&LakeSettings { url, ..Default::default() }).unwrap();
-        let owner = Owner {
-            pipeline: uuid::Uuid::from_u128(7),
-            name: "test".into(),
-            lineage: Lineage::default(),
-            forked_at: None,
-            cache_dir: directory.path().join("cache"),
-            retention: Duration::ZERO,
-            row_group_bytes: 1,
-            activity: Arc::default(),
-        };
-        let destination =
-            Destination::new(owner.into(), &lake, &Target::try_from("t".to_owned()).unwrap());
+        let destination = destination_in(&directory);
         let columns = [("k", key_type), ("v", ColumnType::Long), ("large", ColumnType::Date)]
             .map(|(name, column_type)| Column::new(name, column_type));
         let schema = Arc::new(TableSchema {
