@@ -11,10 +11,12 @@ from harness.system import TOOLS, eventually
 
 PG18 = TOOLS / "pg18/bin"
 
-# 64 kB that stay out of line however Postgres compresses them.
+THREE_ROWS = """CREATE TABLE t (id int PRIMARY KEY, v text);
+                INSERT INTO t VALUES (1, 'v1'), (2, 'v2'), (3, 'v3')"""
 PARTITIONED = """CREATE TABLE t (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);
                  CREATE TABLE p1 PARTITION OF t FOR VALUES FROM (0) TO (10);
                  INSERT INTO t VALUES (1, 'v1'), (2, 'v2')"""
+# 64 kB that stay out of line however Postgres compresses them.
 BIG = "(SELECT string_agg(md5(g::text), '') FROM generate_series(1, 2000) g)"
 
 

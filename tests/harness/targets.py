@@ -36,6 +36,21 @@ def configure_modes(wd: Waldelta, table: str, *kinds: str, **options: Any) -> li
     return [configure(wd, table, f"{table}_{kind}", **modes.RETAINING[kind], **options) for kind in chosen]
 
 
+def replicate(wd: Waldelta, sql: str, **options: Any) -> dict[str, Any]:
+    """Runs SQL that creates the table `t`, lists `t` as `configure` does, and copies it to the lake."""
+    wd.db.sql(sql)
+    entry = configure(wd, "t", **options)
+    wd.once()
+    return entry
+
+
+def replicate_in_modes(wd: Waldelta, sql: str, *kinds: str, **options: Any) -> None:
+    """Like `replicate`, with one target for each kind, such as `t_history`."""
+    wd.db.sql(sql)
+    configure_modes(wd, "t", *kinds, **options)
+    wd.once()
+
+
 def assert_feeds_give_tables(wd: Waldelta) -> None:
     fed = [e for e in wd.config["tables"] if (wd.config.get("defaults", {}) | e).get("change_feed")]
     assert fed

@@ -6,14 +6,12 @@ from harness import modes
 from harness.modes import entries, rows_of, select
 from harness.oracle import Rescued
 from harness.privacy import SECRET, assert_hidden
-from harness.scenarios import BIG, PARTITIONED, column, create
-from harness.targets import Timeline, configure, configure_modes
+from harness.scenarios import BIG, PARTITIONED, THREE_ROWS, column
+from harness.targets import Timeline, replicate, replicate_in_modes
 
 
 def test_column_that_takes_a_renamed_ones_name_is_not_taken_for_it(db, wd):
-    create(db, "t")
-    configure(wd, "t", mode="append")
-    wd.once()
+    replicate(wd, THREE_ROWS, mode="append")
 
     db.sql("ALTER TABLE t RENAME v TO old; ALTER TABLE t ADD v text; INSERT INTO t VALUES (4, 'old', 'new')")
     db.sql("ALTER TABLE t ADD later int")
@@ -23,9 +21,7 @@ def test_column_that_takes_a_renamed_ones_name_is_not_taken_for_it(db, wd):
 
 
 def test_same_names_for_other_columns_are_followed(db, wd):
-    db.sql("CREATE TABLE t (id int PRIMARY KEY, previous text, latest text)")
-    configure(wd, "t", mode="append")
-    wd.once()
+    replicate(wd, "CREATE TABLE t (id int PRIMARY KEY, previous text, latest text)", mode="append")
 
     db.sql(
         "ALTER TABLE t DROP previous; ALTER TABLE t RENAME latest TO previous; ALTER TABLE t ADD latest text"
@@ -44,9 +40,7 @@ def test_same_names_for_other_columns_are_followed(db, wd):
     ],
 )
 def test_new_masked_column_is_not_taken_for_an_older_one_that_is_shown(db, wd, first, later):
-    create(db, "t")
-    entry = configure(wd, "t", mode="changelog")
-    wd.once()
+    entry = replicate(wd, THREE_ROWS, mode="changelog")
 
     name, values = ("v", f"'shown', '{SECRET}'") if "old" in first else ("secret", f"'{SECRET}'")
     db.sql(f"{first}; INSERT INTO t VALUES (4, {values})")
@@ -58,9 +52,8 @@ def test_new_masked_column_is_not_taken_for_an_older_one_that_is_shown(db, wd, f
 
 
 def test_column_that_was_added_and_renamed_unseen_has_its_values_and_can_be_masked(db, wd):
-    create(db, "t")
-    entry = configure(wd, "t", mode="append")
-    wd.once()
+    entry = replicate(wd, THREE_ROWS, mode="append")
+
     db.sql(f"ALTER TABLE t ADD mail text; INSERT INTO t VALUES (4, 'v4', '{SECRET}')")
     db.sql("ALTER TABLE t RENAME mail TO email")
     wd.once()
@@ -74,28 +67,28 @@ def test_column_that_was_added_and_renamed_unseen_has_its_values_and_can_be_mask
     assert before == {(SECRET, None)}
 
 
-@pytest.mark.parametrize("kind", ["append", "history"])
-def test_filling_a_table_that_later_takes_the_name_repeats_no_row(db, wd, kind):
-    create(db, "t")
-    db.sql("CREATE PUBLICATION everything FOR ALL TABLES")
-    wd.config["source"]["publication"] = "everything"
-    configure_modes(wd, "t", kind)
-    wd.once()
-
+def replace_with_a_copy(db):
+    """Fills a new table from `t` and gives it that name. The first table goes on as `old`."""
     db.sql("CREATE TABLE fresh (LIKE t INCLUDING ALL); INSERT INTO fresh SELECT * FROM t")
     db.sql("ALTER TABLE t RENAME TO old; ALTER TABLE fresh RENAME TO t")
+
+
+@pytest.mark.parametrize("kind", ["append", "history"])
+def test_filling_a_table_that_later_takes_the_name_repeats_no_row(db, wd, kind):
+    db.sql("CREATE PUBLICATION everything FOR ALL TABLES")
+    wd.config["source"]["publication"] = "everything"
+    replicate_in_modes(wd, THREE_ROWS, kind)
+
+    replace_with_a_copy(db)
     wd.once()
 
     assert column(wd, f"t_{kind}") == [1, 2, 3]
 
 
 def test_changes_to_a_table_that_has_given_up_the_name_are_not_recorded(db, wd):
-    create(db, "t")
-    configure_modes(wd, "t", "changelog", "append")
-    wd.once()
+    replicate_in_modes(wd, THREE_ROWS, "changelog", "append")
 
-    db.sql("CREATE TABLE fresh (LIKE t INCLUDING ALL); INSERT INTO fresh SELECT * FROM t")
-    db.sql("ALTER TABLE t RENAME TO old; ALTER TABLE fresh RENAME TO t")
+    replace_with_a_copy(db)
     db.sql("DELETE FROM old WHERE id = 1; INSERT INTO old VALUES (9, 'never in t')")
     wd.once()
 
@@ -107,9 +100,8 @@ def test_changes_to_a_table_that_has_given_up_the_name_are_not_recorded(db, wd):
 
 @pytest.mark.parametrize("emptied", ["t", "p1"])
 def test_partitions_that_are_truncated_and_reloaded_have_no_overlapping_versions(db, wd, emptied):
-    db.sql(PARTITIONED)
-    configure(wd, "t", mode="history")
-    wd.once()
+    replicate(wd, PARTITIONED, mode="history")
+
     timeline = Timeline(wd)
 
     timeline.commit(f"TRUNCATE {emptied}; INSERT INTO t VALUES (1, 'reloaded'), (2, 'v2')")
@@ -132,9 +124,7 @@ def test_rows_of_a_partition_that_came_and_left_unseen_are_kept_or_a_gap_says_so
 
 
 def test_backlog_from_before_the_key_was_given_up_ends_versions_at_their_time(db, wd):
-    create(db, "t")
-    configure_modes(wd, "t", "changelog", "history")
-    wd.once()
+    replicate_in_modes(wd, THREE_ROWS, "changelog", "history")
 
     db.sql("UPDATE t SET v = 'new' WHERE id = 1")
     db.sql("DELETE FROM t WHERE id = 2")
@@ -149,9 +139,8 @@ def test_backlog_from_before_the_key_was_given_up_ends_versions_at_their_time(db
 
 
 def test_backlog_from_before_the_key_was_widened_ends_versions_at_their_time(db, wd):
-    create(db, "t")
-    configure(wd, "t", mode="history")
-    wd.once()
+    replicate(wd, THREE_ROWS, mode="history")
+
     timeline = Timeline(wd)
 
     timeline.commit("UPDATE t SET v = 'new' WHERE id = 1; DELETE FROM t WHERE id = 2")
@@ -162,9 +151,8 @@ def test_backlog_from_before_the_key_was_widened_ends_versions_at_their_time(db,
 
 
 def test_append_that_gains_a_key_column_repeats_no_row_at_a_resync(db, wd):
-    db.sql("CREATE TABLE t (n int); INSERT INTO t VALUES (1), (2)")
-    configure(wd, "t", mode="append")
-    wd.once()
+    replicate(wd, "CREATE TABLE t (n int); INSERT INTO t VALUES (1), (2)", mode="append")
+
     db.sql("ALTER TABLE t ADD id serial PRIMARY KEY")
     wd.once()
 
@@ -175,9 +163,8 @@ def test_append_that_gains_a_key_column_repeats_no_row_at_a_resync(db, wd):
 
 
 def test_paused_target_records_its_last_changes_and_lets_go_when_its_table_goes(db, wd):
-    create(db, "t")
-    entry = configure(wd, "t", mode="changelog")
-    wd.once()
+    entry = replicate(wd, THREE_ROWS, mode="changelog")
+
     entry["paused"] = True
     wd.once()
 
@@ -189,10 +176,9 @@ def test_paused_target_records_its_last_changes_and_lets_go_when_its_table_goes(
 
 
 def test_row_that_enters_the_filter_without_its_big_value_says_so(db, wd):
-    db.sql("CREATE TABLE t (id int PRIMARY KEY, shown bool, big text)")
-    db.sql(f"INSERT INTO t VALUES (1, false, {BIG})")
-    configure_modes(wd, "t", "changelog", "history", filter="shown = true")
-    wd.once()
+    table = f"""CREATE TABLE t (id int PRIMARY KEY, shown bool, big text);
+                INSERT INTO t VALUES (1, false, {BIG})"""
+    replicate_in_modes(wd, table, "changelog", "history", filter="shown = true")
 
     db.sql("UPDATE t SET shown = true")
     wd.once()
@@ -204,9 +190,7 @@ def test_row_that_enters_the_filter_without_its_big_value_says_so(db, wd):
 
 
 def test_column_and_its_successor_that_are_sent_together_both_keep_their_values(db, wd):
-    create(db, "t")
-    configure(wd, "t", mode="append")
-    wd.once()
+    replicate(wd, THREE_ROWS, mode="append")
 
     db.sql("ALTER TABLE t ADD v_new text")
     db.sql("INSERT INTO t VALUES (4, 'only old', NULL), (5, 'old', 'new')")
@@ -218,9 +202,7 @@ def test_column_and_its_successor_that_are_sent_together_both_keep_their_values(
 
 
 def test_column_that_came_and_went_is_not_taken_for_a_later_one_of_its_type(db, wd):
-    db.sql("CREATE TABLE t (id int PRIMARY KEY, ssn text)")
-    configure(wd, "t", mode="append")
-    wd.once()
+    replicate(wd, "CREATE TABLE t (id int PRIMARY KEY, ssn text)", mode="append")
 
     db.sql("ALTER TABLE t ADD brief text; INSERT INTO t VALUES (4, NULL, 'x')")
     db.sql("ALTER TABLE t DROP brief, ADD country text")
@@ -240,10 +222,9 @@ def test_column_that_came_and_went_is_not_taken_for_a_later_one_of_its_type(db, 
     ],
 )
 def test_masked_column_under_a_passing_name_is_not_taken_for_a_later_one(db, wd, migration):
-    db.sql("CREATE TABLE t (id int PRIMARY KEY, n int, fax varchar, ssn text)")
-    db.sql(f"INSERT INTO t VALUES (1, 1, 'fax', '{SECRET}')")
-    entry = configure(wd, "t", mode="changelog", mask={"ssn": "null"})
-    wd.once()
+    table = f"""CREATE TABLE t (id int PRIMARY KEY, n int, fax varchar, ssn text);
+                INSERT INTO t VALUES (1, 1, 'fax', '{SECRET}')"""
+    entry = replicate(wd, table, mode="changelog", mask={"ssn": "null"})
 
     db.sql(f"{migration}; ALTER TABLE t ADD note text")
     del entry["mask"]
@@ -252,9 +233,7 @@ def test_masked_column_under_a_passing_name_is_not_taken_for_a_later_one(db, wd,
 
 
 def test_row_that_may_be_from_before_or_after_its_columns_rotated_is_listed_as_a_gap(db, wd):
-    db.sql("CREATE TABLE t (id int PRIMARY KEY, previous text, latest text)")
-    configure(wd, "t", mode="append")
-    wd.once()
+    replicate(wd, "CREATE TABLE t (id int PRIMARY KEY, previous text, latest text)", mode="append")
 
     db.sql("""INSERT INTO t VALUES (1, 'previous', 'latest'); ALTER TABLE t DROP previous;
               ALTER TABLE t RENAME latest TO previous; ALTER TABLE t ADD latest text""")
@@ -268,9 +247,8 @@ def test_row_that_may_be_from_before_or_after_its_columns_rotated_is_listed_as_a
     "end", ["DROP TABLE t", "ALTER TABLE t RENAME TO old", "ALTER TABLE t DROP CONSTRAINT t_pkey"]
 )
 def test_last_changes_after_a_dropped_column_keep_their_columns(db, wd, end):
-    db.sql("CREATE TABLE t (id int PRIMARY KEY, note text, ssn text, town text, zip text)")
-    configure(wd, "t", mode="changelog", mask={"ssn": "null"})
-    wd.once()
+    table = "CREATE TABLE t (id int PRIMARY KEY, note text, ssn text, town text, zip text)"
+    replicate(wd, table, mode="changelog", mask={"ssn": "null"})
 
     db.sql(f"ALTER TABLE t DROP note; INSERT INTO t VALUES (1, '{SECRET}', 'Oslo', '0150')")
     db.sql(f"ALTER TABLE t RENAME town TO city; INSERT INTO t VALUES (2, '{SECRET}', 'Bergen', '5003')")
@@ -285,9 +263,8 @@ def test_last_changes_after_a_dropped_column_keep_their_columns(db, wd, end):
 
 
 def test_last_rows_of_a_table_that_dropped_its_key_all_stay(db, wd):
-    db.sql("CREATE TABLE t (id int PRIMARY KEY, note text, ssn text, city text)")
-    configure_modes(wd, "t", "changelog", "history", exclude_columns=["ssn"])
-    wd.once()
+    table = "CREATE TABLE t (id int PRIMARY KEY, note text, ssn text, city text)"
+    replicate_in_modes(wd, table, "changelog", "history", exclude_columns=["ssn"])
 
     db.sql("ALTER TABLE t DROP id")
     db.sql(f"INSERT INTO t VALUES ('a', '{SECRET}', 'Oslo'), ('a', '{SECRET}', 'Oslo'), ('b', '', 'Bergen')")
@@ -300,11 +277,10 @@ def test_last_rows_of_a_table_that_dropped_its_key_all_stay(db, wd):
 
 @pytest.mark.parametrize("identity", ["DEFAULT", "FULL"])
 def test_successor_of_a_column_gives_later_entries_and_tombstones_their_value(db, wd, identity):
-    db.sql(f"""CREATE TABLE t (id int PRIMARY KEY, n int, big text);
-               ALTER TABLE t REPLICA IDENTITY {identity};
-               INSERT INTO t VALUES (1, 1, 'old' || {BIG})""")
-    configure_modes(wd, "t", "changelog", "history", "soft_delete")
-    wd.once()
+    table = f"""CREATE TABLE t (id int PRIMARY KEY, n int, big text);
+                ALTER TABLE t REPLICA IDENTITY {identity};
+                INSERT INTO t VALUES (1, 1, 'old' || {BIG})"""
+    replicate_in_modes(wd, table, "changelog", "history", "soft_delete")
 
     db.sql("""ALTER TABLE t ADD next text; UPDATE t SET next = 'new' || big;
               ALTER TABLE t DROP big; ALTER TABLE t RENAME next TO big""")
@@ -318,11 +294,9 @@ def test_successor_of_a_column_gives_later_entries_and_tombstones_their_value(db
 
 @pytest.mark.parametrize("later", ["SELECT", "ALTER TABLE t ALTER big SET NOT NULL"])
 def test_big_value_from_before_its_column_was_rewritten_says_so(db, wd, later):
-    db.sql(
-        f"CREATE TABLE t (id int PRIMARY KEY, n int, big text); INSERT INTO t VALUES (1, 1, 'old' || {BIG})"
-    )
-    configure(wd, "t", mode="changelog")
-    wd.once()
+    table = f"""CREATE TABLE t (id int PRIMARY KEY, n int, big text);
+                INSERT INTO t VALUES (1, 1, 'old' || {BIG})"""
+    replicate(wd, table, mode="changelog")
 
     db.sql("ALTER TABLE t ALTER big TYPE text USING 'new' || big; UPDATE t SET n = 3")
     db.sql(later)
@@ -342,11 +316,10 @@ def test_big_value_from_before_its_column_was_rewritten_says_so(db, wd, later):
     ],
 )
 def test_tombstone_keeps_a_big_value_whose_column_was_only_renamed(db, wd, ddl, note):
-    db.sql(f"""CREATE TABLE t (id int PRIMARY KEY, n int, body text) PARTITION BY RANGE (id);
-               CREATE TABLE p1 PARTITION OF t FOR VALUES FROM (0) TO (10);
-               INSERT INTO t VALUES (1, 0, 'one' || {BIG}), (2, 0, 'two' || {BIG})""")
-    configure_modes(wd, "t", "history", "soft_delete")
-    wd.once()
+    table = f"""CREATE TABLE t (id int PRIMARY KEY, n int, body text) PARTITION BY RANGE (id);
+                CREATE TABLE p1 PARTITION OF t FOR VALUES FROM (0) TO (10);
+                INSERT INTO t VALUES (1, 0, 'one' || {BIG}), (2, 0, 'two' || {BIG})"""
+    replicate_in_modes(wd, table, "history", "soft_delete")
 
     db.sql(f"ALTER TABLE t RENAME body TO doc; {ddl}")
     db.sql("UPDATE t SET n = 1")
@@ -360,9 +333,8 @@ def test_tombstone_keeps_a_big_value_whose_column_was_only_renamed(db, wd, ddl, 
 
 
 def test_successor_with_a_default_lists_a_gap_for_a_table_without_a_key(db, wd):
-    db.sql("CREATE TABLE t (v text); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES ('a')")
-    configure(wd, "t", mode="history")
-    wd.once()
+    table = "CREATE TABLE t (v text); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES ('a')"
+    replicate(wd, table, mode="history")
 
     db.sql("ALTER TABLE t ADD next text NOT NULL DEFAULT ''")
     db.sql("UPDATE t SET next = upper(v)")
@@ -383,9 +355,8 @@ def test_successor_with_a_default_lists_a_gap_for_a_table_without_a_key(db, wd):
     ],
 )
 def test_filter_on_a_column_that_changed_loses_no_row_and_lists_a_gap(db, wd, migration):
-    db.sql("CREATE TABLE t (id int PRIMARY KEY, region char(4))")
-    configure(wd, "t", mode="append", filter="region = 'eu'")
-    wd.once()
+    table = "CREATE TABLE t (id int PRIMARY KEY, region char(4))"
+    replicate(wd, table, mode="append", filter="region = 'eu'")
 
     db.sql(migration)
     wd.once()
