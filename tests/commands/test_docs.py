@@ -14,7 +14,7 @@ from harness.system import ROOT, clean_environment
 
 CONFIGURATION = ROOT / "docs/configuration.md"
 COMMANDS = ROOT / "docs/commands.md"
-KEY_LISTS = ROOT / "crates/cli/src/configuration/sources.rs"
+KEY_STRUCTS = ROOT / "crates/cli/src/configuration/keys.rs"
 
 
 @pytest.fixture
@@ -79,11 +79,17 @@ def test_documented_keys_are_those_that_the_binary_knows(load):
         assert "no such key" not in done.stderr, key
     assert "no such key" in load({"batch": {"size": [{}]}}).stderr
 
-    lists = re.findall(r"(?ms)^const \w*KEYS\b.*?^\];", KEY_LISTS.read_text())
-    known = set(re.findall(r'"(\w+)"', "".join(lists)))
-    assert len(known) > 30
-    words = {word for key in keys for word in key.split(".")}
-    assert known - words - set(manual.code_spans(CONFIGURATION.read_text())) == {"defaults"}
+    structs = {
+        name: dict(re.findall(r"(\w+): (.*),", fields))
+        for name, fields in re.findall(r"(?ms)struct (\w+) \{(.*?)^\}", KEY_STRUCTS.read_text())
+    }
+    known = set()
+    for name, kind in structs["Root"].items():
+        section = structs.get(kind.removeprefix("Vec<").removesuffix(">"))
+        known |= {f"{name}.{key}" for key in section} if section else {name}
+    # The manual lists the keys of [defaults] once, as those of [[tables]].
+    assert {key.replace("defaults.", "tables.") for key in known} == keys
+    assert set(structs["Dedupe"]) <= set(manual.code_spans(manual.section(CONFIGURATION, "Tables")))
 
 
 def test_documented_commands_and_flags_are_those_of_the_help():

@@ -1,198 +1,207 @@
-//! Which tables are replicated, and their options.
+//! Which tables are replicated, and how each one's options combine with `[defaults]`.
 
 use waldelta_model::{
-    Dedupe, Mask, Mode, NewTables, OnPartitionDrop, OnSchemaChange, PartitionBy, Selection,
-    Shaping, Shard, TableOptions, TableRule, Target, TypeOverride,
+    Dedupe, Mask, Mode, PartitionBy, Selection, Shaping, TableOptions, TableRule, Target,
 };
 use waldelta_pipeline::MaskKey;
 
-use super::sources::Section;
-use super::{ConfigError, duration, non_empty, one_of, yes_or_no};
+use super::ConfigError;
+use super::keys::{self, Root, Table};
+use super::values::{Names, NonEmpty, OneOf, duration};
 
 const MOST_ENTRIES: usize = 20_000;
 
-fn milliseconds(text: &str) -> Result<u64, String> {
-    Some(duration(text)?.as_millis() as u64)
-        .filter(|&length| length > 0)
-        .ok_or_else(|| "it must be longer than nothing".into())
-}
+// The modes that have a use for each of these options.
+const SOFT_DELETE_MODES: &[Mode] = &[Mode::Mirror];
+const SYNC_COLUMNS_MODES: &[Mode] = &[Mode::Mirror, Mode::Append];
+const KEEP_MODES: &[Mode] = &[Mode::Changelog, Mode::History];
+const DEDUPE_MODES: &[Mode] = &[Mode::Append];
 
-fn shard(text: &str) -> Result<Shard, String> {
-    let parse = |(number, count): (&str, &str)| {
-        Some(Shard { number: number.trim().parse().ok()?, count: count.trim().parse().ok()? })
-    };
-    let shard = text
-        .split_once('/')
-        .and_then(parse)
-        .filter(|shard| (1..=shard.count).contains(&shard.number));
-    shard.ok_or_else(|| {
-        format!("{text:?} is not a share. Write \"1/3\" for the first of three pipelines")
-    })
-}
-
-fn numeric(text: &str) -> Result<TypeOverride, String> {
-    let wanted = TypeOverride::try_from(text.to_owned()).ok();
-    wanted.filter(|&wanted| wanted != TypeOverride::Timestamp).ok_or_else(|| {
-        format!("{text:?} is not a type for numbers. Use decimal(p,s) with 0 <= s <= p <= 38, double, long or string")
-    })
-}
-
-fn dedupe(section: &Section) -> Result<Dedupe, ConfigError> {
-    let missing = |key| {
-        section.invalid(key, r#"it is missing. Write dedupe = { key = ["event_id"], time = "created_at", lookback = "3d" }"#)
-    };
-    Ok(Dedupe {
-        key: Some(section.list("key")?)
-            .filter(|key| !key.is_empty())
-            .ok_or_else(|| missing("key"))?,
-        time: section.parsed("time", non_empty)?.ok_or_else(|| missing("time"))?,
-        lookback_ms: section
-            .parsed("lookback", milliseconds)?
-            .ok_or_else(|| missing("lookback"))?,
-    })
-}
-
-/// The section that has an option which only some modes take, if the table's mode is one of those.
-/// A default that does not suit the mode is passed over.
-fn for_modes<'a>(
-    table: &'a Section,
-    defaults: &'a Section,
-    option: &str,
-    modes: &[Mode],
-) -> Result<Option<&'a Section>, ConfigError> {
-    let (mode, section) = (mode(table, defaults)?, table.or(defaults, option));
-    let is_off = matches!(section.parsed(option, yes_or_no), Ok(Some(false)));
-    if table.has(option)
-        && !is_off
-        && !modes.contains(&mode)
-        && (table.has("name") || table.has("mode"))
-    {
-        let names: Vec<_> = modes.iter().map(|mode| format!("{:?}", mode.name())).collect();
-        return Err(table.invalid(
-            option,
-            format!("it is for mode {}, and the mode is {:?}", names.join(" or "), mode.name()),
-        ));
-    }
-    Ok((section.has(option) && modes.contains(&mode)).then_some(section))
-}
-
-fn mode(table: &Section, defaults: &Section) -> Result<Mode, ConfigError> {
-    let modes = [Mode::Mirror, Mode::Append, Mode::Changelog, Mode::History]
-        .map(|mode| (mode.name(), mode));
-    Ok(table.or(defaults, "mode").parsed("mode", one_of(&modes))?.unwrap_or_default())
-}
-
-/// A table's `types` and `mask` add to the defaults'. Each other option replaces its default.
-fn shaping(
-    table: &Section,
-    defaults: &Section,
-    key: Option<&MaskKey>,
-) -> Result<Shaping, ConfigError> {
-    let list = |option| table.or(defaults, option).list(option);
-    let switch = |option| table.or(defaults, option).parsed(option, yes_or_no);
-    let is_on = |option, modes| match for_modes(table, defaults, option, modes)? {
-        Some(section) => Ok(section.parsed(option, yes_or_no)? == Some(true)),
-        None => Ok(false),
-    };
-    let mut shaping = Shaping {
-        mode: if is_on("soft_delete", &[Mode::Mirror])? {
-            Mode::SoftDelete
-        } else {
-            mode(table, defaults)?
-        },
-        sync_columns: is_on("sync_columns", &[Mode::Mirror, Mode::Append])?,
-        dedupe: for_modes(table, defaults, "dedupe", &[Mode::Append])?
-            .map(|section| dedupe(&section.section("dedupe")?))
-            .transpose()?,
-        numeric: table.or(defaults, "numeric").parsed("numeric", numeric)?,
-        columns: list("columns")?.into_iter().collect(),
-        exclude_columns: list("exclude_columns")?.into_iter().collect(),
-        filter: table.or(defaults, "filter").parsed("filter", non_empty)?,
-        partition_by: list("partition_by")?.iter().map(|text| PartitionBy::parse(text)).collect(),
-        copy_on_write: switch("deletion_vectors")? == Some(false),
-        change_feed: switch("change_feed")? == Some(true),
-        ..Shaping::default()
-    };
-    for section in [defaults, table] {
-        for (column, wanted) in section.map("types")? {
-            let wanted = TypeOverride::try_from(wanted)
-                .map_err(|problem| section.invalid(&format!("types.{column}"), problem))?;
-            shaping.types.insert(column, wanted);
-        }
-        for (column, mask) in section.map("mask")? {
-            let mask = one_of(&[("hash", Mask::Hash), ("null", Mask::Null)])(&mask);
-            shaping.mask.insert(
-                column.clone(),
-                mask.map_err(|problem| section.invalid(&format!("mask.{column}"), problem))?,
-            );
-        }
-    }
-    if !shaping.columns.is_empty() && !shaping.exclude_columns.is_empty() {
-        return Err(table.invalid("exclude_columns", "give either this or `columns`"));
-    }
-    if shaping.mask.values().any(|&mask| mask == Mask::Hash) {
-        let missing = || table.invalid("mask", "\"hash\" needs a secret key: set mask_key_file");
-        shaping.mask_key = Some(key.ok_or_else(missing)?.name());
-    }
-    Ok(shaping)
-}
-
-fn table_options(
-    table: &Section,
-    defaults: &Section,
-    key: Option<&MaskKey>,
-) -> Result<TableOptions, ConfigError> {
-    let on_change = one_of(&[("rebuild", OnSchemaChange::Rebuild), ("stop", OnSchemaChange::Stop)]);
-    let on_drop = one_of(&[("delete", OnPartitionDrop::Delete), ("keep", OnPartitionDrop::Keep)]);
-    let section = |option| table.or(defaults, option);
-    let keep = for_modes(table, defaults, "keep", &[Mode::Changelog, Mode::History])?;
-    Ok(TableOptions {
-        keep_ms: keep.map_or(Ok(None), |section| section.parsed("keep", milliseconds))?,
-        paused: section("paused").parsed("paused", yes_or_no)? == Some(true),
-        shaping: shaping(table, defaults, key)?,
-        cluster_by: section("cluster_by").list("cluster_by")?,
-        on_schema_change: section("on_schema_change")
-            .parsed("on_schema_change", on_change)?
-            .unwrap_or_default(),
-        on_partition_drop: section("on_partition_drop")
-            .parsed("on_partition_drop", on_drop)?
-            .unwrap_or_default(),
-    })
-}
-
-pub(super) fn selection(top: &Section, key: Option<&MaskKey>) -> Result<Selection, ConfigError> {
-    let defaults = top.section("defaults")?;
-    let default_options = table_options(&defaults, &defaults, key)?;
-    let mut rules = Vec::new();
-    let tables = top.sections("tables")?;
-    if tables.len() > MOST_ENTRIES {
+pub(super) fn selection(root: &Root, key: Option<&MaskKey>) -> Result<Selection, ConfigError> {
+    let defaults = Section { name: "defaults", keys: &root.defaults };
+    // Mistakes in the defaults are reported even if every table overrides them.
+    let default_options = Layers { own: defaults, defaults }.options(key)?;
+    if root.tables.len() > MOST_ENTRIES {
         let problem = format!(
             "there are {} entries, and the limit is {MOST_ENTRIES}. A glob selects many tables at once",
-            tables.len()
+            root.tables.len()
         );
-        return Err(top.invalid("tables", problem));
+        return Err(ConfigError::invalid("tables", problem));
     }
-    for table in tables {
-        let name = table.text("name")?.filter(|name| !name.is_empty());
-        let name = name.ok_or_else(|| {
-            table.invalid("name", "each [[tables]] needs one, such as \"public.orders\"")
-        })?;
-        let target = table.parsed("target", |path| Target::try_from(path.to_owned()))?;
-        if target.is_some() && name.contains(['*', '?']) && !name.contains('"') {
-            return Err(table
-                .invalid("target", format!("a target holds one table, and {name:?} is a glob")));
-        }
-        rules.push(TableRule { name, target, options: table_options(&table, &defaults, key)? });
+    let mut rules = Vec::new();
+    for keys in &root.tables {
+        rules.push(Layers { own: Section { name: "tables", keys }, defaults }.rule(key)?);
     }
     if rules.is_empty() {
         rules.push(TableRule { name: "*.*".into(), target: None, options: default_options });
     }
-    let new_tables = top
-        .parsed("new_tables", one_of(&[("add", NewTables::Add), ("ignore", NewTables::Ignore)]))?;
     Ok(Selection {
         rules,
-        exclude: top.list("exclude")?,
-        new_tables: new_tables.unwrap_or_default(),
-        shard: top.parsed("shard", shard)?,
+        exclude: root.exclude.0.clone(),
+        new_tables: root.new_tables.0,
+        shard: root.shard.map(|share| share.0),
     })
+}
+
+/// `[defaults]` or an entry of `[[tables]]`, with the name that its errors start with.
+#[derive(Clone, Copy)]
+struct Section<'a> {
+    name: &'static str,
+    keys: &'a Table,
+}
+
+impl Section<'_> {
+    fn invalid(self, key: &str, problem: impl ToString) -> ConfigError {
+        ConfigError::invalid(format!("{}.{key}", self.name), problem)
+    }
+
+    /// Refuses an option that is switched on in this very section, and that `mode` has no use for.
+    fn check_fits(self, mode: Mode) -> Result<(), ConfigError> {
+        let is_false = |text: &String| matches!(text.clone().try_into(), Ok(OneOf(false)));
+        for (option, is_on, modes) in [
+            ("keep", self.keys.keep.as_ref().is_some_and(|keep| !is_false(keep)), KEEP_MODES),
+            ("soft_delete", self.keys.soft_delete == Some(true), SOFT_DELETE_MODES),
+            ("sync_columns", self.keys.sync_columns == Some(true), SYNC_COLUMNS_MODES),
+            ("dedupe", self.keys.dedupe.is_some(), DEDUPE_MODES),
+        ] {
+            if is_on && !modes.contains(&mode) {
+                let names: Vec<_> = modes.iter().map(|mode| format!("{:?}", mode.name())).collect();
+                let (names, mode) = (names.join(" or "), mode.name());
+                let problem = format!("it is for mode {names}, and the mode is {mode:?}");
+                return Err(self.invalid(option, problem));
+            }
+        }
+        Ok(())
+    }
+
+    fn milliseconds(self, key: &str, text: &str) -> Result<u64, ConfigError> {
+        let length = duration(text.trim()).map_err(|problem| self.invalid(key, problem))?;
+        match length.as_millis() as u64 {
+            0 => Err(self.invalid(key, "it must be longer than nothing")),
+            milliseconds => Ok(milliseconds),
+        }
+    }
+
+    fn dedupe(self, dedupe: &keys::Dedupe) -> Result<Dedupe, ConfigError> {
+        let missing = |key| {
+            let example = r#"{ key = ["event_id"], time = "created_at", lookback = "3d" }"#;
+            self.invalid(key, format!("it is missing. Write dedupe = {example}"))
+        };
+        if dedupe.key.0.is_empty() {
+            return Err(missing("dedupe.key"));
+        }
+        let time = dedupe.time.clone().ok_or_else(|| missing("dedupe.time"))?;
+        let time =
+            NonEmpty::try_from(time).map_err(|problem| self.invalid("dedupe.time", problem))?;
+        let lookback = dedupe.lookback.as_ref().ok_or_else(|| missing("dedupe.lookback"))?;
+        let lookback_ms = self.milliseconds("dedupe.lookback", lookback)?;
+        Ok(Dedupe { key: dedupe.key.0.clone(), time: time.0, lookback_ms })
+    }
+}
+
+/// A table's own section on top of the defaults. `types` and `mask` add to the defaults', and each
+/// other option replaces its default.
+struct Layers<'a> {
+    own: Section<'a>,
+    defaults: Section<'a>,
+}
+
+impl<'a> Layers<'a> {
+    /// An option's value, and the section that gave it.
+    fn find<T>(&self, option: fn(&Table) -> &Option<T>) -> Option<(&'a T, Section<'a>)> {
+        let in_section = |section: Section<'a>| Some((option(section.keys).as_ref()?, section));
+        in_section(self.own).or_else(|| in_section(self.defaults))
+    }
+
+    fn get<T>(&self, option: fn(&Table) -> &Option<T>) -> Option<&'a T> {
+        self.find(option).map(|(value, _)| value)
+    }
+
+    fn is_on(&self, option: fn(&Table) -> &Option<bool>) -> bool {
+        self.get(option) == Some(&true)
+    }
+
+    fn choice<T: Copy + Default>(&self, option: fn(&Table) -> &Option<OneOf<T>>) -> T {
+        self.get(option).map(|choice| choice.0).unwrap_or_default()
+    }
+
+    fn names(&self, option: fn(&Table) -> &Option<Names>) -> Vec<String> {
+        self.get(option).map(|names| names.0.clone()).unwrap_or_default()
+    }
+
+    fn rule(&self, key: Option<&MaskKey>) -> Result<TableRule, ConfigError> {
+        let Some(name) = self.own.keys.name.clone().filter(|name| !name.is_empty()) else {
+            let problem = "each [[tables]] needs one, such as \"public.orders\"";
+            return Err(self.own.invalid("name", problem));
+        };
+        let target =
+            self.own.keys.target.as_ref().map(|path| Target::try_from(path.trim().to_owned()));
+        let target = target.transpose().map_err(|problem| self.own.invalid("target", problem))?;
+        let is_glob = name.contains(['*', '?']) && !name.contains('"');
+        if target.is_some() && is_glob {
+            let problem = format!("a target holds one table, and {name:?} is a glob");
+            return Err(self.own.invalid("target", problem));
+        }
+        Ok(TableRule { name, target, options: self.options(key)? })
+    }
+
+    fn options(&self, key: Option<&MaskKey>) -> Result<TableOptions, ConfigError> {
+        let mode = self.choice(|table| &table.mode);
+        // Defaults that name no mode may hold options for the tables of any mode.
+        if self.own.keys.name.is_some() || self.own.keys.mode.is_some() {
+            self.own.check_fits(mode)?;
+        }
+        let keep_ms = match self.find(|table| &table.keep) {
+            Some((keep, section)) if KEEP_MODES.contains(&mode) => {
+                Some(section.milliseconds("keep", keep)?)
+            }
+            _ => None,
+        };
+        Ok(TableOptions {
+            shaping: self.shaping(mode, key)?,
+            cluster_by: self.names(|table| &table.cluster_by),
+            on_schema_change: self.choice(|table| &table.on_schema_change),
+            on_partition_drop: self.choice(|table| &table.on_partition_drop),
+            keep_ms,
+            paused: self.is_on(|table| &table.paused),
+        })
+    }
+
+    fn shaping(&self, mode: Mode, key: Option<&MaskKey>) -> Result<Shaping, ConfigError> {
+        let soft_delete =
+            self.is_on(|table| &table.soft_delete) && SOFT_DELETE_MODES.contains(&mode);
+        let dedupe = match self.find(|table| &table.dedupe) {
+            Some((dedupe, section)) if DEDUPE_MODES.contains(&mode) => {
+                Some(section.dedupe(dedupe)?)
+            }
+            _ => None,
+        };
+        let partition_by = self.names(|table| &table.partition_by);
+        let mut shaping = Shaping {
+            mode: if soft_delete { Mode::SoftDelete } else { mode },
+            sync_columns: self.is_on(|table| &table.sync_columns)
+                && SYNC_COLUMNS_MODES.contains(&mode),
+            dedupe,
+            numeric: self.get(|table| &table.numeric).map(|numeric| numeric.0),
+            columns: self.names(|table| &table.columns).into_iter().collect(),
+            exclude_columns: self.names(|table| &table.exclude_columns).into_iter().collect(),
+            filter: self.get(|table| &table.filter).map(|filter| filter.0.clone()),
+            partition_by: partition_by.iter().map(|text| PartitionBy::parse(text)).collect(),
+            copy_on_write: self.get(|table| &table.deletion_vectors) == Some(&false),
+            change_feed: self.is_on(|table| &table.change_feed),
+            ..Shaping::default()
+        };
+        for table in [self.defaults.keys, self.own.keys] {
+            shaping.types.extend(table.types.clone());
+            shaping.mask.extend(table.mask.iter().map(|(column, mask)| (column.clone(), mask.0)));
+        }
+        if !shaping.columns.is_empty() && !shaping.exclude_columns.is_empty() {
+            return Err(self.own.invalid("exclude_columns", "give either this or `columns`"));
+        }
+        if shaping.mask.values().any(|&mask| mask == Mask::Hash) {
+            let problem = "\"hash\" needs a secret key: set mask_key_file";
+            shaping.mask_key = Some(key.ok_or_else(|| self.own.invalid("mask", problem))?.name());
+        }
+        Ok(shaping)
+    }
 }

@@ -1,0 +1,142 @@
+//! Every key of the configuration. A struct is a section, and a field is a key.
+//!
+//! The names of the environment's variables and the advice for an unknown key are derived from these
+//! structs, and a test compares them with `docs/configuration.md`.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use waldelta_model::{Mask, Mode, NewTables, OnPartitionDrop, OnSchemaChange, TypeOverride};
+use waldelta_pipeline::OnGap;
+
+use super::values::{
+    Interval, Listen, LogLevel, MIB, Names, NonEmpty, NumericType, OneOf, Rate, Share, Size,
+    SlotName, Workers,
+};
+use crate::arguments::LogFormat;
+
+/// The keys before any section, and the sections.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Root {
+    pub(super) name: Option<SlotName>,
+    pub(super) cache_dir: Option<NonEmpty>,
+    pub(super) exclude: Names,
+    pub(super) new_tables: OneOf<NewTables>,
+    pub(super) mask_key_file: Option<String>,
+    pub(super) shard: Option<Share>,
+    pub(super) source: Source,
+    pub(super) lake: Lake,
+    pub(super) state: State,
+    pub(super) batch: Batch,
+    pub(super) copy: Copying,
+    pub(super) http: Http,
+    pub(super) health: Health,
+    pub(super) verify: Verify,
+    pub(super) log: Log,
+    pub(super) defaults: Table,
+    pub(super) tables: Vec<Table>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Source {
+    pub(super) url: Option<String>,
+    pub(super) password_file: Option<NonEmpty>,
+    pub(super) publication: Option<NonEmpty>,
+    pub(super) copy_url: Option<String>,
+    pub(super) on_gap: OneOf<OnGap>,
+    pub(super) max_retained_wal: Option<Size>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Lake {
+    pub(super) url: Option<NonEmpty>,
+    pub(super) options: BTreeMap<String, String>,
+    pub(super) retention: Option<Interval>,
+    pub(super) instance_credentials: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct State {
+    pub(super) url: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Batch {
+    pub(super) interval: Option<Interval>,
+    pub(super) memory: Option<Size<MIB>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Copying {
+    pub(super) workers: Option<Workers>,
+    pub(super) max_rate: Option<Rate>,
+    pub(super) max_spool: Option<Size>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Http {
+    pub(super) listen: Option<Listen>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Health {
+    pub(super) timeout: Option<Interval<3>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Verify {
+    pub(super) interval: Option<Interval<1>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Log {
+    pub(super) format: Option<OneOf<LogFormat>>,
+    pub(super) level: Option<OneOf<LogLevel>>,
+}
+
+/// An entry of `[[tables]]`, or `[defaults]`, which takes all but `name` and `target`.
+///
+/// `keep` and the values of `dedupe` stay text here, because they are ignored, whatever they say,
+/// in a mode that has no use for them.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Table {
+    pub(super) name: Option<String>,
+    pub(super) target: Option<String>,
+    pub(super) types: BTreeMap<String, TypeOverride>,
+    pub(super) numeric: Option<NumericType>,
+    pub(super) on_schema_change: Option<OneOf<OnSchemaChange>>,
+    pub(super) on_partition_drop: Option<OneOf<OnPartitionDrop>>,
+    pub(super) columns: Option<Names>,
+    pub(super) exclude_columns: Option<Names>,
+    pub(super) mask: BTreeMap<String, OneOf<Mask>>,
+    pub(super) filter: Option<NonEmpty>,
+    pub(super) partition_by: Option<Names>,
+    pub(super) cluster_by: Option<Names>,
+    pub(super) deletion_vectors: Option<bool>,
+    pub(super) change_feed: Option<bool>,
+    pub(super) mode: Option<OneOf<Mode>>,
+    pub(super) soft_delete: Option<bool>,
+    pub(super) sync_columns: Option<bool>,
+    pub(super) keep: Option<String>,
+    pub(super) dedupe: Option<Dedupe>,
+    pub(super) paused: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Dedupe {
+    pub(super) key: Names,
+    pub(super) time: Option<String>,
+    pub(super) lookback: Option<String>,
+}
