@@ -1,4 +1,7 @@
-"""The command line: bad input, where settings come from, exit statuses, reports and signals."""
+"""The command line: bad input, where settings come from, exit statuses, reports and signals.
+
+Each key's parsing, precedence and messages are tested in `crates/cli/src/configuration/tests`.
+"""
 
 import json
 import re
@@ -78,20 +81,8 @@ def log_in_as_new_role(wd, attributes):
     return role
 
 
-@pytest.mark.parametrize(
-    "url",
-    [
-        "mysql://postgres:{password}@127.0.0.1:{port}/{db}",
-        "postgres://postgres:{password}@127.0.0.1:port/{db}",
-        "postgres://postgres:{password}@127.0.0.1:{port}/{db}?sslmode=always",
-        "postgres://postgres:{password}@127.0.0.1:{port}/{db}?colour=red",
-        "host=127.0.0.1 port={port} password='{password}",
-        "host=127.0.0.1 port={port} password={password} dbname",
-    ],
-    ids=["scheme", "port", "sslmode", "parameter", "open quote", "key without value"],
-)
-def test_malformed_source_url_is_refused_without_showing_its_password(db, wd, url):
-    wd.config["source"]["url"] = url.format(password=PASSWORD, port=db.cluster.port, db=db.name)
+def test_malformed_source_url_is_refused_without_showing_its_password(db, wd):
+    wd.config["source"]["url"] = f"postgres://postgres:{PASSWORD}@127.0.0.1:port/{db.name}"
     assert_refused(wd, 2, "source")
 
 
@@ -162,38 +153,14 @@ def test_listed_table_that_does_not_exist_is_named(wd):
     assert_refused(wd, 3, "public.nowhere")
 
 
-@pytest.mark.parametrize(
-    ("setting", "unknown", "nearest"),
-    [
-        ({"cachedir": "x"}, "cachedir", "cache_dir"),
-        ({"batch": {"intervall": "1s"}}, "intervall", r"interval\b"),
-        ({"cpy": {"workers": 2}}, "cpy", "copy"),
-        ({"tables": [{"name": "public.t", "traget": "x"}]}, "traget", "target"),
-    ],
-)
-def test_unknown_key_is_refused_with_the_nearest_one(wd, setting, unknown, nearest):
-    wd.config |= setting
-    assert_refused(wd, 2, unknown, nearest)
+def test_unknown_key_is_refused_with_its_line_and_the_nearest_one(wd):
+    wd.config["batch"] = {"intervall": "1s"}
+    assert_refused(wd, 2, r"batch\.intervall", "line 4", "`interval`")
 
 
-@pytest.mark.parametrize(
-    ("section", "key", "value", "hint"),
-    [
-        ("batch", "interval", "soon", r"\d ?m?s\b"),
-        ("batch", "memory", "plenty", r"\d ?[MG]i?B"),
-        ("batch", "memory", "1KiB", "1.0 MiB"),
-        ("copy", "workers", 0, r"\b1\b|one|zero|positive"),
-        ("source", "on_gap", "ignore", "resync"),
-    ],
-)
-def test_bad_value_is_refused_with_its_key_and_what_would_do(wd, section, key, value, hint):
-    wd.config.setdefault(section, {})[key] = value
-    assert_refused(wd, 2, rf"{section}\.{key}", hint)
-
-
-def test_broken_file_is_refused_without_quoting_a_password(db, wd):
-    (wd.home / "broken.toml").write_text(f'[source]\nurl = "{db.url()}\n')
-    assert "broken.toml" in invoke(wd, "run", "--config", "broken.toml", code=2).stderr
+def test_bad_value_is_refused_with_its_key_and_what_would_do(wd):
+    wd.config["batch"]["interval"] = "soon"
+    assert_refused(wd, 2, r"batch\.interval", '"5s"')
 
 
 @pytest.mark.parametrize(
@@ -225,24 +192,11 @@ def test_two_flags_are_enough_and_the_lake_may_be_relative(db, wd):
     assert wd.location("t").read().num_rows == 2
 
 
-def test_environment_overrides_the_file(db, wd):
+def test_flags_override_the_environment_which_overrides_the_file(db, wd):
     wd.config["source"]["url"] = db.url(password=WRONG_PASSWORD)
-    wd.config["lake"]["url"] = str(wd.home / "from-file")
-    wd.config["copy"] = {"workers": 0}
-    wd.environment |= {
-        "WALDELTA_SOURCE__URL": db.url(),
-        "WALDELTA_LAKE__URL": str(wd.lake),
-        "WALDELTA_COPY__WORKERS": "2",
-    }
-    wd.once()
-    assert (wd.lake / "public/t/_delta_log").is_dir()
-    assert not (wd.home / "from-file").exists()
-
-
-def test_flags_override_the_environment_and_the_file(db, wd):
-    wd.config["source"]["url"] = wd.environment["WALDELTA_SOURCE__URL"] = db.url(password=WRONG_PASSWORD)
-    wd.config["lake"]["url"] = wd.environment["WALDELTA_LAKE__URL"] = str(wd.home / "overridden")
-    wd.run("run", "--once", "--source", db.url(), "--lake", str(wd.lake))
+    wd.config["lake"]["url"] = str(wd.home / "overridden")
+    wd.environment |= {"WALDELTA_SOURCE__URL": db.url(), "WALDELTA_LAKE__URL": str(wd.home / "overridden")}
+    wd.run("run", "--once", "--lake", str(wd.lake))
     assert (wd.lake / "public/t/_delta_log").is_dir()
     assert not (wd.home / "overridden").exists()
 
@@ -265,11 +219,6 @@ def test_file_from_a_windows_editor_with_loose_spelling_is_understood(db, wd):
     (wd.home / "windows.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     invoke(wd, "run", "--once", "--config", "windows.toml")
     assert wd.location("t").read().num_rows == 2
-
-
-def test_unknown_key_is_refused_with_its_line(wd):
-    (wd.home / "typo.toml").write_text('name = "shop"\n\n[batch]\nintervall = "1s"\n')
-    assert "line 4" in invoke(wd, "status", "--config", "typo.toml", code=2).stderr
 
 
 def test_status_before_the_first_run_is_empty_and_creates_nothing(wd):

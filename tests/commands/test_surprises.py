@@ -182,20 +182,6 @@ def test_resync_of_a_paused_table_says_that_it_waits(db, wd):
     assert newest(wd) == 0
 
 
-@pytest.mark.parametrize(
-    ("text", "limit"),
-    [
-        ("[[tables]]\nname = 't'\n" * 1_500_000, "limit of 4.0 MiB"),
-        ("[[tables]]\nname='t'\n" * 20_001, "20000"),
-    ],
-    ids=["bytes", "entries"],
-)
-def test_configuration_past_a_limit_is_refused(db, wd, text, limit):
-    (wd.home / "large.toml").write_text(text)
-    place = ["--source", db.url(), "--lake", str(wd.lake)]
-    assert limit in invoke(wd, "status", "--config", "large.toml", *place, code=2).stderr
-
-
 @pytest.mark.parametrize(("wrap", "most"), [("({})", 30_000), ("NOT {}", 500)])
 def test_filter_may_be_as_deep_as_the_limit_and_no_deeper(db, wd, wrap, most):
     create(db, "t")

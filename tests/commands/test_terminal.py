@@ -102,8 +102,6 @@ def test_log_is_quiet_and_has_levels(db, wd):
         db.sql(churn("t"))
         wd.sync()
     assert process.log() == before
-    wd.config["log"] = {"level": "loud"}
-    assert re.search(r"log\.level.*debug", wd.once(code=2))
 
 
 def test_status_watch_follows_the_service_until_it_is_interrupted(db, wd):

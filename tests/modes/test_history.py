@@ -188,16 +188,7 @@ def test_verify_finds_a_current_row_that_is_wrong_or_missing_in_each_mode(db, wd
 
 DEDUPE = {"key": ["id"], "time": "at", "lookback": "1d"}
 BAD_OPTIONS = [
-    ({"mode": "archive"}, "changelog"),
     ({"mode": "history", "soft_delete": True}, "soft_delete"),
-    ({"mode": "append", "soft_delete": True}, "soft_delete"),
-    ({"mode": "changelog", "sync_columns": True}, "sync_columns"),
-    ({"mode": "mirror", "keep": "1d"}, "keep"),
-    ({"mode": "append", "keep": "1d"}, "keep"),
-    ({"mode": "history", "keep": "long"}, "keep"),
-    ({"mode": "history", "dedupe": DEDUPE}, "dedupe"),
-    ({"mode": "append", "dedupe": {"key": ["id"], "time": "at"}}, "lookback"),
-    ({"mode": "append", "dedupe": DEDUPE | {"key": []}}, "key"),
     ({"mode": "append", "dedupe": DEDUPE | {"key": ["absent"]}}, "absent"),
     ({"mode": "append", "dedupe": DEDUPE | {"time": "label"}}, "label"),
     ({"mode": "append", "partition_by": ["day(_committed_at)"]}, "_committed_at"),

@@ -290,7 +290,5 @@ def test_only_run_listens_and_a_taken_port_is_named(db, wd):
         done = wd.run("run", code=None)
         assert done.returncode in (1, 2) and f"127.0.0.1:{other.port}" in done.stderr, done
         wd.run("status")
-    wd.config["http"] = {"listen": "everywhere"}
-    assert "http.listen" in wd.run("run", code=2).stderr
     del wd.config["http"]
     assert "listening" not in wd.start().log()

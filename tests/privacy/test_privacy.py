@@ -283,7 +283,6 @@ def test_bad_options_are_refused_before_anything_is_written(db, wd):
         assert not list(wd.lake.rglob("*.json")) and not list(wd.lake.rglob("*.parquet")), options
         assert not db.sql("SELECT 1 FROM pg_replication_slots UNION SELECT 1 FROM pg_publication"), options
 
-    refused("exclude_columns", columns=["id"], exclude_columns=["v"])
     refused("absent", columns=["id", "absent"])
     refused("absent", exclude_columns=["absent"])
     refused("absent", mask={"absent": "null"})
@@ -291,7 +290,6 @@ def test_bad_options_are_refused_before_anything_is_written(db, wd):
     refused("key", columns=["v"])
     refused("key", exclude_columns=["id"])
     refused("key", mask={"id": "null"})
-    refused("hash", mask={"v": "scramble"})
     for condition in ("lower(v) = 'a'", "v LIKE 'a%'", "v < 'm'", "id + 1 = 2", "id = 'x'", "id", "(id = 1"):
         refused("filter", filter=condition)
     refused("filter", filter="id = 1; DELETE FROM t")

@@ -124,12 +124,6 @@ def test_option_leaves_alone_the_columns_that_it_does_not_suit(db, wd, option, k
     wd.run("verify")
 
 
-@pytest.mark.parametrize("wrong", ["timestamp", "decimal(39,2)", "money"])
-def test_option_that_is_no_type_for_numbers_is_refused(wd, wrong):
-    wd.config["defaults"] = {"numeric": wrong}
-    assert re.search(r"defaults\.numeric.*decimal\(p,s\)", wd.once(code=2))
-
-
 def test_no_option_rounds_the_key_of_dedupe(db, wd):
     db.sql("""CREATE TABLE t (event numeric, at timestamptz);
               INSERT INTO t SELECT 12345678901234567890 + g, now() FROM generate_series(1, 3) g""")

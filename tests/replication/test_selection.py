@@ -136,8 +136,8 @@ def test_a_new_target_is_copied_and_the_old_one_stays(db, wd):
 
 @pytest.mark.parametrize(
     "targets",
-    [("../outside", "b"), ("a/../../outside", "b"), ("_waldelta/a", "b"), ("same/t", "same/t")],
-    ids=["above the lake", "above it by a detour", "in the state folder", "used twice"],
+    [("../outside", "b"), ("same/t", "same/t")],
+    ids=["above the lake", "used twice"],
 )
 def test_an_unusable_target_is_refused(db, wd, targets):
     create(db, "a", "b")
