@@ -10,7 +10,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench import chart, debezium, downstream, many_tables, running, source_load, variants, whole_runs
+from bench import (
+    chart,
+    debezium,
+    downstream,
+    independence,
+    many_tables,
+    running,
+    source_load,
+    variants,
+    whole_runs,
+)
 from bench.report import Figure
 from bench.results import Outcome, Results, Setting, build, hardware
 from bench.testbed import Testbed
@@ -30,6 +40,8 @@ SCENARIOS: dict[str, Callable[[Testbed], Iterator[Figure]]] = {
     "incremental": downstream.incremental,
     "many-commits": running.many_commits,
     "many-tables": many_tables.many_tables,
+    "small-tables": many_tables.small_tables,
+    "independence": independence.independence,
     "pgbench": source_load.pgbench,
     "append": variants.append,
     "modes": variants.modes,

@@ -23,6 +23,8 @@ class Run:
     peak: int
     heap: int
     """The most anonymous memory (RssAnon) that was seen. Linux keeps no record of its peak."""
+    cpu: float
+    """Seconds, of the process itself and in the kernel."""
 
 
 def resident_memory(pid: int) -> tuple[int, int]:
@@ -32,6 +34,12 @@ def resident_memory(pid: int) -> tuple[int, int]:
     """
     found = re.search(r"VmHWM:\s*(\d+).*RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text(), re.S)
     return (int(found[1]) * 1024, int(found[2]) * 1024) if found else (0, 0)
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of a process that runs, or has ended and not been waited for."""
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def timed(command: list[Any], environment: dict[str, str], timeout: float = 600, *, sync: bool = True) -> Run:
@@ -46,7 +54,7 @@ def timed(command: list[Any], environment: dict[str, str], timeout: float = 600,
             samples = [resident_memory(process.pid)]
             while not select.select([ended], [], [], 0.01)[0] and time.perf_counter() - started < timeout:
                 samples.append(resident_memory(process.pid))
-            seconds = time.perf_counter() - started
+            seconds, cpu = time.perf_counter() - started, cpu_seconds(process.pid)
         finally:
             os.close(ended)
             process.kill()
@@ -54,7 +62,7 @@ def timed(command: list[Any], environment: dict[str, str], timeout: float = 600,
             log.seek(0)
             output = log.read().decode(errors="replace")[-4000:]
             raise RuntimeError(f"{command[0]}: exit {process.returncode} after {seconds:.0f} s\n{output}")
-    return Run(seconds, max(peak for peak, _ in samples), max(heap for _, heap in samples))
+    return Run(seconds, max(peak for peak, _ in samples), max(heap for _, heap in samples), cpu)
 
 
 def file_sizes(folder: Path) -> dict[Path, int]:

@@ -163,6 +163,20 @@ tests:
             exp_annotations:
               summary: public/t has failed. waldelta status has the fix.
 
+  - name: a lock keeps a table without a key published
+    interval: 1m
+    input_series:
+      - series: waldelta_unpublish_blocked_tables{job="j", instance="a", pipeline="shop"}
+        values: 0x2 1x2
+    alert_rule_test:
+      - {alertname: WaldeltaCannotUnpublish, eval_time: 2m}
+      - alertname: WaldeltaCannotUnpublish
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: j, pipeline: shop, severity: critical}
+            exp_annotations:
+              summary: shop cannot unpublish a table, whose UPDATEs may be failing. The log names it.
+
   - name: a table's writes fail briefly, and then for good
     interval: 1m
     input_series:

@@ -75,6 +75,12 @@ groups:
         annotations:
           summary: "{{ $labels.target }} has failed. waldelta status has the fix."
 
+      - alert: WaldeltaCannotUnpublish
+        expr: max by (job, pipeline) (waldelta_unpublish_blocked_tables) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.pipeline }} cannot unpublish a table, whose UPDATEs may be failing. The log names it."
+
       - alert: WaldeltaTableStalled
         expr: max by (job, pipeline, target) (waldelta_table_stalled) == 1
         for: 10m

@@ -62,7 +62,7 @@ def test_expiry_that_fails_is_tried_again_without_waiting_for_its_next_turn(db, 
         lambda request: request.method == "GET" and data in request.path, fail(403, "AccessDenied")
     )
     service = wd.start()
-    service.wait_for_log("retrying upkeep later")
+    service.wait_for_log("retrying maintenance later")
     reads.lift()
 
     eventually("it reads the table again", lambda: proxy.count(reads.match) > len(reads.hits))

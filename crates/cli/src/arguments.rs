@@ -89,8 +89,11 @@ pub(crate) enum Command {
         format: Format,
     },
     /// Return when every table holds all that is committed now
-    #[command(after_help = examples!("wait --config waldelta.toml --timeout 5m"))]
+    #[command(after_help = examples!("wait --config waldelta.toml --timeout 5m", "wait public.orders --config waldelta.toml"))]
     Wait {
+        /// Only these tables, globs or targets, whatever the others are doing; all by default
+        #[arg(value_name = "TABLE")]
+        tables: Vec<String>,
         /// Wait for this position instead, such as 0/16B3748
         #[arg(long)]
         lsn: Option<Lsn>,
@@ -133,6 +136,9 @@ pub(crate) enum Command {
     /// Print the version of each table at one consistent moment of the source
     #[command(after_help = examples!("cut --at 2026-01-31T12:00:00Z --json --config waldelta.toml"))]
     Cut {
+        /// Only these tables, globs or targets, whatever the others are doing; all by default
+        #[arg(value_name = "TABLE")]
+        tables: Vec<String>,
         /// An RFC 3339 time or an LSN; now by default
         #[arg(long, value_name = "TIME|LSN", value_parser = moment, default_value = "now", hide_default_value = true)]
         at: Moment,

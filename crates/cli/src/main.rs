@@ -116,9 +116,10 @@ async fn execute(
         Command::Status { watch: false, format } => {
             output::status(&until_stopped(stop, pipeline.status()).await?, format)
         }
-        Command::Wait { lsn, timeout, format } => {
-            output::wait(until_stopped(stop, pipeline.wait(lsn, timeout)).await?, format)
-        }
+        Command::Wait { tables, lsn, timeout, format } => output::wait(
+            until_stopped(stop, pipeline.wait_for(&tables, lsn, timeout)).await?,
+            format,
+        ),
         Command::Resync { tables, all, range, discard_history, format } => {
             let (names, range) = ((!all).then_some(&tables[..]), range.as_ref());
             let resync = async {
@@ -129,7 +130,9 @@ async fn execute(
             };
             output::resync(&until_stopped(stop, resync).await?, format);
         }
-        Command::Cut { at, format } => output::cut(&pipeline.cut(at, stop).await?, format),
+        Command::Cut { tables, at, format } => {
+            output::cut(&pipeline.cut_of(&tables, at, stop).await?, format)
+        }
         Command::Changes(arguments) => until_stopped(stop, changes(pipeline, arguments)).await?,
         Command::Catalog { dialect, at, format } => {
             let cut = match at {

@@ -2,73 +2,15 @@
 //! `docs/operating.md` describes each.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
 
 use prometheus::core::Collector;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
-use prometheus::{Histogram, HistogramOpts, TextEncoder};
-use waldelta_model::Target;
+use prometheus::{Histogram, TextEncoder};
 use waldelta_writer::Counts;
 
-use crate::monitor::Monitor;
 use crate::{Standing, StatusReport, TableState, TableStatus};
-
-const COMMIT_BUCKETS: [f64; 12] =
-    [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0];
-
-#[derive(Clone, Copy, Default)]
-struct TableCounters {
-    counts: Counts,
-    rebuilds: u64,
-}
-
-/// Since the process started.
-pub(crate) struct Counters {
-    pub(crate) retries: AtomicU64,
-    pub(crate) replays: AtomicU64,
-    pub(crate) verify_failures: AtomicU64,
-    tables: Mutex<BTreeMap<Target, TableCounters>>,
-    commits: Option<Histogram>,
-}
-
-impl Default for Counters {
-    fn default() -> Self {
-        let commits = HistogramOpts::new(
-            "waldelta_commit_duration_seconds",
-            "Time to write one table's share of a batch",
-        );
-        let commits = Histogram::with_opts(commits.buckets(COMMIT_BUCKETS.into())).ok();
-        Self {
-            retries: 0.into(),
-            replays: 0.into(),
-            verify_failures: 0.into(),
-            tables: Mutex::default(),
-            commits,
-        }
-    }
-}
-
-impl Counters {
-    fn tables(&self) -> MutexGuard<'_, BTreeMap<Target, TableCounters>> {
-        self.tables.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(crate) fn note_commit(
-        &self,
-        target: &Target,
-        counts: Counts,
-        took: Duration,
-        is_rebuild: bool,
-    ) {
-        self.commits.iter().for_each(|commits| commits.observe(took.as_secs_f64()));
-        let mut tables = self.tables();
-        let table = tables.entry(target.clone()).or_default();
-        table.counts += counts;
-        table.rebuilds += u64::from(is_rebuild);
-    }
-}
+use waldelta_replication::monitor::{Monitor, TableCounters};
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
@@ -223,6 +165,7 @@ pub(crate) fn render(
     monitor: &Monitor,
     status: &StatusReport,
     is_healthy: bool,
+    has_taken_reload: bool,
     index_bytes: u64,
 ) -> String {
     let (mut page, standing, counters) = (
@@ -244,7 +187,7 @@ pub(crate) fn render(
         "config_reload_success",
         "Whether the last reload was taken",
         &[],
-        flag(!seen.reload_failed),
+        flag(has_taken_reload),
     );
     page.put(
         "retries_total",
@@ -290,8 +233,19 @@ pub(crate) fn render(
             &[],
             Some(seen.lag.micros() as f64 / 1e6),
         );
-        page.put("state_bytes", "Size of the checkpoint", &[], count(seen.checkpoint_bytes as u64));
+        page.put(
+            "state_bytes",
+            "What the last save of the checkpoint wrote",
+            &[],
+            count(seen.checkpoint_bytes as u64),
+        );
         page.put("spool_bytes", "Changes that wait for a copy", &[], count(seen.spool_bytes));
+        page.put(
+            "unpublish_blocked_tables",
+            "Published tables that cannot be replicated, and that a lock keeps in the publication",
+            &[],
+            count(seen.harmful_tables as u64),
+        );
         let (tables, watermark) =
             (counters.tables(), seen.lag.watermark().map(|time| time as f64 / 1e6));
         status.tables.iter().for_each(|table| {

@@ -1,215 +1,282 @@
-//! Runs sessions, one after another.
-//!
-//! A session is one hold on the slot. After any fault that concerns more than one table it is
-//! thrown away, and the next starts from the checkpoint. So recovering from a fault and recovering
-//! from a crash are the same code.
+//! A pipeline as a long-running service: reloads, scheduled verification, health and metrics.
 
+use std::convert::Infallible;
+use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
-use tokio::sync::{OnceCell, watch};
+use tokio::sync::{Mutex, watch};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use uuid::Uuid;
-use waldelta_state::{Checkpoint, StateError, StateStore};
-use waldelta_storage::{Folder, StorageError};
-use waldelta_wal_reader::Sql;
-use waldelta_writer::{Lineage, Owner};
+use waldelta_replication::selection::check_options;
+use waldelta_state::{Checkpoint, Status};
 
-use crate::acquire::Acquisition;
-use crate::error::backoff;
-use crate::monitor::Monitor;
-use crate::session::{Carried, Ending, Session};
-use crate::{Error, Settings, Standing, Task};
+use crate::commands::{Records, SourceStatus};
+use crate::{Error, Pipeline, Settings, Standing, StatusReport, metrics};
+use waldelta_replication::runtime::now_millis;
+use waldelta_replication::{Replicator, Role};
 
-/// A command that acts as the writer gives up after this many failures in a row.
-pub(crate) const COMMAND_ATTEMPTS: u32 = 5;
-
-pub struct Pipeline {
-    pub(crate) settings: Arc<Settings>,
-    pub(crate) lake: Folder,
-    pub(crate) state: Arc<StateStore>,
-    /// Tells this process from other writers.
-    pub(crate) instance: Uuid,
-    /// Marked whenever this process changes the state, or finds that another is the writer.
-    pub(crate) state_changed: watch::Sender<()>,
-    pub(crate) monitor: Arc<Monitor>,
-    /// Whether its tables were taken from the checkpoint, which it must then not set back to them.
-    pub(crate) is_as_last_run: bool,
-    prepared: OnceCell<()>,
-}
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// A scrape gets what was last known of a source or a store that takes longer.
+const ANSWER_WITHIN: Duration = Duration::from_secs(3);
+const VERIFY_AGAIN_AFTER: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
-    Service,
-    /// The writer for as long as a command needs one.
-    StandIn,
+pub struct ServiceSettings {
+    /// How long the main loop may make no progress.
+    pub health_timeout: Duration,
+    pub verify_interval: Option<Duration>,
+    /// Whether metrics and status will be asked for, which takes one more connection to the source.
+    pub is_watched: bool,
 }
 
-impl Pipeline {
-    /// Opens no connection.
-    pub fn open(settings: Settings) -> Result<Self, Error> {
-        let lake = Folder::open(&settings.lake)?;
-        let state = match &settings.state {
-            Some(address) => StateStore::in_postgres(address.clone(), &settings.name),
-            None => StateStore::in_lake(&lake, &settings.name),
-        };
-        let (settings, state, instance) = (settings.into(), state.into(), Uuid::new_v4());
-        Ok(Self {
-            settings,
-            lake,
-            state,
-            instance,
-            state_changed: watch::Sender::new(()),
-            monitor: Monitor::new().into(),
-            is_as_last_run: false,
-            prepared: OnceCell::new(),
-        })
-    }
+/// What scrapes share, so that many cost no more than one.
+#[derive(Default)]
+struct Fetched {
+    at: Option<Instant>,
+    records: Records,
+    /// Only while another process is the writer.
+    checkpoint: Option<Checkpoint>,
+    index_bytes: u64,
+}
 
-    /// The same writer of the same lake.
-    pub(crate) fn with_settings(&self, settings: Settings) -> Self {
+pub struct Service {
+    settings: ServiceSettings,
+    /// With the tables of the last reload.
+    wanted: watch::Sender<Arc<Pipeline>>,
+    /// The one that runs.
+    running: watch::Sender<Arc<Pipeline>>,
+    fetched: Mutex<Fetched>,
+    /// None while the source cannot be reached.
+    source: watch::Sender<Option<SourceStatus>>,
+    has_refused_reload: AtomicBool,
+}
+
+fn size_of_folder(path: &Path) -> u64 {
+    let size = |entry: std::fs::DirEntry| {
+        let metadata = entry.metadata().ok()?;
+        Some(if metadata.is_dir() { size_of_folder(&entry.path()) } else { metadata.len() })
+    };
+    std::fs::read_dir(path).into_iter().flatten().flatten().filter_map(size).sum()
+}
+
+impl Service {
+    pub fn new(pipeline: Arc<Pipeline>, settings: ServiceSettings) -> Self {
         Self {
-            settings: settings.into(),
-            lake: self.lake.clone(),
-            state: self.state.clone(),
-            instance: self.instance,
-            state_changed: self.state_changed.clone(),
-            monitor: self.monitor.clone(),
-            is_as_last_run: false,
-            prepared: self.prepared.clone(),
+            settings,
+            wanted: watch::Sender::new(pipeline.clone()),
+            running: watch::Sender::new(pipeline),
+            fetched: Mutex::default(),
+            source: watch::Sender::new(None),
+            has_refused_reload: AtomicBool::new(false),
         }
     }
 
-    /// The tables that are being copied or verified.
-    pub fn tasks(&self) -> Vec<Task> {
-        self.monitor.tasks()
+    fn pipeline(&self) -> Arc<Pipeline> {
+        self.running.borrow().clone()
     }
 
-    pub(crate) fn owner(&self, checkpoint: &Checkpoint) -> Arc<Owner> {
-        Arc::new(Owner {
-            pipeline: checkpoint.pipeline,
-            name: self.settings.name.clone(),
-            lineage: Lineage { epoch: checkpoint.epoch, timeline: checkpoint.source.timeline },
-            forked_at: checkpoint.source.forked_at,
-            cache_dir: self.settings.cache_dir.clone(),
-            retention: self.settings.retention(),
-            row_group_bytes: self.settings.row_group_bytes(),
-            activity: self.monitor.activity.clone(),
-        })
+    pub fn standing(&self) -> watch::Receiver<Standing> {
+        self.pipeline().context.monitor.standing.subscribe()
     }
 
-    /// Makes sure, once, that lake and state can be written.
-    pub(crate) async fn prepare(&self) -> Result<(), Error> {
-        let prepare = || async {
-            self.lake.probe().await?;
-            Ok(self.state.prepare().await?)
+    pub fn is_healthy(&self) -> bool {
+        self.pipeline().context.monitor.idle_for() < self.settings.health_timeout
+    }
+
+    /// Replicates until `stop` is cancelled, or until an error that trying again cannot mend.
+    pub async fn run(&self, stop: &CancellationToken) -> Result<(), Error> {
+        let mut replicator = Replicator::new(&self.pipeline().context, Role::Service);
+        let result = tokio::select! {
+            result = self.replicate(&mut replicator, stop) => result,
+            never = self.watch_source() => match never {},
+            never = self.watch_progress() => match never {},
         };
-        self.prepared.get_or_try_init(prepare).await.copied()
-    }
-
-    /// Is the writer for a command, or stands by, until `stop` is cancelled.
-    pub(crate) async fn stand_in(&self, stop: &CancellationToken) -> Result<(), Error> {
-        let mut carried = Carried::default();
-        let result = self.run_sessions(Role::StandIn, &mut carried, stop).await;
-        if let Some(copy) = carried.copy {
-            copy.stop().await;
-        }
+        replicator.stop().await;
         result
     }
 
-    pub(crate) async fn run_sessions(
+    async fn replicate(
         &self,
-        role: Role,
-        carried: &mut Carried,
+        replicator: &mut Replicator,
         stop: &CancellationToken,
     ) -> Result<(), Error> {
-        let (mut known_gap, mut has_connected, mut is_standby) =
-            (None, *self.monitor.standing.borrow() != Standing::Starting, false);
-        let mut announcement = None;
+        let mut wanted = self.wanted.subscribe();
         loop {
-            let standing_by = || {
-                has_connected = true;
-                self.monitor.stand(Standing::Standby);
-                self.state_changed.send_replace(());
-                if !std::mem::replace(&mut is_standby, true) {
-                    tracing::info!("another process holds the slot: standing by");
+            let (pipeline, end) = (wanted.borrow_and_update().clone(), stop.child_token());
+            self.running.send_replace(pipeline.clone());
+            let until_reloaded = async {
+                tokio::select! {
+                    _ = wanted.changed() => end.cancel(),
+                    never = self.verify_on_schedule(&pipeline) => match never {},
                 }
+                std::future::pending().await
             };
-            let acquiring = stop.run_until_cancelled(self.acquire(known_gap.take(), standing_by));
-            let acquired = acquiring.await;
-            announcement.take();
-            let error = match acquired {
-                None => return Ok(()),
-                Some(Ok(Acquisition::TryAgain)) => continue,
-                Some(Ok(Acquisition::Acquired(acquired))) => {
-                    (has_connected, is_standby) = (true, false);
-                    match Session::run(self, role, *acquired, carried, stop).await {
-                        Ok(Ending::Stopped) => return Ok(()),
-                        Ok(Ending::Replay) => {
-                            self.monitor.counters.replays.fetch_add(1, Relaxed);
-                            continue;
-                        }
-                        Err(Error::Gap(gap)) => {
-                            known_gap = Some(gap);
-                            continue;
-                        }
-                        Err(error) => error,
-                    }
-                }
-                Some(Err(error)) => error,
+            let result = tokio::select! {
+                result = replicator.run(&pipeline.context, &end) => result,
+                never = until_reloaded => never,
             };
-            // Two instances that start together race for the first checkpoint.
-            has_connected |= matches!(error, Error::State(StateError::Superseded));
-            if !has_connected {
-                return Err(self.explain_at_start(error).await);
-            }
-            carried.failures += 1;
-            let gives_up = role == Role::StandIn
-                && (carried.failures >= COMMAND_ATTEMPTS || matches!(error, Error::Stalled { .. }));
-            if !error.may_pass() || gives_up || stop.is_cancelled() {
-                return Err(error);
-            }
-            self.monitor.stand(Standing::Retrying);
-            self.monitor.counters.retries.fetch_add(1, Relaxed);
-            let pause = backoff(carried.failures);
-            tracing::warn!(reason = %error, after = ?pause, "retrying; the slot keeps the WAL meanwhile");
-            let wait = async {
-                announcement = self.announce_retry(role, &error).await;
-                tokio::time::sleep(pause).await;
-            };
-            if stop.run_until_cancelled(wait).await.is_none() {
-                return Ok(());
+            if stop.is_cancelled()
+                || !end.is_cancelled()
+                || result.as_ref().is_err_and(|error| !error.may_pass())
+            {
+                return result;
             }
         }
     }
 
-    /// Lets `status` tell why a service holds no slot, for as long as the result is kept.
-    async fn announce_retry(&self, role: Role, error: &Error) -> Option<Sql> {
-        if role != Role::Service || matches!(error, Error::Source(_)) {
-            return None;
+    /// Goes on with the tables and options of `settings`, unless they do not fit the source. Once it
+    /// returns, nothing more is done under the old ones.
+    pub async fn reload(&self, settings: Settings) -> Result<(), Error> {
+        let (old, Settings { mut selection, mask_key, .. }) = (self.pipeline(), settings);
+        selection.shard = old.context.settings.selection.shard;
+        if selection == old.context.settings.selection {
+            return Ok(());
         }
-        let sql = self.connect().await.ok()?;
-        sql.announce_retry(&self.settings.name, &error.to_string()).await.ok().map(|()| sql)
+        let settings = Settings { selection, mask_key, ..(*old.context.settings).clone() };
+        let new = Arc::new(Pipeline { context: old.context.with_settings(settings, false) });
+        check_options(&new.context, &new.context.connect().await?).await?;
+        self.wanted.send_replace(new.clone());
+        let _ = self.running.subscribe().wait_for(|running| Arc::ptr_eq(running, &new)).await;
+        Ok(())
     }
 
-    /// A failed read says little of why. A failed write tells a wrong lake from an outage.
-    async fn explain_at_start(&self, error: Error) -> Error {
-        let (Error::Storage(cause) | Error::State(StateError::Storage(cause))) = &error else {
-            return error;
+    pub fn note_reload(&self, succeeded: bool) {
+        self.has_refused_reload.store(!succeeded, Relaxed);
+    }
+
+    async fn watch_progress(&self) -> Infallible {
+        loop {
+            self.pipeline().context.monitor.idle_for();
+            sleep(LOOK_EVERY / 2).await;
+        }
+    }
+
+    async fn watch_source(&self) -> Infallible {
+        if !self.settings.is_watched {
+            return std::future::pending().await;
+        }
+        let (pipeline, mut connection) = (self.pipeline(), None);
+        loop {
+            let look = async {
+                let sql = match connection.take() {
+                    Some(sql) => sql,
+                    None => pipeline.context.connect().await?,
+                };
+                let seen = (sql.clock().await?, pipeline.source_status(&sql).await?);
+                connection = Some(sql);
+                Ok::<_, Error>(seen)
+            };
+            let found = timeout(4 * ANSWER_WITHIN, look).await.ok().and_then(Result::ok);
+            if let Some((time, source)) = &found {
+                pipeline.context.monitor.seen().lag.note_source(source.flushed, *time);
+            }
+            self.source.send_replace(found.map(|(_, source)| source));
+            sleep(LOOK_EVERY).await;
+        }
+    }
+
+    /// The results are in the state, so a restart neither skips a turn nor adds one.
+    async fn verify_on_schedule(&self, pipeline: &Pipeline) -> Infallible {
+        let Some(interval) = self.settings.verify_interval else {
+            return std::future::pending().await;
         };
-        let location = self.lake.location().to_owned();
-        match cause {
-            StorageError::Refused { reason, .. } => {
-                StorageError::Unwritable { location, reason: reason.clone() }.into()
-            }
-            _ if cause.is_misconfiguration() => error,
-            _ => self
-                .lake
-                .probe()
-                .await
-                .err()
-                .filter(StorageError::is_misconfiguration)
-                .map_or(error, Error::from),
+        loop {
+            let _ = self.standing().wait_for(|standing| *standing == Standing::Writer).await;
+            let pause = pipeline.verify_what_is_due(interval).await.unwrap_or_else(|error| {
+                tracing::warn!(reason = %error, "a scheduled verify failed");
+                pipeline.context.monitor.counters.verify_failures.fetch_add(1, Relaxed);
+                interval.min(VERIFY_AGAIN_AFTER)
+            });
+            sleep(pause.max(LOOK_EVERY)).await;
         }
+    }
+
+    async fn fetch(&self) -> (StatusReport, u64) {
+        let (pipeline, mut fetched) = (self.pipeline(), self.fetched.lock().await);
+        let own = pipeline
+            .context
+            .monitor
+            .seen()
+            .checkpoint
+            .clone()
+            .filter(|_| *self.standing().borrow() != Standing::Standby);
+        if fetched.at.is_none_or(|at| at.elapsed() > LOOK_EVERY) {
+            let from_state = async {
+                fetched.records = pipeline.records().await?;
+                if own.is_none() {
+                    fetched.checkpoint =
+                        pipeline.context.state.load().await?.map(|(_, checkpoint)| checkpoint);
+                }
+                Ok::<_, Error>(())
+            };
+            let _ = timeout(ANSWER_WITHIN, from_state).await;
+            if let Some(checkpoint) = own.as_ref().or(fetched.checkpoint.as_ref()) {
+                let cache =
+                    pipeline.context.settings.cache_dir.join(checkpoint.pipeline.to_string());
+                fetched.index_bytes =
+                    tokio::task::spawn_blocking(move || size_of_folder(&cache)).await.unwrap_or(0);
+            }
+            fetched.at = Some(Instant::now());
+        }
+        let source = self.source.borrow().clone();
+        (
+            pipeline.report(own.or_else(|| fetched.checkpoint.clone()), source, &fetched.records),
+            fetched.index_bytes,
+        )
+    }
+
+    pub async fn status(&self) -> StatusReport {
+        self.fetch().await.0
+    }
+
+    /// In Prometheus's text format.
+    pub async fn metrics(&self) -> String {
+        let ((status, index_bytes), pipeline) = (self.fetch().await, self.pipeline());
+        metrics::render(
+            &pipeline.context.settings.name,
+            &pipeline.context.monitor,
+            &status,
+            self.is_healthy(),
+            !self.has_refused_reload.load(Relaxed),
+            index_bytes,
+        )
+    }
+}
+
+impl Pipeline {
+    /// Returns how long it is until the next table is due.
+    async fn verify_what_is_due(&self, interval: Duration) -> Result<Duration, Error> {
+        let (checkpoint, last) =
+            (self.await_cut(None, None).await?, self.context.state.verifications().await?);
+        let (mut next, mut failure) = (interval, None);
+        for (target, _) in checkpoint
+            .targets
+            .iter()
+            .filter(|(_, record)| matches!(record.status, Status::Streaming(_)))
+        {
+            let age = last
+                .iter()
+                .find(|last| last.target == *target)
+                .map(|last| Duration::from_millis(now_millis().saturating_sub(last.time)));
+            // Those that are nearly due go along, so that the tables stay in step.
+            if let Some(age) = age.filter(|&age| age < interval / 10 * 9) {
+                next = next.min(interval - age);
+                continue;
+            }
+            // One snapshot for each table holds vacuum back less than one for all.
+            match self.verify_tables(|_| Ok(vec![target.clone()])).await {
+                Ok(report) if report.tables.iter().all(|table| table.equal) => {}
+                Ok(_) => tracing::error!(
+                    target = target.as_str(),
+                    "the table differs from its source. `waldelta verify` shows how, and --repair mends it"
+                ),
+                // Each further table would stop the stream for nothing.
+                Err(error @ Error::SlowSnapshot(_)) => return Err(error),
+                Err(error) => failure = Some(error),
+            }
+        }
+        failure.map_or(Ok(next), Err)
     }
 }

@@ -45,6 +45,18 @@ pub struct Unwritten {
 }
 
 impl Checkpoint {
+    /// A copy that has other targets.
+    pub fn with_targets(&self, targets: BTreeMap<Target, TargetRecord>) -> Self {
+        Self {
+            source: self.source.clone(),
+            undecodable: self.undecodable.clone(),
+            selection: self.selection.clone(),
+            unwritten: self.unwritten.clone(),
+            targets,
+            ..*self
+        }
+    }
+
     /// How far the slot may go.
     pub fn slot_limit(&self) -> Option<Lsn> {
         let holds = self.targets.values().filter_map(|record| record.retained.hold.as_ref());
@@ -195,7 +207,7 @@ pub struct Hidden {
 #[serde(rename_all = "snake_case")]
 #[expect(clippy::large_enum_variant, reason = "nearly every target is streaming")]
 pub enum Status {
-    /// The only status for which the checkpoint vouches.
+    /// The only status in which the target is up to date with the checkpoint's LSN.
     Streaming(Covered),
     Copying {
         reason: String,

@@ -6,8 +6,8 @@ use serde_json::value::RawValue;
 
 use crate::StateError;
 
-/// Each format only adds fields to the one before.
-const NEWEST_FORMAT: u64 = 3;
+/// Formats 2 and 3 add fields to format 1. Format 4 stores a large checkpoint or cut in parts.
+const NEWEST_FORMAT: u64 = 4;
 
 #[derive(Deserialize)]
 struct Versioned {
@@ -35,14 +35,20 @@ pub(crate) fn seal_as(format: u64, value: &impl Serialize) -> String {
 }
 
 /// `what` names the stored thing in errors.
+pub(crate) fn format_of(stored: &[u8], what: &str) -> Result<u64, StateError> {
+    let damaged = |reason: String| StateError::Damaged { what: what.to_owned(), reason };
+    match serde_json::from_slice::<Versioned>(stored).map_err(|e| damaged(e.to_string()))?.format {
+        known @ 1..=NEWEST_FORMAT => Ok(known),
+        0 => Err(damaged("there is no format 0".into())),
+        found => Err(StateError::Newer { what: what.to_owned(), found }),
+    }
+}
+
+/// `what` names the stored thing in errors.
 pub fn open<T: DeserializeOwned>(stored: &[u8], what: &str) -> Result<T, StateError> {
     let damaged = |reason: String| StateError::Damaged { what: what.to_owned(), reason };
     let unparsable = |error: serde_json::Error| damaged(error.to_string());
-    match serde_json::from_slice::<Versioned>(stored).map_err(unparsable)?.format {
-        1..=NEWEST_FORMAT => {}
-        0 => return Err(damaged("there is no format 0".into())),
-        found => return Err(StateError::Newer { what: what.to_owned(), found }),
-    }
+    format_of(stored, what)?;
     let Envelope { crc32, body } = serde_json::from_slice(stored).map_err(unparsable)?;
     if crc32 != crc32fast::hash(body.get().as_bytes()) {
         return Err(damaged("its checksum is wrong".into()));
@@ -68,7 +74,7 @@ mod tests {
 
     #[test]
     fn a_newer_format_is_refused_whatever_else_it_holds() {
-        let opened = open::<u8>(br#"{"format": 4, "else": []}"#, "it");
-        assert!(matches!(opened, Err(StateError::Newer { found: 4, .. })));
+        let opened = open::<u8>(br#"{"format": 5, "else": []}"#, "it");
+        assert!(matches!(opened, Err(StateError::Newer { found: 5, .. })));
     }
 }

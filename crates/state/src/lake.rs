@@ -13,7 +13,7 @@ use futures::{StreamExt, stream};
 
 use waldelta_storage::{Entry, Folder, PutOutcome};
 
-use crate::store::Backend;
+use crate::backend::Backend;
 use crate::{Revision, StateError};
 
 /// Old revisions go in one request once there are this many.

@@ -1,18 +1,26 @@
 //! A pipeline's checkpoint and its operators' requests, kept in the lake or in Postgres.
 
+mod backend;
 mod checkpoint;
+mod checkpoint_store;
+mod cut_log;
 mod envelope;
+mod error;
 mod lake;
 mod postgres;
 mod records;
 mod request;
+mod segments;
 mod store;
 
+pub use backend::Revision;
 pub use checkpoint::{
     Checkpoint, Consent, Covered, Hidden, Hold, Lapse, Retained, Retry, Source, Status,
     TargetRecord, Transaction, Unwritten,
 };
+pub use cut_log::{Announcement, CutLog};
 pub use envelope::{open, seal};
+pub use error::StateError;
 pub use records::{Consumer, Cut, CutId, Verification};
 pub use request::{Answer, Ask, ColumnRange, Erasure, Request};
-pub use store::{Revision, StateError, StateStore};
+pub use store::StateStore;

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use tokio::sync::Mutex;
 use waldelta_wal_reader::{Address, SourceError, Sql};
 
-use crate::store::Backend;
+use crate::backend::Backend;
 use crate::{Revision, StateError};
 
 /// Applied in order, each once. A released one never changes.

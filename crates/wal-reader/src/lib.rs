@@ -15,9 +15,12 @@ mod script;
 mod slot;
 mod stream;
 
-pub use catalog::{Catalog, Described, DescribedFor, Listed, NamePattern, Purpose, Table, Unfit};
+pub use catalog::{
+    Catalog, Described, DescribedFor, Listed, NamePattern, Purpose, SharedSignature, Signature,
+    Table, Unfit,
+};
 pub use connection::{Address, Server, Sql};
-pub use copy::{CopyLimits, Progress, RowReader, Snapshot, split_binary_row, split_row};
+pub use copy::{CopyLimits, Progress, RowReader, Snapshot, Throttle, split_binary_row, split_row};
 pub use diagnosis::{Finding, Level};
 pub use error::{ServerError, SourceError};
 pub use publication::{Operations, Publications};

@@ -6,6 +6,7 @@
 //! and went between two looks at the catalog cannot leave rows behind.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::Deserialize;
 use waldelta_model::{Mode, Oid, TableName, quote_identifier, quote_literal};
@@ -15,6 +16,9 @@ use crate::{SourceError, Sql};
 /// Marks publications that an administrator made for whichever pipeline of their name comes first.
 const PREPARED: &str = "Prepared for waldelta";
 const COMMENT_PREFIX: &str = "Managed by waldelta pipeline ";
+const MEMBERS: &str = "SELECT c.oid::int8, n.nspname AS schema, c.relname AS table
+    FROM pg_publication_rel r JOIN pg_class c ON c.oid = r.prrelid JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE r.prpubid = (SELECT oid FROM pg_publication WHERE pubname = $1::text)";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Publications {
@@ -59,6 +63,9 @@ fn misconfigured(problem: String, fix: String) -> SourceError {
 }
 
 impl Publications {
+    /// Just over `deadlock_timeout`'s default, after which an autovacuum that is in the way yields.
+    pub const OUTWAIT_AUTOVACUUM: Duration = Duration::from_millis(1200);
+
     pub fn name_for(&self, operations: Operations) -> String {
         match operations {
             Operations::Inserts if self.is_own => format!("{}_inserts", self.name),
@@ -193,11 +200,59 @@ impl Publications {
         sql: &Sql,
         operations: Operations,
     ) -> Result<BTreeMap<Oid, TableName>, SourceError> {
-        let query = "SELECT c.oid::int8, n.nspname AS schema, c.relname AS table
-            FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
-                JOIN pg_class c ON c.oid = r.prrelid JOIN pg_namespace n ON n.oid = c.relnamespace
-            WHERE p.pubname = $1::text";
-        let members = sql.records::<Member>(query, &[&self.name_for(operations)]).await?;
+        let members = sql.records::<Member>(MEMBERS, &[&self.name_for(operations)]).await?;
+        Ok(members.into_iter().map(|member| (member.oid, member.name)).collect())
+    }
+
+    /// Whether `pg_restore` is connected to the database. A dump has our publications too, and its
+    /// restore fails if they, or their tables, are there before it makes them.
+    pub async fn is_being_restored(sql: &Sql) -> Result<bool, SourceError> {
+        let query = "SELECT EXISTS (SELECT FROM pg_stat_activity
+                     WHERE datname = current_database() AND application_name = 'pg_restore')";
+        sql.value(query, &[]).await
+    }
+
+    /// Adds or drops the tables in one statement, waiting at most `patience` for each lock. Returns
+    /// false if one is locked, or has changed, so that a later try is needed.
+    pub async fn set_members(
+        &self,
+        sql: &Sql,
+        operations: Operations,
+        tables: &[&TableName],
+        published: bool,
+        patience: Duration,
+    ) -> Result<bool, SourceError> {
+        let (publication, verb) =
+            (quote_identifier(&self.name_for(operations)), if published { "ADD" } else { "DROP" });
+        let names = Vec::from_iter(tables.iter().map(|table| format!("ONLY {}", table.to_sql())));
+        let statement = format!(
+            "SET LOCAL lock_timeout = {}; ALTER PUBLICATION {publication} {verb} TABLE {}",
+            patience.as_millis().max(1),
+            names.join(", ")
+        );
+        match sql.run(&statement).await {
+            Ok(()) => Ok(true),
+            Err(error)
+                if matches!(
+                    error.code(),
+                    Some("55P03" | "40P01" | "42P01" | "3F000" | "42704" | "42710")
+                ) =>
+            {
+                Ok(false)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Those of these tables that the publication lists, by their present names.
+    pub async fn members_among(
+        &self,
+        sql: &Sql,
+        operations: Operations,
+        tables: &[Oid],
+    ) -> Result<BTreeMap<Oid, TableName>, SourceError> {
+        let query = format!("{MEMBERS} AND r.prrelid = ANY ($2)");
+        let members = sql.records::<Member>(&query, &[&self.name_for(operations), &tables]).await?;
         Ok(members.into_iter().map(|member| (member.oid, member.name)).collect())
     }
 
@@ -209,28 +264,6 @@ impl Publications {
         table: &TableName,
         published: bool,
     ) -> Result<bool, SourceError> {
-        let (publication, verb) =
-            (quote_identifier(&self.name_for(operations)), if published { "ADD" } else { "DROP" });
-        // Just over deadlock_timeout's default, after which an autovacuum in the way yields.
-        let statement = format!(
-            "SET LOCAL lock_timeout = '1200ms'; ALTER PUBLICATION {publication} {verb} TABLE ONLY {}",
-            table.to_sql()
-        );
-        match sql.run(&statement).await {
-            Ok(()) => Ok(true),
-            Err(error)
-                if matches!(
-                    error.code(),
-                    Some("55P03" | "40P01" | "42P01" | "3F000" | "42704" | "42710")
-                ) =>
-            {
-                tracing::info!(
-                    table = table.to_string(),
-                    "cannot change the publication yet: {error}"
-                );
-                Ok(false)
-            }
-            Err(error) => Err(error),
-        }
+        self.set_members(sql, operations, &[table], published, Self::OUTWAIT_AUTOVACUUM).await
     }
 }

@@ -1,16 +1,20 @@
 //! Replication connections and slots.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use waldelta_model::{Lsn, Oid, quote_identifier};
 
 use crate::connection::Wire;
 use crate::pace::Pace;
+use crate::stream::Sender;
 use crate::{Server, SourceError, Sql, Stream};
 
 /// Where the server has none, a frozen writer would hold the slot for ever.
 const FALLBACK_SENDER_TIMEOUT: Duration = Duration::from_secs(60);
+const LOOK_FOR_BLOCKERS: Duration = Duration::from_millis(100);
+/// A shorter wait for transactions is not worth a line in the log.
+const REPORT_BLOCKERS_AFTER: Duration = Duration::from_secs(1);
 const FOREVER: Duration = Duration::from_secs(365 * 86_400);
 
 #[derive(Clone, Debug, Deserialize)]
@@ -152,7 +156,7 @@ impl Replication {
         } else {
             "NOEXPORT_SNAPSHOT"
         };
-        Ok(self.create(name, &format!("LOGICAL pgoutput {options}"), watcher).await?.0)
+        Ok(self.create(name, &format!("LOGICAL pgoutput {options}"), watcher, &|_| {}).await?.0)
     }
 
     /// A snapshot that holds exactly the transactions that end at or before the LSN. It can be
@@ -160,9 +164,10 @@ impl Replication {
     pub(crate) async fn export_snapshot(
         &mut self,
         watcher: &Sql,
+        not_before: &(dyn Fn(Lsn) + Sync),
     ) -> Result<(Lsn, String), SourceError> {
         let name = format!("waldelta_snapshot_{}", uuid::Uuid::new_v4().simple());
-        self.create(&name, "TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT", watcher).await
+        self.create(&name, "TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT", watcher, not_before).await
     }
 
     async fn create(
@@ -170,6 +175,7 @@ impl Replication {
         name: &str,
         kind: &str,
         watcher: &Sql,
+        not_before: &(dyn Fn(Lsn) + Sync),
     ) -> Result<(Lsn, String), SourceError> {
         let (pid, command) =
             (self.wire.pid, format!("CREATE_REPLICATION_SLOT {} {kind}", quote_identifier(name)));
@@ -179,13 +185,16 @@ impl Replication {
         if watcher.value(is_taken, &[]).await? {
             tracing::info!("waiting for a temporary replication slot to become free");
             while watcher.value(is_taken, &[]).await? {
-                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                if !self.server.is_standby {
+                    not_before(watcher.flushed_lsn().await?);
+                }
+                tokio::time::sleep(LOOK_FOR_BLOCKERS).await;
             }
         }
         let patience = std::mem::replace(&mut self.wire.patience, FOREVER);
         let created = tokio::select! {
             created = self.wire.query_row(&command) => created,
-            Err(error) = report_blockers(watcher, pid) => Err(error),
+            Err(error) = report_blockers(watcher, pid, not_before) => Err(error),
         };
         self.wire.patience = patience;
         let [_name, position, snapshot, _plugin] = created.map_err(|error| match error.code() {
@@ -220,8 +229,9 @@ impl Replication {
             quote_identifier(slot)
         );
         let pace = Pace::new(self.wire.link);
+        let sender = Sender { server: self.server, pid: self.wire.pid, timeout };
         match self.wire.into_copy_both(&command).await {
-            Ok((socket, buffered)) => Ok(Stream::new(socket, buffered, timeout, pace)),
+            Ok((socket, buffered)) => Ok(Stream::new(socket, buffered, sender, pace)),
             Err(error) if error.code() == Some("55006") => Err(SourceError::SlotInUse),
             Err(error) => Err(error),
         }
@@ -233,17 +243,29 @@ impl Replication {
 }
 
 /// Creating a slot waits for the transactions that are open. This says which, until it is dropped.
-async fn report_blockers(sql: &Sql, pid: i32) -> Result<std::convert::Infallible, SourceError> {
-    let mut reported = Vec::new();
+/// The slot starts after they end, and so after any LSN that was read while it was still waiting.
+async fn report_blockers(
+    sql: &Sql,
+    pid: i32,
+    not_before: &(dyn Fn(Lsn) + Sync),
+) -> Result<std::convert::Infallible, SourceError> {
+    let (mut reported, mut report_at) = (Vec::new(), Instant::now() + REPORT_BLOCKERS_AFTER);
     loop {
-        tokio::time::sleep(Duration::from_secs(1)).await;
+        tokio::time::sleep(LOOK_FOR_BLOCKERS).await;
+        let flushed = if sql.server.is_standby { None } else { Some(sql.flushed_lsn().await?) };
         let pids: Vec<i32> = sql.value("SELECT pg_blocking_pids($1)", &[&pid]).await?;
-        if !pids.is_empty() && pids != reported {
+        if pids.is_empty() {
+            continue;
+        }
+        if let Some(flushed) = flushed {
+            not_before(flushed);
+        }
+        if pids != reported && report_at <= Instant::now() {
             tracing::warn!(
                 ?pids,
                 "creating a slot is waiting for transactions to end (pid 0 is a prepared one)"
             );
+            (reported, report_at) = (pids, Instant::now() + REPORT_BLOCKERS_AFTER);
         }
-        reported = pids;
     }
 }

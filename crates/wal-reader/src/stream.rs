@@ -11,13 +11,15 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 use waldelta_model::Lsn;
 
-use crate::SourceError;
 use crate::connection::{Frames, Socket, frames, server_error};
 use crate::pace::Pace;
+use crate::{Server, SourceError};
 
 /// How far reading may run ahead of the consumer.
 const READ_AHEAD_BYTES: usize = 16 << 20;
 const FEEDBACK_INTERVAL: Duration = Duration::from_secs(1);
+/// How long the server has to say whether a silent sender is busy.
+const TELL_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub enum Event<'a> {
@@ -34,6 +36,10 @@ pub struct Chunk {
 }
 
 impl Chunk {
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
     pub fn events(&mut self) -> impl Iterator<Item = Result<Event<'_>, SourceError>> {
         frames(&mut self.bytes).filter_map(|(tag, body)| match (tag, &*body) {
             (b'd', [b'w', rest @ ..]) if rest.len() > 24 => Some(Ok(Event::Data(&rest[24..]))),
@@ -62,6 +68,56 @@ struct Ping {
     asked: Notify,
 }
 
+/// The server's process at the other end of the stream.
+pub(crate) struct Sender {
+    pub(crate) server: Server,
+    pub(crate) pid: i32,
+    /// Its `wal_sender_timeout`.
+    pub(crate) timeout: Duration,
+}
+
+impl Sender {
+    /// A server that is busy decoding looks at our messages at half its timeout.
+    fn longest_silence(&self) -> Duration {
+        self.timeout + Duration::from_secs(5)
+    }
+
+    /// A sender says nothing while it passes over a large transaction that has nothing for us, such as
+    /// the rewrite of a table. Connecting again would only start it on the same WAL. One that waits for
+    /// WAL or for us would have answered, so its connection is dead.
+    async fn is_busy(&self) -> bool {
+        let query = "SELECT EXISTS (SELECT FROM pg_stat_activity a JOIN pg_replication_slots s ON s.active_pid = a.pid
+                     WHERE a.pid = $1 AND coalesce(a.wait_event_type, '') NOT IN ('Client', 'Activity'))";
+        let ask = async { self.server.sql().await?.value(query, &[&self.pid]).await };
+        matches!(tokio::time::timeout(TELL_WITHIN, ask).await, Ok(Ok(true)))
+    }
+
+    /// The messages that arrive next. Silence is an error unless the sender is busy.
+    async fn read(
+        &self,
+        socket: &mut ReadHalf<Socket>,
+        incoming: &mut Frames,
+    ) -> Result<BytesMut, SourceError> {
+        loop {
+            let silence = match incoming.read(socket, true, None, self.longest_silence()).await {
+                Err(silence @ SourceError::Silent(_)) => silence,
+                read => return read,
+            };
+            if !self.is_busy().await {
+                // It may have finished just now, with its messages on their way.
+                return match incoming.read(socket, true, None, FEEDBACK_INTERVAL).await {
+                    Err(SourceError::Silent(_)) => Err(silence),
+                    read => read,
+                };
+            }
+            tracing::info!(
+                pid = self.pid,
+                "the WAL sender is silent, but busy decoding: waiting for it"
+            );
+        }
+    }
+}
+
 pub struct Stream {
     /// How long a silence means that the connection is dead.
     pub silence: Duration,
@@ -72,22 +128,16 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub(crate) fn new(
-        socket: Socket,
-        buffered: Frames,
-        sender_timeout: Duration,
-        pace: Pace,
-    ) -> Self {
+    pub(crate) fn new(socket: Socket, buffered: Frames, peer: Sender, pace: Pace) -> Self {
         let (incoming, outgoing) = tokio::io::split(socket);
         let (sender, chunks) = mpsc::unbounded_channel();
         let (confirmed, confirmations) = watch::channel(Lsn::default());
         let ping = Arc::new(Ping::default());
-        let interval = FEEDBACK_INTERVAL.min(sender_timeout / 4);
+        let interval = FEEDBACK_INTERVAL.min(peer.timeout / 4);
         let answerer = tokio::spawn(answer(outgoing, confirmations, ping.clone(), interval));
-        // A server that is busy decoding looks at our messages at half its timeout.
-        let silence = sender_timeout + Duration::from_secs(5);
+        let silence = peer.longest_silence();
         let reader = tokio::spawn(async move {
-            if let Err(error) = read(incoming, buffered, &sender, &ping, silence, pace).await {
+            if let Err(error) = read(incoming, buffered, &sender, &ping, &peer, pace).await {
                 let _ = sender.send(Err(error));
             }
         });
@@ -108,7 +158,7 @@ impl Stream {
 
     /// Lets the server discard the WAL up to `position`, for good.
     pub fn confirm(&self, position: Lsn) {
-        self.confirmed.send_replace(position);
+        self.confirmed.send_if_modified(|known| std::mem::replace(known, position) != position);
     }
 
     /// Sends the last confirmation, and gives the server a moment to take it and free the slot.
@@ -128,13 +178,13 @@ async fn read(
     mut incoming: Frames,
     chunks: &mpsc::UnboundedSender<Result<Chunk, SourceError>>,
     ping: &Ping,
-    silence: Duration,
+    peer: &Sender,
     mut pace: Pace,
 ) -> Result<(), SourceError> {
     let mut paused = Instant::now();
     let room = Arc::new(Semaphore::new(READ_AHEAD_BYTES));
     loop {
-        let mut bytes = incoming.read(&mut socket, true, None, silence).await?;
+        let mut bytes = peer.read(&mut socket, &mut incoming).await?;
         let keepalives = frames(&mut bytes)
             .filter(|(tag, _)| *tag == b'd')
             .filter_map(|(_, body)| keepalive(body));

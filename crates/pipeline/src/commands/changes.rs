@@ -10,7 +10,8 @@ use waldelta_state::{Consumer, Status};
 use waldelta_writer::{ChangeLog, Destination, ExportError, ExportFormat, Extent, WriterError};
 
 use super::choose;
-use crate::{Error, Pipeline, blocking};
+use crate::{Error, Pipeline};
+use waldelta_replication::runtime::blocking;
 
 /// One end of a range of versions.
 #[derive(Clone, Copy, Debug)]
@@ -142,7 +143,8 @@ impl Pipeline {
                 targets.join(", ")
             ))
         })?;
-        let destination = Destination::new(self.owner(&checkpoint), &self.lake, &target);
+        let destination =
+            Destination::new(self.context.owner(&checkpoint), &self.context.lake, &target);
         let open = move || ChangeLog::open(&destination).and_then(|log| Ok((log.table_id()?, log)));
         let (table_id, log) = blocking(open).await?;
         match table_id.zip(log.commits.last().map(|&(version, _)| version)) {
@@ -157,7 +159,7 @@ impl Pipeline {
     pub async fn changes(&self, query: ChangesQuery) -> Result<(), Error> {
         let feed = self.feed(&query.table).await?;
         let known = match query.consumer.as_ref().filter(|_| query.from.is_none()) {
-            Some(name) => self.state.consumer(&feed.target, name).await?,
+            Some(name) => self.context.state.consumer(&feed.target, name).await?,
             None => None,
         };
         if let Some(known) = known.as_ref().filter(|known| known.table_id != feed.table_id) {
@@ -178,7 +180,7 @@ impl Pipeline {
         let last =
             tokio::task::spawn_blocking(export).await.map_err(|_| WriterError::Abandoned)??;
         if let Some((name, version)) = consumer.zip(last).filter(|_| acknowledge) {
-            self.state.put_consumer(&Consumer { target, name, table_id, version }).await?;
+            self.context.state.put_consumer(&Consumer { target, name, table_id, version }).await?;
         }
         Ok(())
     }
@@ -188,6 +190,7 @@ impl Pipeline {
         let feed = self.feed(table).await?;
         let version = feed.existing(version)?;
         Ok(self
+            .context
             .state
             .put_consumer(&Consumer { target: feed.target, name, table_id: feed.table_id, version })
             .await?)

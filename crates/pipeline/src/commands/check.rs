@@ -10,15 +10,18 @@ use waldelta_state::{Ask, Checkpoint, Covered, Retry, Status, TargetRecord, Unwr
 use waldelta_wal_reader::{Catalog, Finding, Level, Replication, Server, SourceError, Sql, Table};
 use waldelta_writer::WriterError;
 
-use crate::acquire::Attempt;
-use crate::copy::copy_server;
-use crate::entry::{stopped_by_schema_change, would_discard_partitions};
-use crate::schema_change::{Verdict, compare, was_streamed};
-use crate::selection::{Selector, Wanted};
-use crate::shape::hidden_columns;
-use crate::survey::{Problem, Surveyed, resolve, survey_of};
-use crate::unwritten::departures;
-use crate::{Error, OnGap, Pipeline, advice};
+use crate::{Error, OnGap, Pipeline};
+use waldelta_replication::Attempt;
+use waldelta_replication::copy_server;
+use waldelta_replication::fingerprint::{Verdict, compare, was_streamed};
+use waldelta_replication::hidden_columns;
+use waldelta_replication::selection::advice;
+use waldelta_replication::selection::check_folders;
+use waldelta_replication::selection::departures;
+use waldelta_replication::selection::still_in_lake;
+use waldelta_replication::selection::{Problem, SelectedTable, describe_resolved, resolve};
+use waldelta_replication::selection::{Selector, Wanted};
+use waldelta_replication::{stopped_by_schema_change, would_discard_partitions};
 
 #[derive(Debug, Default, Serialize)]
 pub struct CheckReport {
@@ -138,8 +141,8 @@ fn next_step(
 impl Pipeline {
     pub async fn check(&self) -> CheckReport {
         let mut report = CheckReport::default();
-        let cache = &self.settings.cache_dir;
-        let cached = self.settings.check_cache_space().and_then(|()| {
+        let cache = &self.context.settings.cache_dir;
+        let cached = self.context.settings.check_cache_space().and_then(|()| {
             let created =
                 std::fs::create_dir_all(cache).and_then(|()| tempfile::tempfile_in(cache));
             let written = created.and_then(|mut file| file.write_all(b"probe"));
@@ -147,9 +150,10 @@ impl Pipeline {
                 format!("cannot write to {}: {error}. Change cache_dir", cache.display())
             })
         });
-        let state = async { self.state.may_prepare().await.and(self.state.load().await) };
+        let state =
+            async { self.context.state.may_prepare().await.and(self.context.state.load().await) };
         let (server, lake, state) =
-            tokio::join!(self.settings.source.primary(), self.lake.probe(), state);
+            tokio::join!(self.context.settings.source.primary(), self.context.lake.probe(), state);
         let checked = async {
             let server = server?;
             let checkpoint =
@@ -169,7 +173,7 @@ impl Pipeline {
                 &lake,
                 format!(
                     "{} can be written, and refuses to overwrite a commit",
-                    self.lake.location()
+                    self.context.lake.location()
                 ),
             ),
             finding("state", &state, "it can be read"),
@@ -187,11 +191,11 @@ impl Pipeline {
         has_lake: bool,
         report: &mut CheckReport,
     ) -> Result<(), Error> {
-        let (sql, publications) = (server.sql().await?, self.settings.publications());
-        report.findings.extend(sql.diagnose(&self.settings.name).await?);
+        let (sql, publications) = (server.sql().await?, self.context.settings.publications());
+        report.findings.extend(sql.diagnose(&self.context.settings.name).await?);
         let may_replicate = report.findings.iter().all(|finding| finding.level < Level::Error);
-        if may_replicate && self.settings.copy_source.is_some() {
-            let usable = copy_server(&self.settings, server).await;
+        if may_replicate && self.context.settings.copy_source.is_some() {
+            let usable = copy_server(&self.context.settings, server).await;
             report.findings.push(finding("copy_url", &usable, "copies can be taken from it"));
         }
         let mut replication = match may_replicate {
@@ -202,7 +206,7 @@ impl Pipeline {
             Some(replication) => replication.timeline().await?,
             None => 0,
         };
-        let attempt = Attempt::new(self, &sql, timeline).await?;
+        let attempt = Attempt::new(&self.context, &sql, timeline).await?;
         let checkpoint = stored
             .flatten()
             .cloned()
@@ -211,8 +215,14 @@ impl Pipeline {
         if let Some(stored) = stored {
             let usable = publications.check(&sql, &checkpoint.pipeline.to_string()).await;
             report.findings.push(finding("publication", &usable, "it exists, or can be created"));
-            let requests: Vec<Ask> =
-                self.state.requests().await?.into_iter().map(|request| request.ask).collect();
+            let requests: Vec<Ask> = self
+                .context
+                .state
+                .requests()
+                .await?
+                .into_iter()
+                .map(|request| request.ask)
+                .collect();
             let (slot, mut all) =
                 self.check_slot(&attempt, &sql, replication.as_mut(), stored, &requests).await?;
             report.findings.push(slot);
@@ -234,22 +244,23 @@ impl Pipeline {
 
         attempt.check_shard(&checkpoint)?;
         let (catalog, selector) =
-            (Catalog::new(&sql, &publications), Selector::new(&self.settings.selection));
+            (Catalog::new(&sql, &publications), Selector::new(&self.context.settings.selection));
         let resolved = resolve(&selector, catalog).await?;
         let departed = departures(&checkpoint, &selector, &resolved).into_iter();
         let departed = departed.map(|departure| (departure.target, departure.record));
         for Unwritten { name, reason, .. } in
-            self.still_in_lake(&checkpoint, departed).await.into_values()
+            still_in_lake(&self.context, &checkpoint, departed).await.into_values()
         {
             report.findings.push(problem(name, Level::Warning, reason));
         }
-        let tables = survey_of(&self.settings, catalog, resolved).await?;
+        let tables = describe_resolved(&self.context.settings, catalog, resolved).await?;
         let targets = tables
             .iter()
             .filter(|_| has_lake && stored.is_some())
             .map(|table| table.target.clone());
-        let mut folders = self.check_folders(&checkpoint, targets.collect()).await.into_iter();
-        for Surveyed { target, wanted, table } in tables {
+        let mut folders =
+            check_folders(&self.context, &checkpoint, targets.collect()).await.into_iter();
+        for SelectedTable { target, wanted, table } in tables {
             let (name, record) = (
                 wanted.name.to_string(),
                 checkpoint.targets.get(&target).filter(|record| record.version.is_some()),
@@ -293,7 +304,7 @@ impl Pipeline {
         checkpoint: Option<&Checkpoint>,
         requests: &[Ask],
     ) -> Result<(Finding, Option<String>), Error> {
-        let slot = sql.slot(&self.settings.name).await?;
+        let slot = sql.slot(&self.context.settings.name).await?;
         let id = checkpoint.map_or_else(Uuid::new_v4, |checkpoint| checkpoint.pipeline);
         if let Err(error) = attempt.check_ownership(slot.as_ref(), checkpoint, id).await {
             return Ok((problem("slot", Level::Error, error), None));
@@ -312,7 +323,8 @@ impl Pipeline {
             None if slot.is_some() => (Finding::ok("slot", "it is this pipeline's"), None),
             None => (Finding::ok("slot", "it will be created"), None),
             Some(gap)
-                if self.settings.on_gap == OnGap::Resync || requests.contains(&Ask::ResyncAll) =>
+                if self.context.settings.on_gap == OnGap::Resync
+                    || requests.contains(&Ask::ResyncAll) =>
             {
                 (
                     Finding::problem(

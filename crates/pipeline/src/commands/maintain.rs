@@ -6,8 +6,9 @@ use waldelta_wal_reader::Sql;
 use waldelta_writer::{Destination, TableVersion};
 
 use super::choose;
-use crate::session::Marker;
-use crate::{Error, MaskKey, Pipeline, blocking};
+use crate::{Error, MaskKey, Pipeline};
+use waldelta_replication::Marker;
+use waldelta_replication::runtime::blocking;
 
 pub struct Maintenance {
     /// Tables, globs or targets. None for all.
@@ -145,7 +146,7 @@ impl Pipeline {
                 (asked.purge || asked.erase.is_some(), asked.discard_history);
             let request =
                 pipeline.file(Ask::Maintain { targets, purge, discard_history, erase }).await?;
-            pipeline.mark(&pipeline.connect().await?, Marker::Requests).await?;
+            pipeline.mark(&pipeline.context.connect().await?, Marker::Requests).await?;
             match pipeline.await_answer(request.id).await? {
                 Answer::Maintained { results, rows_removed } => Ok((results, rows_removed)),
                 Answer::Pinned { .. } => Ok(Default::default()),
@@ -171,10 +172,11 @@ impl Pipeline {
         column: &str,
         value: &str,
     ) -> Result<Vec<Erasure>, Error> {
-        let (sql, mut erasures) = (self.connect().await?, Vec::new());
+        let (sql, mut erasures) = (self.context.connect().await?, Vec::new());
         let records = targets.iter().filter_map(|target| checkpoint.targets.get_key_value(target));
         for (target, record) in records.filter(|(_, record)| record.version.is_some()) {
-            let destination = Destination::new(self.owner(checkpoint), &self.lake, target);
+            let destination =
+                Destination::new(self.context.owner(checkpoint), &self.context.lake, target);
             let columns =
                 blocking(move || TableVersion::open(&destination, None)?.columns()).await?;
             for stored in columns.iter().filter(|stored| stored.stands_for(column)) {
@@ -232,6 +234,6 @@ impl Pipeline {
                 Some(false) => {}
             }
         }
-        Ok(forms(stored, &text, self.settings.mask_key.as_ref()).map(erasure).ok_or("older rows have that column hashed in a way that cannot be repeated. Erase by another column"))
+        Ok(forms(stored, &text, self.context.settings.mask_key.as_ref()).map(erasure).ok_or("older rows have that column hashed in a way that cannot be repeated. Erase by another column"))
     }
 }

@@ -9,6 +9,7 @@ mod resync;
 mod setup;
 mod status;
 mod verify;
+mod wait;
 
 use std::time::Duration;
 
@@ -23,13 +24,14 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 pub use verify::{TableComparison, VerifyReport};
-use waldelta_model::{Lsn, Target};
+use waldelta_model::{Lsn, Selection, Target};
 use waldelta_state::{Answer, Ask, Checkpoint, Request, Status, TargetRecord};
 use waldelta_wal_reader::Sql;
 
-use crate::selection::Pattern;
-use crate::session::{MARKER_PREFIX, Marker};
-use crate::{Error, MaskKey, Pipeline, Settings, now_millis};
+use crate::{Error, MaskKey, Pipeline, Settings};
+use waldelta_replication::runtime::now_millis;
+use waldelta_replication::selection::Pattern;
+use waldelta_replication::{Marker, Replicator, Role};
 
 const LONGEST_POLL: Duration = Duration::from_secs(1);
 /// How long a command that is waiting bears with a state store that fails.
@@ -90,18 +92,19 @@ fn pass_over_kept_rows(checkpoint: &Checkpoint, targets: &mut Vec<Target>) {
 
 impl Pipeline {
     async fn stored(&self) -> Result<Checkpoint, Error> {
-        let stored = self.state.load().await?;
+        let stored = self.context.state.load().await?;
         stored
             .map(|(_, checkpoint)| checkpoint)
-            .ok_or_else(|| Error::NeverRun(self.settings.name.clone()))
+            .ok_or_else(|| Error::NeverRun(self.context.settings.name.clone()))
     }
 
-    pub(crate) async fn connect(&self) -> Result<Sql, Error> {
-        Ok(self.settings.source.primary().await?.sql().await?)
+    async fn stored_selection(&self) -> Result<Selection, Error> {
+        let head = self.context.state.load_head().await?;
+        Ok(head.map(|(_, checkpoint)| checkpoint.selection).unwrap_or_default())
     }
 
     async fn mark(&self, sql: &Sql, marker: Marker) -> Result<Lsn, Error> {
-        Ok(sql.emit_message(MARKER_PREFIX, &marker.content(&self.settings.name)).await?)
+        Ok(marker.emit(sql, &self.context.settings.name).await?)
     }
 
     /// This pipeline with the tables that its writer last had, and by default its retention, so that a command given
@@ -109,9 +112,9 @@ impl Pipeline {
     async fn as_last_run(&self) -> Result<Pipeline, Error> {
         let Checkpoint { selection, retention_ms, source, .. } = self.stored().await?;
         if selection.rules.is_empty() {
-            return Err(Error::NeverRun(self.settings.name.clone()));
+            return Err(Error::NeverRun(self.context.settings.name.clone()));
         }
-        let key = self.settings.mask_key.as_ref().map(MaskKey::name);
+        let key = self.context.settings.mask_key.as_ref().map(MaskKey::name);
         if selection.rules.iter().any(|rule| {
             rule.options.shaping.mask_key.as_ref().is_some_and(|used| Some(used) != key.as_ref())
         }) {
@@ -119,16 +122,12 @@ impl Pipeline {
                 "this needs the mask_key_file that the service last ran with".into(),
             ));
         }
-        let retention = self.settings.retention.or(Some(Duration::from_millis(retention_ms)));
+        let retention =
+            self.context.settings.retention.or(Some(Duration::from_millis(retention_ms)));
         let publication = source.publication;
-        let mut pipeline = self.with_settings(Settings {
-            selection,
-            retention,
-            publication,
-            ..(*self.settings).clone()
-        });
-        pipeline.is_as_last_run = true;
-        Ok(pipeline)
+        let settings =
+            Settings { selection, retention, publication, ..(*self.context.settings).clone() };
+        Ok(Pipeline { context: self.context.with_settings(settings, true) })
     }
 
     /// Runs `command` beside a writer that stands by while another process is the writer.
@@ -138,10 +137,15 @@ impl Pipeline {
         command: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
         let done = stop.child_token();
-        let writer = async { self.stand_in(&done).await.inspect_err(|_| done.cancel()) };
+        let writer = async {
+            let mut replicator = Replicator::new(&self.context, Role::StandIn);
+            let result = replicator.run(&self.context, &done).await;
+            replicator.stop().await;
+            result.inspect_err(|_| done.cancel())
+        };
         let command = async {
             // Whatever is wrong with source or lake, the writer finds it and explains it best.
-            let mut started = self.state_changed.subscribe();
+            let mut started = self.context.state_changed.subscribe();
             let run = async {
                 let _ = started.changed().await;
                 command.await
@@ -167,7 +171,7 @@ impl Pipeline {
         F: Future<Output = Result<Option<T>, Error>>,
     {
         let (started, mut changed, mut last_seen) =
-            (Instant::now(), self.state_changed.subscribe(), Instant::now());
+            (Instant::now(), self.context.state_changed.subscribe(), Instant::now());
         loop {
             match look().await {
                 Ok(Some(found)) => return Ok(found),
@@ -180,65 +184,25 @@ impl Pipeline {
         }
     }
 
-    /// Waits for a cut that holds `lsn`, or else all that is committed now.
-    pub(crate) async fn await_cut(
-        &self,
-        lsn: Option<Lsn>,
-        timeout: Option<Duration>,
-    ) -> Result<Checkpoint, Error> {
-        let before = self.state.load().await?.map(|(revision, _)| revision);
-        let sql = self.connect().await?;
-        let (identity, marker) = (&sql.identity().await?, self.mark(&sql, Marker::Cut).await?);
-        let goal = lsn.unwrap_or(marker);
-        let look = || async {
-            let Some((revision, checkpoint)) = self.state.load().await? else { return Ok(None) };
-            // An older checkpoint may have the LSNs of another cluster, or of one that was since restored.
-            let is_fresh = Some(revision) > before || lsn.is_some();
-            if is_fresh && checkpoint.source.identity == *identity && checkpoint.cut >= Some(goal) {
-                return Ok(Some(checkpoint));
-            }
-            // A cut needs asking for again, once the WAL has reached an LSN that lay in the future.
-            if goal > marker && sql.flushed_lsn().await? >= goal {
-                self.mark(&sql, Marker::Cut).await?;
-            }
-            Ok(None)
-        };
-        let Some(after) = timeout else { return self.poll(look).await };
-        if let Ok(result) = tokio::time::timeout(after, self.poll(look)).await {
-            return result;
-        }
-        let is_running = sql.slot(&self.settings.name).await?.is_some_and(|slot| slot.active);
-        Err(Error::TimedOut {
-            lsn: goal,
-            after,
-            hint: if is_running { "" } else { ", and `waldelta run` is not running" },
-        })
-    }
-
-    /// Returns the LSN of a cut that holds `lsn`, or else all that is committed now.
-    pub async fn wait(&self, lsn: Option<Lsn>, timeout: Option<Duration>) -> Result<Lsn, Error> {
-        let checkpoint = self.await_cut(lsn, timeout).await?;
-        failed_tables(&checkpoint)?;
-        Ok(checkpoint.cut.unwrap_or_default())
-    }
-
-    /// Brings all that is committed now into the lake.
-    pub async fn run_once(&self, stop: &CancellationToken) -> Result<Lsn, Error> {
-        self.with_writer(stop, self.wait(None, None)).await
-    }
-
     async fn file(&self, ask: Ask) -> Result<Request, Error> {
         let request = Request { id: Uuid::new_v4(), made_at: now_millis(), ask, answer: None };
-        self.state.put_request(&request).await?;
+        self.context.state.put_request(&request).await?;
         Ok(request)
     }
 
     async fn await_answer(&self, id: Uuid) -> Result<Answer, Error> {
         let look = || async {
-            Ok(self.state.requests().await?.into_iter().find(|r| r.id == id).and_then(|r| r.answer))
+            Ok(self
+                .context
+                .state
+                .requests()
+                .await?
+                .into_iter()
+                .find(|r| r.id == id)
+                .and_then(|r| r.answer))
         };
         let answer = self.poll(look).await?;
-        self.state.delete_request(id).await?;
+        self.context.state.delete_request(id).await?;
         Ok(answer)
     }
 
@@ -247,7 +211,7 @@ impl Pipeline {
             self.file(ask).await?;
         }
         if let Err(error) =
-            async { self.mark(&self.connect().await?, Marker::Requests).await }.await
+            async { self.mark(&self.context.connect().await?, Marker::Requests).await }.await
         {
             tracing::warn!(reason = %error, "the request is filed, but a running service may take a minute to see it");
         }

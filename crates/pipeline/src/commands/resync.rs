@@ -5,9 +5,10 @@ use waldelta_state::{Ask, Checkpoint, ColumnRange, Status, TargetRecord};
 use waldelta_writer::{Destination, WriterError, stored_mode};
 
 use super::{choose, is_replicated, pass_over_kept_rows};
-use crate::copy::slice_of;
-use crate::selection::Selector;
-use crate::{Error, Pipeline, blocking};
+use crate::{Error, Pipeline};
+use waldelta_replication::range_of;
+use waldelta_replication::runtime::blocking;
+use waldelta_replication::selection::Selector;
 
 /// Whether this is the selection that a command has with no configuration file.
 fn is_default(selection: &Selection) -> bool {
@@ -23,7 +24,7 @@ impl Pipeline {
         range: Option<&ColumnRange>,
         discard_history: bool,
     ) -> Result<Vec<Target>, Error> {
-        match is_default(&self.settings.selection) {
+        match is_default(&self.context.settings.selection) {
             true => {
                 let checkpoint = self.stored().await?;
                 self.resync_under(&checkpoint, &checkpoint.selection, names, range, discard_history)
@@ -40,7 +41,7 @@ impl Pipeline {
         range: Option<&ColumnRange>,
         discard_history: bool,
     ) -> Result<Vec<Target>, Error> {
-        let (checkpoint, selection) = (self.stored().await?, &self.settings.selection);
+        let (checkpoint, selection) = (self.stored().await?, &self.context.settings.selection);
         self.resync_under(&checkpoint, selection, names, range, discard_history).await
     }
 
@@ -109,7 +110,8 @@ impl Pipeline {
         if let Some(covered) = record.last_known() {
             return Some(covered.shaping.mode);
         }
-        let destination = Destination::new(self.owner(checkpoint), &self.lake, target);
+        let destination =
+            Destination::new(self.context.owner(checkpoint), &self.context.lake, target);
         blocking(move || stored_mode(&destination)).await.ok().flatten()
     }
 
@@ -124,8 +126,9 @@ impl Pipeline {
             Some(Status::Streaming(covered)) => {
                 let options =
                     TableOptions { shaping: covered.shaping.clone(), ..Default::default() };
-                let shape = self.settings.shape(&covered.definition, &options).map_err(invalid)?;
-                slice_of(&covered.definition, &shape, range).map_err(invalid)?;
+                let shape =
+                    self.context.settings.shape(&covered.definition, &options).map_err(invalid)?;
+                range_of(&covered.definition, &shape, range).map_err(invalid)?;
             }
             Some(Status::Copying { .. }) => {}
             _ => {

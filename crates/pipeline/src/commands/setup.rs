@@ -5,15 +5,16 @@ use uuid::Uuid;
 use waldelta_model::{ColumnDef, TableName, quote_identifier};
 use waldelta_wal_reader::{Catalog, Operations, SourceError};
 
-use crate::acquire::Attempt;
-use crate::survey::{Surveyed, survey};
-use crate::{Error, Pipeline, Settings, advice};
+use crate::{Error, Pipeline, Settings};
+use waldelta_replication::Attempt;
+use waldelta_replication::selection::advice;
+use waldelta_replication::selection::{SelectedTable, describe_selected};
 
 /// The selected tables, each with why it cannot be replicated, if so.
 pub async fn list_tables(settings: &Settings) -> Result<Vec<(TableName, Option<String>)>, Error> {
     let sql = settings.source.primary().await?.sql().await?;
-    let tables = survey(settings, Catalog::new(&sql, &settings.publications())).await?;
-    let listed = |table: Surveyed| {
+    let tables = describe_selected(settings, Catalog::new(&sql, &settings.publications())).await?;
+    let listed = |table: SelectedTable| {
         (table.wanted.name, table.table.err().map(|problem| problem.reason().to_owned()))
     };
     Ok(tables.into_iter().map(listed).collect())
@@ -24,13 +25,13 @@ pub async fn has_numbers_as_text(settings: &Settings) -> Result<bool, Error> {
     let (sql, publications) =
         (settings.source.primary().await?.sql().await?, settings.publications());
     let catalog = Catalog { is_planning: true, ..Catalog::new(&sql, &publications) };
-    let has_one = |Surveyed { wanted, table, .. }: &Surveyed| {
+    let has_one = |SelectedTable { wanted, table, .. }: &SelectedTable| {
         let mut columns = table
             .iter()
             .flat_map(|it| advice::numbers_as_text(&it.definition, &wanted.options.shaping));
         columns.any(ColumnDef::is_numeric_without_precision)
     };
-    Ok(survey(settings, catalog).await?.iter().any(has_one))
+    Ok(describe_selected(settings, catalog).await?.iter().any(has_one))
 }
 
 /// The script for an administrator.
@@ -38,8 +39,11 @@ pub async fn setup_script(settings: &Settings, role: Option<&str>) -> Result<Str
     let (sql, publications) =
         (settings.source.primary().await?.sql().await?, settings.publications());
     let (mut fit, mut notes) = (Vec::new(), String::new());
-    for Surveyed { wanted, table, .. } in
-        survey(settings, Catalog { is_planning: true, ..Catalog::new(&sql, &publications) }).await?
+    for SelectedTable { wanted, table, .. } in describe_selected(
+        settings,
+        Catalog { is_planning: true, ..Catalog::new(&sql, &publications) },
+    )
+    .await?
     {
         match table {
             Ok(table) => fit.push((Operations::of(wanted.options.shaping.mode), table)),
@@ -65,18 +69,21 @@ pub struct Teardown {
 impl Pipeline {
     /// Refuses what belongs to somebody else, or is in use.
     pub async fn plan_teardown(&self) -> Result<Teardown, Error> {
-        let (sql, name) = (self.connect().await?, &self.settings.name);
-        let (slot, checkpoint) =
-            (sql.slot(name).await?, self.state.load().await?.map(|(_, checkpoint)| checkpoint));
+        let (sql, name) = (self.context.connect().await?, &self.context.settings.name);
+        let (slot, checkpoint) = (
+            sql.slot(name).await?,
+            self.context.state.load().await?.map(|(_, checkpoint)| checkpoint),
+        );
         let id = checkpoint.as_ref().map_or_else(Uuid::new_v4, |checkpoint| checkpoint.pipeline);
-        Attempt::new(self, &sql, 0)
+        Attempt::new(&self.context, &sql, 0)
             .await?
             .check_ownership(slot.as_ref(), checkpoint.as_ref(), id)
             .await?;
         if slot.as_ref().is_some_and(|slot| slot.active) {
             return Err(Error::StillRunning);
         }
-        let publications = self.settings.publications().existing(&sql, &id.to_string()).await?;
+        let publications =
+            self.context.settings.publications().existing(&sql, &id.to_string()).await?;
         // Without a publication of our own, only its position shows that a slot is ours.
         let limit = checkpoint.and_then(|checkpoint| checkpoint.slot_limit());
         if publications.is_empty()
@@ -96,7 +103,7 @@ impl Pipeline {
 
     /// The slot goes first: that fails if a service has started meanwhile.
     pub async fn teardown(&self, plan: &Teardown) -> Result<(), Error> {
-        let sql = self.connect().await?;
+        let sql = self.context.connect().await?;
         if let Some(slot) = &plan.slot {
             sql.drop_slot(slot).await.map_err(|error| match error {
                 SourceError::SlotInUse => Error::StillRunning,

@@ -3,7 +3,9 @@ use waldelta_model::{Lsn, TableName, Target};
 use waldelta_state::{Checkpoint, Consumer, Status, TargetRecord, Unwritten, Verification};
 use waldelta_wal_reader::{Slot, Sql};
 
-use crate::{Error, Gap, MICROS_BEFORE_2000, Pipeline};
+use crate::{Error, Gap, Pipeline};
+use waldelta_replication::runtime::MICROS_BEFORE_2000;
+use waldelta_replication::selection::still_in_lake;
 
 #[derive(Debug, Serialize)]
 pub struct StatusReport {
@@ -119,16 +121,16 @@ pub struct ConsumerStatus {
 impl Pipeline {
     /// Works whether or not the service runs, and without the source.
     pub async fn status(&self) -> Result<StatusReport, Error> {
-        let source = async { self.source_status(&self.connect().await?).await };
+        let source = async { self.source_status(&self.context.connect().await?).await };
         let source = source
             .await
             .inspect_err(|error| tracing::warn!(reason = %error, "showing the lake's side only"))
             .ok();
         // Read after the slot, which follows it.
-        let mut checkpoint = self.state.load().await?.map(|(_, checkpoint)| checkpoint);
+        let mut checkpoint = self.context.state.load().await?.map(|(_, checkpoint)| checkpoint);
         if let Some(checkpoint) = &mut checkpoint {
             checkpoint.unwritten =
-                self.still_in_lake(checkpoint, checkpoint.unwritten.clone()).await;
+                still_in_lake(&self.context, checkpoint, checkpoint.unwritten.clone()).await;
         }
         let confirmed = source.as_ref().and_then(|source| source.slot.as_ref()?.confirmed);
         let limit = checkpoint.as_ref().and_then(Checkpoint::slot_limit);
@@ -141,24 +143,28 @@ impl Pipeline {
     }
 
     pub(crate) async fn source_status(&self, sql: &Sql) -> Result<SourceStatus, Error> {
-        let slot = sql.slot(&self.settings.name).await?;
+        let slot = sql.slot(&self.context.settings.name).await?;
         let retrying = match &slot {
             Some(slot) if slot.active => None,
-            _ => sql.announced_retry(&self.settings.name).await?,
+            _ => sql.announced_retry(&self.context.settings.name).await?,
         };
         Ok(SourceStatus { slot, flushed: sql.flushed_lsn().await?, retrying })
     }
 
     /// Of this machine's disks. A cache folder that does not exist is some other machine's.
     fn full_disk(&self) -> Option<String> {
-        let cache =
-            self.settings.check_cache_space().err().filter(|_| self.settings.cache_dir.exists());
-        self.lake.check_space().err().map(|error| error.to_string()).or(cache)
+        let cache = self
+            .context
+            .settings
+            .check_cache_space()
+            .err()
+            .filter(|_| self.context.settings.cache_dir.exists());
+        self.context.lake.check_space().err().map(|error| error.to_string()).or(cache)
     }
 
     pub(crate) async fn records(&self) -> Result<Records, Error> {
         let (consumers, verifications) =
-            tokio::try_join!(self.state.consumers(), self.state.verifications())?;
+            tokio::try_join!(self.context.state.consumers(), self.context.state.verifications())?;
         Ok(Records { consumers, verifications })
     }
 
@@ -186,7 +192,7 @@ impl Pipeline {
             checkpoint.map(|it| (it.targets, it.unwritten)).unwrap_or_default();
         let retrying = source.as_ref().and_then(|source| source.retrying.as_ref());
         let unwritten_target = |(target, Unwritten { name, version, reason }): (Target, _)| {
-            let location = self.lake.child(target.as_str()).location().to_owned();
+            let location = self.context.lake.child(target.as_str()).location().to_owned();
             UnwrittenTarget { name: name.to_string(), target, location, version, reason }
         };
         StatusReport {
@@ -226,8 +232,10 @@ impl Pipeline {
             Status::Ignored => (TableState::Skipped, Some(ignored.into())),
             Status::Failed { reason, .. } => (TableState::Failed, Some(reason)),
         };
-        let (name, location) =
-            (record.name.to_string(), self.lake.child(target.as_str()).location().to_owned());
+        let (name, location) = (
+            record.name.to_string(),
+            self.context.lake.child(target.as_str()).location().to_owned(),
+        );
         let status = |consumer: &Consumer| {
             let lag_versions = record.version.unwrap_or(0).saturating_sub(consumer.version);
             ConsumerStatus { name: consumer.name.clone(), version: consumer.version, lag_versions }

@@ -18,12 +18,15 @@ use waldelta_writer::{
 };
 
 use super::{choose, is_replicated, pass_over_kept_rows};
-use crate::copy::decode_rows;
-use crate::schema_change::{Verdict, compare};
-use crate::selection::Selector;
-use crate::session::{Marker, PIN_PATIENCE};
-use crate::shape::Shape;
-use crate::{Error, Pipeline, advice, blocking, now_millis};
+use crate::{Error, Pipeline};
+use waldelta_replication::Shape;
+use waldelta_replication::decode_rows;
+use waldelta_replication::fingerprint::{Verdict, compare};
+use waldelta_replication::runtime::blocking;
+use waldelta_replication::runtime::now_millis;
+use waldelta_replication::selection::Selector;
+use waldelta_replication::selection::advice;
+use waldelta_replication::{Marker, PIN_PATIENCE};
 
 const LISTED_DIFFERENCES: usize = 100;
 /// Snapshots to try for a table that DDL or a rebuild keeps taking away.
@@ -218,14 +221,14 @@ impl Pipeline {
                 Some(left) => left,
                 None => targets(&checkpoint)?,
             };
-            let server = self.settings.source.primary().await?;
+            let server = self.context.settings.source.primary().await?;
             let (snapshot, versions) = match self.pin(&server).await {
                 // The long transaction may have been a single one.
                 Err(Error::SlowSnapshot(_)) => self.pin(&server).await?,
                 pinned => pinned?,
             };
             report.lsn = snapshot.lsn;
-            if self.stored().await?.selection != self.settings.selection {
+            if self.stored_selection().await? != self.context.settings.selection {
                 return Err(Error::Reconfigured);
             }
             for target in targets {
@@ -240,7 +243,8 @@ impl Pipeline {
                     .await
                 {
                     Ok(comparison) => {
-                        self.state
+                        self.context
+                            .state
                             .put_verification(&Verification {
                                 target,
                                 time: now_millis(),
@@ -274,15 +278,16 @@ impl Pipeline {
         // A snapshot waits for the transactions that are open. A first one outlasts the long ones
         // while the stream still runs, and shows how long they are.
         let started = Instant::now();
-        drop(Snapshot::take(server, self.settings.copy).await?);
+        drop(Snapshot::take(server, self.context.settings.copy).await?);
         let patience = (*PIN_PATIENCE.start() + 2 * started.elapsed()).min(*PIN_PATIENCE.end());
         let pin = |lsn| Ask::Pin { lsn, patience_ms: patience.as_millis() as u64 };
         let (sql, request) = (server.sql().await?, self.file(pin(None)).await?);
         self.mark(&sql, Marker::Requests).await?;
         let started = Instant::now();
-        let snapshot = Snapshot::take(server, self.settings.copy).await?;
+        let snapshot = Snapshot::take(server, self.context.settings.copy).await?;
         let was_slow = started.elapsed() > patience;
-        self.state
+        self.context
+            .state
             .put_request(&Request { ask: pin(Some(snapshot.lsn)), ..request.clone() })
             .await?;
         self.mark(&sql, Marker::Requests).await?;
@@ -318,10 +323,11 @@ impl Pipeline {
         if pinned.is_none() && (stopped.is_none() || version.is_none()) {
             return Err(cannot());
         }
-        let publications = self.settings.publications();
+        let publications = self.context.settings.publications();
         let catalog = Catalog::new(&snapshot.sql, &publications);
         let listed = catalog.list(&[NamePattern::Exact(name.clone())]).await?;
-        let wanted = Selector::new(&self.settings.selection).resolve(&listed).wanted.remove(target);
+        let wanted =
+            Selector::new(&self.context.settings.selection).resolve(&listed).wanted.remove(target);
         let ((oid, operations), options) = wanted
             .and_then(|wanted| Some((wanted.source()?, wanted.options)))
             .ok_or_else(cannot)?;
@@ -331,12 +337,14 @@ impl Pipeline {
             .remove(&oid)
             .and_then(Result::ok)
             .ok_or_else(cannot)?;
-        let shape = self.settings.shape(&table.definition, &options).map_err(|_| cannot())?;
+        let shape =
+            self.context.settings.shape(&table.definition, &options).map_err(|_| cannot())?;
         for warning in advice::missing_from_target(&table) {
             tracing::warn!(table = name.to_string(), "{}", warning.replace(char::is_control, " "));
         }
 
-        let destination = Destination::new(self.owner(checkpoint), &self.lake, target);
+        let destination =
+            Destination::new(self.context.owner(checkpoint), &self.context.lake, target);
         let lake = blocking(move || TableVersion::open(&destination, pinned)).await;
         let mut report = TableComparison {
             name: name.to_string(),
@@ -352,7 +360,7 @@ impl Pipeline {
             differences: Vec::new(),
         };
         let (mode, progress) =
-            (shape.schema.mode, &self.monitor.start_task(format!("verifying {name}")));
+            (shape.schema.mode, &self.context.monitor.start_task(format!("verifying {name}")));
         let compared = match lake {
             Ok(_) if report.columns_differ => Ok(()),
             Ok(lake) if mode == Mode::Append => {

@@ -1,4 +1,4 @@
--- Users' tables and views. The caller adds a condition on their names.
+-- What a listing says of the table c in the schema n. The caller adds the rest.
 SELECT c.oid::int8, n.nspname AS schema, c.relname AS table, c.relispartition AS is_partition,
     CASE c.relkind WHEN 'p' THEN 1 << 30 ELSE greatest(c.relpages, 0) END AS pages,
     CASE
@@ -15,6 +15,3 @@ SELECT c.oid::int8, n.nspname AS schema, c.relname AS table, c.relispartition AS
                      AND d.deptype = 'e') THEN 'of_extension'
         ELSE 'application'
     END AS purpose
-FROM pg_namespace n JOIN pg_class c ON c.relnamespace = n.oid
-WHERE c.oid >= 16384 AND c.relkind IN ('r', 'p', 'v', 'm', 'f') AND c.relpersistence <> 't'
-    AND n.nspname <> 'information_schema'

@@ -2,6 +2,7 @@
 
 mod definition;
 mod rows;
+mod signatures;
 mod types;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,10 +13,15 @@ use waldelta_model::{Oid, TableDef, TableName};
 
 use self::definition::{Context, Tree};
 use self::rows::{PublicationRow, RelationRow};
+pub use self::signatures::{SharedSignature, Signature};
 use self::types::Types;
 use crate::{Operations, Publications, SourceError, Sql};
 
 const VISIBLE_WITHIN: Duration = Duration::from_secs(30);
+/// Users' tables and views, to which a condition can be added.
+const LISTED: &str = "FROM pg_namespace n JOIN pg_class c ON c.relnamespace = n.oid
+    WHERE c.oid >= 16384 AND c.relkind IN ('r', 'p', 'v', 'm', 'f') AND c.relpersistence <> 't'
+    AND n.nspname <> 'information_schema'";
 
 /// Narrows a listing down on the server. The caller decides which of the results really match.
 pub enum NamePattern {
@@ -24,7 +30,23 @@ pub enum NamePattern {
     Like(String),
 }
 
-#[derive(Debug, Deserialize)]
+/// Conditions for [`LISTED`], each with its parameter. Exact names have one of their own, which an index serves.
+fn conditions(patterns: &[NamePattern]) -> impl Iterator<Item = (&'static str, Vec<&str>)> {
+    let (mut tables, mut likes) = (Vec::new(), Vec::new());
+    for pattern in patterns {
+        match pattern {
+            NamePattern::Exact(name) => tables.push(name.table.as_str()),
+            NamePattern::Like(like) => likes.push(like.as_str()),
+        }
+    }
+    let both = [
+        ("c.relname = ANY ($1::text[]::name[])", tables),
+        ("n.nspname || '.' || c.relname LIKE ANY ($1::text[])", likes),
+    ];
+    both.into_iter().filter(|(_, names)| !names.is_empty())
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 pub struct Listed {
     pub oid: Oid,
     #[serde(flatten)]
@@ -101,26 +123,20 @@ impl<'a> Catalog<'a> {
 
     /// Users' tables and views with one of these names.
     pub async fn list(&self, patterns: &[NamePattern]) -> Result<Vec<Listed>, SourceError> {
-        let select = include_str!("listing.sql");
-        let (mut tables, mut likes) = (Vec::new(), Vec::new());
-        for pattern in patterns {
-            match pattern {
-                NamePattern::Exact(name) => tables.push(name.table.as_str()),
-                NamePattern::Like(like) => likes.push(like.as_str()),
-            }
-        }
         let mut listed: Vec<Listed> = Vec::new();
-        if !tables.is_empty() {
-            let query = format!("{select} AND c.relname = ANY ($1::text[]::name[])");
-            listed.extend(self.sql.records(&query, &[&tables]).await?);
-        }
-        if !likes.is_empty() {
-            let query = format!("{select} AND n.nspname || '.' || c.relname LIKE ANY ($1::text[])");
-            listed.extend(self.sql.records(&query, &[&likes]).await?);
+        for (condition, names) in conditions(patterns) {
+            let query = format!("{} {LISTED} AND {condition}", include_str!("listing.sql"));
+            listed.extend(self.sql.records(&query, &[&names]).await?);
         }
         listed.sort_by(|a, b| a.name.cmp(&b.name));
         listed.dedup_by_key(|table| table.oid);
         Ok(listed)
+    }
+
+    /// Those of these tables that still exist.
+    pub async fn list_by_oid(&self, oids: &[Oid]) -> Result<Vec<Listed>, SourceError> {
+        let query = format!("{} {LISTED} AND c.oid = ANY ($1)", include_str!("listing.sql"));
+        self.sql.records(&query, &[&oids]).await
     }
 
     /// Each table for the operations that are wanted of it. Those that no longer exist are left out.
@@ -216,10 +232,11 @@ impl<'a> Catalog<'a> {
         self.all_are("pg_relation_size(oid) = 0", leaves).await
     }
 
-    /// False if one is locked.
+    /// False if one is locked, since the caller must not wait for that.
     async fn all_are(&self, condition: &str, relations: &[Oid]) -> Result<bool, SourceError> {
         let query = format!(
-            "SELECT coalesce(bool_and({condition}), false) FROM pg_class WHERE oid = ANY ($1)"
+            "SELECT CASE WHEN set_config('lock_timeout', '50ms', true) IS NOT NULL THEN
+                (SELECT coalesce(bool_and({condition}), false) FROM pg_class WHERE oid = ANY ($1)) END"
         );
         match self.sql.value(&query, &[&relations]).await {
             Err(error) if error.code() == Some("55P03") => Ok(false),

@@ -13,8 +13,7 @@ use std::time::Duration;
 
 pub use binary::split_binary_row;
 use futures::future::try_join_all;
-use reader::Throttle;
-pub use reader::{Progress, RowReader};
+pub use reader::{Progress, RowReader, Throttle};
 pub use text::split_row;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -63,8 +62,20 @@ struct Locked {
 
 impl Snapshot {
     pub async fn take(server: &Server, limits: CopyLimits) -> Result<Snapshot, SourceError> {
+        let throttle = limits.bytes_per_second.map(|rate| Throttle::new(rate).into());
+        Self::take_with(server, limits.workers, throttle, &|_| {}).await
+    }
+
+    /// Snapshots can share a `throttle`. While this waits for open transactions, it keeps giving
+    /// `not_before` an LSN that the snapshot will be later than.
+    pub async fn take_with(
+        server: &Server,
+        workers: usize,
+        throttle: Option<Arc<Throttle>>,
+        not_before: &(dyn Fn(Lsn) + Sync),
+    ) -> Result<Snapshot, SourceError> {
         let (sql, mut replication) = tokio::try_join!(server.sql(), Replication::connect(server))?;
-        let (lsn, name) = replication.export_snapshot(&sql).await?;
+        let (lsn, name) = replication.export_snapshot(&sql, not_before).await?;
         sql.run(&format!("{BEGIN}; SET TRANSACTION SNAPSHOT {}", quote_literal(&name))).await?;
         let exported = sql.value("SELECT pg_export_snapshot()", &[]).await?;
         let time = sql.clock().await?;
@@ -74,9 +85,9 @@ impl Snapshot {
             time,
             sql,
             exported,
-            workers: limits.workers,
-            free_workers: Semaphore::new(limits.workers),
-            throttle: limits.bytes_per_second.map(|rate| Throttle::new(rate).into()),
+            workers,
+            free_workers: Semaphore::new(workers),
+            throttle,
             idle: Mutex::default(),
         })
     }

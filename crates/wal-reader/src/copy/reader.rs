@@ -22,13 +22,13 @@ pub struct Progress {
 }
 
 /// Keeps all workers together to a number of bytes a second.
-pub(super) struct Throttle {
+pub struct Throttle {
     rate: u64,
     free_at: Mutex<Instant>,
 }
 
 impl Throttle {
-    pub(super) fn new(rate: u64) -> Self {
+    pub fn new(rate: u64) -> Self {
         Self { rate: rate.max(1), free_at: Mutex::new(Instant::now()) }
     }
 

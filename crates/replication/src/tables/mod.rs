@@ -1,0 +1,219 @@
+//! The targets of one connection, and the jobs of their writers.
+//!
+//! Every change to a target goes through [`Tables`], which then files the target again and notes that
+//! its record in the checkpoint may be out of date. So no other part has to remember either.
+
+mod contents;
+mod feed;
+mod index;
+mod replay;
+mod streaming;
+mod target;
+mod writes;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use waldelta_model::{Lsn, Oid, Target};
+use waldelta_storage::Folder;
+use waldelta_writer::{Destination, Owner};
+
+pub(crate) use self::feed::{Feed, Intake};
+use self::index::Index;
+pub(crate) use self::index::{Group, Publishing};
+pub(crate) use self::replay::Replay;
+pub(crate) use self::streaming::{StreamingTable, Tuples};
+pub(crate) use self::target::TargetTable;
+pub(crate) use self::writes::{
+    Committed, Done, Generation, Outcome, Pool, SharedWriter, Ticket, Writes,
+};
+use crate::lifecycle::{BatchNumber, Event};
+use crate::monitor::Monitor;
+use crate::selection::Wanted;
+
+/// Stands for a target until the connection ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct TableId(usize);
+
+pub(crate) struct Tables {
+    owner: Arc<Owner>,
+    lake: Folder,
+    monitor: Arc<Monitor>,
+    all: Vec<TargetTable>,
+    by_target: BTreeMap<Target, TableId>,
+    index: Index,
+    /// Those whose records may have changed.
+    touched: BTreeSet<TableId>,
+    /// The checkpoint's LSN, from which a target would retain WAL.
+    checkpoint: Lsn,
+}
+
+impl std::ops::Index<TableId> for Tables {
+    type Output = TargetTable;
+
+    fn index(&self, id: TableId) -> &TargetTable {
+        &self.all[id.0]
+    }
+}
+
+impl Tables {
+    pub(crate) fn new(
+        owner: Arc<Owner>,
+        lake: Folder,
+        monitor: Arc<Monitor>,
+        checkpoint: Lsn,
+    ) -> Self {
+        let (all, by_target, index, touched) = Default::default();
+        Self { owner, lake, monitor, all, by_target, index, touched, checkpoint }
+    }
+
+    /// A new target, which is still to be added.
+    pub(crate) fn make(&self, target: Target, source: Wanted) -> TargetTable {
+        let destination = Destination::new(self.owner.clone(), &self.lake, &target);
+        TargetTable::new(target, destination, source)
+    }
+
+    pub(crate) fn add(&mut self, table: TargetTable) -> TableId {
+        let id = TableId(self.all.len());
+        self.by_target.insert(table.target.clone(), id);
+        self.all.push(table);
+        self.update(id, |_| ());
+        id
+    }
+
+    pub(crate) fn find(&self, target: &Target) -> Option<TableId> {
+        self.by_target.get(target).copied()
+    }
+
+    /// In the order of their targets.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (TableId, &TargetTable)> {
+        self.by_target.values().map(|&id| (id, &self[id]))
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.all.len()
+    }
+
+    pub(crate) fn ids(&self) -> Vec<TableId> {
+        self.by_target.values().copied().collect()
+    }
+
+    pub(crate) fn into_all(self) -> Vec<TargetTable> {
+        self.all
+    }
+
+    pub(crate) fn group(&self, group: Group) -> &BTreeSet<TableId> {
+        self.index.group(group)
+    }
+
+    /// The group as it is now, for a caller that changes its members.
+    pub(crate) fn members(&self, group: Group) -> Vec<TableId> {
+        self.group(group).iter().copied().collect()
+    }
+
+    pub(crate) fn each_in(&self, group: Group) -> impl Iterator<Item = (TableId, &TargetTable)> {
+        self.group(group).iter().map(|&id| (id, &self[id]))
+    }
+
+    pub(crate) fn has_any(&self, group: Group) -> bool {
+        !self.group(group).is_empty()
+    }
+
+    /// The targets that a relation's changes go to, in order.
+    pub(crate) fn fed_by(&self, relation: Oid) -> &[TableId] {
+        self.index.fed_by(relation)
+    }
+
+    /// The oldest batch that some target has yet to commit.
+    pub(crate) fn oldest_debt(&self) -> Option<BatchNumber> {
+        self.index.oldest_debt()
+    }
+
+    /// Whether each target that is not at rest can be the source's table at `position`.
+    pub(crate) fn are_settled_at(&self, position: Lsn) -> bool {
+        !self.has_any(Group::Unsettled) && self.index.furthest <= position
+    }
+
+    pub(crate) fn checkpoint(&self) -> Lsn {
+        self.checkpoint
+    }
+
+    pub(crate) fn retention_ms(&self) -> u64 {
+        self.owner.retention.as_millis() as u64
+    }
+
+    pub(crate) fn timeline(&self) -> u32 {
+        self.owner.lineage.timeline
+    }
+
+    pub(crate) fn generation(&self, table: TableId) -> Generation {
+        Generation { table, number: self[table].generation }
+    }
+
+    /// Whether the target still has the writer, or the copy, that it had then.
+    pub(crate) fn is_current(&self, of: Generation) -> bool {
+        self.generation(of.table) == of
+    }
+
+    pub(crate) fn update<T>(
+        &mut self,
+        id: TableId,
+        change: impl FnOnce(&mut TargetTable) -> T,
+    ) -> T {
+        let result = change(&mut self.all[id.0]);
+        self.index.update(id, &self.all[id.0]);
+        self.touched.insert(id);
+        result
+    }
+
+    /// Does nothing for a target that takes no changes.
+    pub(crate) fn update_feed<T>(
+        &mut self,
+        id: TableId,
+        change: impl FnOnce(&mut Feed) -> T,
+    ) -> Option<T> {
+        self.update(id, |table| table.feed.as_deref_mut().map(change))
+    }
+
+    /// For passing on one message, which must cost little. Of all that the target is filed by, that can
+    /// only make it dirty.
+    #[inline]
+    pub(crate) fn deliver<T>(
+        &mut self,
+        id: TableId,
+        deliver: impl FnOnce(&mut TargetTable) -> T,
+    ) -> T {
+        let table = &mut self.all[id.0];
+        let has_changes =
+            |table: &TargetTable| table.feed.as_deref().is_some_and(Feed::has_changes);
+        let had_changes = has_changes(table);
+        let result = deliver(table);
+        if has_changes(table) != had_changes {
+            self.index.update(id, table);
+        }
+        result
+    }
+
+    /// The only way in which a target changes its state.
+    pub(crate) fn step(&mut self, id: TableId, event: Event) {
+        self.all[id.0].step(event, self.checkpoint, &self.monitor.counters);
+        self.update(id, |_| ());
+    }
+
+    pub(crate) fn note_checkpoint(&mut self, lsn: Lsn) {
+        self.checkpoint = lsn;
+        for id in self.members(Group::KeepsPartitions) {
+            self.step(id, Event::Checkpointed);
+        }
+    }
+
+    /// The targets whose records may have changed since the last call.
+    pub(crate) fn take_touched(&mut self) -> BTreeSet<TableId> {
+        std::mem::take(&mut self.touched)
+    }
+
+    /// Whether what any target asks of the publications has changed since the last call.
+    pub(crate) fn take_publishing_changed(&mut self) -> bool {
+        std::mem::take(&mut self.index.has_publishing_changed)
+    }
+}

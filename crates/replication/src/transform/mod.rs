@@ -1,0 +1,12 @@
+//! What becomes of a source row on its way to a target: its columns' places, filters, masks and types.
+
+mod backlog;
+mod filter;
+mod layout;
+mod shape;
+
+pub(crate) use self::backlog::Backlog;
+pub(crate) use self::filter::{Filter, Kind};
+pub(crate) use self::layout::Layout;
+pub use self::shape::{MaskKey, Shape, hidden_columns};
+pub(crate) use self::shape::{RowChange, by_default, is_key, now_hidden};
