@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from threading import Event
@@ -108,7 +109,7 @@ def test_rebuild_of_a_history_that_is_slow_to_read_delays_no_other_table(db, wd,
     create(db, "t", "other", rows=1000)
     configure(wd, "t", mode="history")
     configure(wd, "other")
-    wd.start()
+    service = wd.start()
     wd.sync()
 
     with held(proxy, lambda r: r.method == "GET" and "/t/wd-" in r.path) as rule:
@@ -120,6 +121,7 @@ def test_rebuild_of_a_history_that_is_slow_to_read_delays_no_other_table(db, wd,
         assert in_state(wd, "copying") == {"t"}
     assert_targets_equal(wd)
     assert wd.location("t").read().num_rows == 4 * 1000
+    assert service.log().count("streaming from") == 1
 
 
 def test_large_copy_stops_neither_the_cuts_of_other_tables_nor_the_copy_of_a_small_one(db, wd):
@@ -222,16 +224,29 @@ def test_copy_that_cannot_be_written_does_not_outgrow_the_spool(db, wd, proxy):
     wd.assert_equal("t")
 
 
+class SlowListing(TcpProxy):
+    """Holds back the first reply that names the table `seen_slowly`."""
+
+    is_slow = False
+
+    def changed(self, reply, relayed):
+        if self.is_slow and b"seen_slowly" in reply:
+            self.is_slow = False
+            time.sleep(4)
+        return reply
+
+
 def test_slow_catalog_poll_does_not_put_off_the_next(db, wd):
     create(db, "t")
-    with TcpProxy(db.cluster.port) as network:
+    with SlowListing(db.cluster.port) as network:
         wd.config["source"]["url"] = db.url(port=network.port)
-        wd.start()
+        service = wd.start()
         wd.sync()
-        network.delay = 0.25
-        create(db, "seen_slowly")
-        eventually("a slow poll has ended", lambda: "seen_slowly" in published(db))
-        network.delay = 0
+        network.is_slow = True
+        # It has no key, so that no copy follows, whose cut would bring a poll of its own.
+        db.sql("CREATE TABLE seen_slowly (id int)")
+        service.wait_for_log("table skipped")
+        assert not network.is_slow
 
         db.sql("ALTER TABLE t DROP CONSTRAINT t_pkey")
         eventually("the table is unpublished", lambda: "t" not in published(db), timeout=20)

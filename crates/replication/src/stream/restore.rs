@@ -15,7 +15,7 @@ use crate::lifecycle::{Event, Progress, State};
 use crate::runtime::{blocking, now_millis};
 use crate::selection::{Departure, Resolved, Selector, Wanted, departures, still_in_lake};
 use crate::settings::Settings;
-use crate::spool::{Spool, SpoolDisk};
+use crate::spool::SpoolDisk;
 use crate::tables::{Feed, Group, Intake, StreamingTable, TableId, Tables, TargetTable};
 use crate::transform::{Backlog, Shape};
 
@@ -213,8 +213,10 @@ pub(super) async fn expect_retained_changes(
     for id in tables.members(Group::RetainsWal) {
         let (table, Some(hold)) = (&tables[id], tables[id].life().retained_wal()) else { continue };
         if table.state().copy_reason().is_some() {
-            let spool = Spool::after(disk, hold.lsn);
-            tables.update(id, |table| table.spool = Some(spool));
+            tables.update(id, |table| {
+                table.spool = None;
+                table.spool_retained_changes(disk);
+            });
         } else if !table.life().can_drain() {
             continue;
         } else if let Some(shape) = unchanged_shape(settings, table, &hold.covered) {

@@ -392,9 +392,19 @@ impl<'a> Session<'a> {
         for request in self.requests.take(context, position).await? {
             let id = request.id;
             done.extend(
-                serve(request, Desk { tables, inspector, commits, backfills, maintenance })
-                    .await?
-                    .then_some(id),
+                serve(
+                    request,
+                    Desk {
+                        tables,
+                        inspector,
+                        commits,
+                        backfills,
+                        maintenance,
+                        disk: &carried.disk,
+                    },
+                )
+                .await?
+                .then_some(id),
             );
         }
         let has_room_for_copy = carried.copies.room() == Some(Room::Main);

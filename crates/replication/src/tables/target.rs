@@ -212,6 +212,22 @@ impl TargetTable {
         self.last_seen().is_some_and(|table| matches!(table.storage, Storage::Partitioned(_)))
     }
 
+    /// Whether it has committed every change that the stream has sent it. Call between transactions.
+    pub(crate) fn has_committed_all(&self) -> bool {
+        let is_idle = |feed: &Feed| !feed.has_changes() && feed.progress.oldest_debt().is_none();
+        matches!(self.state(), State::Streaming(_))
+            && self.life.retained_wal().is_none()
+            && self.spool.is_none()
+            && self.feed.as_deref().is_some_and(is_idle)
+    }
+
+    /// Spools its changes from its retained WAL on. The stream must not have passed any that it lacks.
+    pub(crate) fn spool_retained_changes(&mut self, disk: &SpoolDisk) {
+        if let Some(hold) = self.life.retained_wal().filter(|_| self.lacks_retained_changes()) {
+            self.spool = Some(Spool::after(disk, hold.lsn));
+        }
+    }
+
     /// Whether it waits for a connection that starts where its retained WAL does.
     pub(crate) fn lacks_retained_changes(&self) -> bool {
         self.life.retained_wal().is_some()
