@@ -52,7 +52,7 @@ def apply(rows: Counter[Any], changes: Counter[Any]) -> Counter[Any]:
     """The rows after one commit. Each old row in it must be one that the table held, value for value."""
     after = rows.copy()
     apply_in_place(after, changes)
-    return +after
+    return after
 
 
 def apply_in_place(rows: Counter[Any], changes: Counter[Any]) -> None:
@@ -60,6 +60,8 @@ def apply_in_place(rows: Counter[Any], changes: Counter[Any]) -> None:
     for change in sorted(changes, key=lambda change: signs[change[0]]):
         rows[change[1:]] += signs[change[0]] * changes[change]
         assert rows[change[1:]] >= 0, f"an old row that the table did not hold: {change!r:.1500}"
+        if not rows[change[1:]]:
+            del rows[change[1:]]
 
 
 def cells(row: Record) -> tuple[Any, ...]:
@@ -90,7 +92,7 @@ def replay(table: DeltaTable, first: int, rows: Counter[Any]) -> Counter[Any]:
             apply_in_place(rows, changes)
         except AssertionError as error:
             raise AssertionError(f"{table.table_uri}, version {version}: {error}") from None
-    return +rows
+    return rows
 
 
 def as_rows(table: DeltaTable, rows: Counter[Any]) -> Rows:

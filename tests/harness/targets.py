@@ -174,6 +174,10 @@ class Replica:
         self.restarts = 0
 
     def catch_up(self) -> Rows:
+        return change_feed.as_rows(self.follow(), self.rows)
+
+    def follow(self) -> DeltaTable:
+        """Applies the new versions' changes, at a cost that follows those alone."""
         table = self.location.open()
         if table.schema().to_json() != self.schema:
             self.schema, self.version = table.schema().to_json(), self.start
@@ -190,10 +194,10 @@ class Replica:
             self.start, self.restarts = table.version(), self.restarts + 1
             self.rows = change_feed.stored(self.location, self.start)
         self.version = table.version()
-        return change_feed.as_rows(table, self.rows)
+        return table
 
     def assert_is_the_table(self) -> None:
-        self.catch_up()
+        self.follow()
         stored = change_feed.stored(self.location, self.version)
         oracle.assert_same(f"the feed of {self.location.uri}", ([], self.rows), ([], stored))
 

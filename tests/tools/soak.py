@@ -238,7 +238,7 @@ class Soak:
         for target in self.versions:
             self.check_the_total(target)
         for replica in self.replicas.values():
-            replica.catch_up()
+            replica.follow()
 
     def check_the_total(self, target: str) -> None:
         """Checks the newest version, and one more of those since the last look."""
