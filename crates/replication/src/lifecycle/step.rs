@@ -92,7 +92,12 @@ impl Transition<'_> {
                 self.life.kept_partitions.retain(|_, left_by| *left_by > self.facts.checkpoint)
             }
 
-            (Event::Doubted, _) => self.doubt(),
+            (Event::Doubted, state) => {
+                if state.has_copy() && self.trusts_retained_wal() {
+                    self.rebuild("it may lack rows that its copy did not look for".into());
+                }
+                self.doubt()
+            }
             (Event::Failed(reason, retry), _) => self.fail(reason, retry),
             (Event::Resync { discards_history, is_named }, _) => {
                 self.resync(discards_history, is_named)
@@ -242,6 +247,12 @@ impl Transition<'_> {
             }
             (Remedy::Replay, _) => self.copy_again(reason),
         }
+    }
+
+    /// Whether its copy may read no rows, since it is an `append` target that is known to lack none.
+    fn trusts_retained_wal(&self) -> bool {
+        self.life.retained_mode() == Some(Mode::Append)
+            && self.life.retained_wal.as_ref().is_some_and(|hold| !hold.may_lack_rows)
     }
 
     fn doubt(&mut self) {

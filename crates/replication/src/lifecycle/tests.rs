@@ -77,6 +77,7 @@ pub(super) fn events(word: &str, mode: Mode) -> Vec<Event> {
         "discard" => resync(true, false),
         "keep_partition" => Event::PartitionsLeft(vec![7], Lsn(20)),
         "checkpoint" => Event::Checkpointed,
+        "doubt" => Event::Doubted,
         "release" => Event::WalReleased,
         "drain" => Event::DrainStarted(Lsn(200)),
         "drained" => Event::Drained,
@@ -242,6 +243,19 @@ fn a_history_retains_the_wal_whenever_it_is_out_of_date() {
             ("copy mode=mirror restart discard", "Waiting consent"),
         ],
     );
+}
+
+#[test]
+fn a_copy_that_reads_no_rows_starts_again_once_rows_may_be_missing() {
+    check(
+        Mode::Append,
+        &[
+            ("copy ddl start doubt", "Waiting wal doubt"),
+            ("copy ddl start read stage catch_up doubt", "Waiting wal doubt"),
+            ("copy ddl doubt start doubt", "Copying wal doubt"),
+        ],
+    );
+    check(Mode::History, &[("copy ddl start doubt", "Copying wal doubt")]);
 }
 
 #[test]

@@ -151,6 +151,9 @@ impl Maintenance {
         disk: &SpoolDisk,
         closed: BatchNumber,
     ) {
+        let Order { deferred, to_start, .. } = &mut self.orders[order];
+        // A table that has left the stream meanwhile brings no new connection.
+        to_start.extend(deferred.extract_if(.., |id| !tables[*id].state().is_up_to_date()));
         let (batch, mut passed_over) = (self.orders[order].batch, 0);
         while let Some(&id) =
             self.orders[order].to_start.get(passed_over).filter(|_| passed_over < LOOK_AHEAD)
@@ -263,11 +266,13 @@ impl Maintenance {
             }
             _ => {}
         }
-        // The next connection takes the request up again.
         let is_deferred = job.cancelled.is_cancelled() && tables[id].state().is_up_to_date()
             || matches!(report.result, Err(WriterError::Conflict { .. }));
         let order = self.orders.iter_mut().find(|order| Some(order.request.id) == job.request);
-        if let Some(order) = order.filter(|_| !is_deferred) {
+        let Some(order) = order else { return };
+        if is_deferred {
+            order.deferred.push(id);
+        } else {
             let deleted = report.result.map(|vacuumed| vacuumed.map_or(0, |it| it.files_deleted));
             let result = why_not_maintained(&tables[id])
                 .map_or(deleted.map_err(|error| error.to_string()), Err);

@@ -14,6 +14,8 @@ pub(super) struct Order {
     /// It has the deletions that came before the request, which are among what is to be erased.
     pub(super) batch: BatchNumber,
     pub(super) to_start: VecDeque<TableId>,
+    /// Tables whose jobs the next connection is to take up again.
+    pub(super) deferred: Vec<TableId>,
     unfinished: usize,
     results: BTreeMap<Target, Result<usize, String>>,
     rows_removed: BTreeMap<Target, u64>,
@@ -27,6 +29,7 @@ impl Order {
             batch,
             unfinished: tables.len(),
             to_start: tables.into(),
+            deferred: Vec::new(),
             results,
             rows_removed,
         }
