@@ -4,7 +4,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from statistics import quantiles
 from threading import Event
@@ -66,6 +66,16 @@ def copy_again(wd: Waldelta, table: str) -> None:
     wd.sync()
 
 
+def rebuild_while_busy(wd: Waldelta, history: Orders) -> None:
+    """The table takes 100 changes a second, so some are waiting for a commit when the rebuild begins."""
+    with ThreadPoolExecutor(1) as thread:
+        history.commit(history.mixture(10))
+        rebuilding = thread.submit(copy_again, wd, history.name)
+        while wait([rebuilding], timeout=0.1).not_done:
+            history.commit(history.mixture(10))
+        rebuilding.result()
+
+
 def delay_during_replay(replica: Replica, spooled: Orders, changes: int) -> float:
     """The clock starts once the changes are spooled, since they delay whatever follows them in the WAL."""
     wd = replica.wd
@@ -92,7 +102,9 @@ def independence(bed: Testbed) -> Iterator[Figure]:
     """One table takes 1,000 changes a second. Each trouble lasts until its table is up to date again."""
     db = bed.new_database()
     rows, changes = bed.rows // 5, bed.changes * 3 // 2
-    others = {"mirror": Orders(db, rows, name="mirror"), "history": Orders(db, rows, name="history")}
+    # The history is written from another thread, which needs a connection of its own.
+    history = Orders(Database(db.cluster, db.name), rows, name="history")
+    others = {"mirror": Orders(db, rows, name="mirror"), "history": history}
     spooled = Orders(db, max(changes // 3, 20_000), name="spooled")
     wd = bed.new_waldelta(db)
     wd.config["batch"] = {"interval": "100ms"}
@@ -102,7 +114,7 @@ def independence(bed: Testbed) -> Iterator[Figure]:
         "alone": partial(time.sleep, QUIET_SECONDS),
         f"while {LOCKED_TABLES} new tables are locked": partial(lock_new_tables, db),
         f"while {rows:,} rows are copied": partial(copy_again, wd, "mirror"),
-        f"while a history of {rows:,} rows is rebuilt": partial(copy_again, wd, "history"),
+        f"while a busy history of {rows:,} rows is rebuilt": partial(rebuild_while_busy, wd, history),
     }
     delays: dict[str, list[float]] = defaultdict(list)
     for _ in range(bed.runs):

@@ -10,13 +10,13 @@ from threading import Event
 
 import pytest
 
-from harness import oracle
+from harness import audit, oracle
 from harness.faults import refuse, set_wal_sender_timeout, slot_position, wal_end
 from harness.operating import Endpoints
 from harness.proxies import TcpProxy, commits, delay, hold, writes
 from harness.scenarios import PG18, churn, column, create, create_bulky, in_state, published, wait_for_copy
 from harness.system import clean_environment, eventually
-from harness.targets import assert_targets_equal, configure
+from harness.targets import assert_targets_equal, configure, configure_modes
 
 pytest_plugins = ["harness.store_fixtures"]
 
@@ -122,6 +122,36 @@ def test_rebuild_of_a_history_that_is_slow_to_read_delays_no_other_table(db, wd,
     assert_targets_equal(wd)
     assert wd.location("t").read().num_rows == 4 * 1000
     assert service.log().count("streaming from") == 1
+
+
+@pytest.mark.parametrize(
+    "cause", ["ALTER TABLE t ALTER v TYPE text USING v || ''", "ALTER TABLE t ADD n int DEFAULT 7", None]
+)
+@pytest.mark.parametrize(("width", "connections"), [(50, 1), (3600, 2)], ids=["in memory", "too large"])
+def test_rebuild_reads_the_stream_again_only_for_changes_that_memory_lacks(db, wd, cause, width, connections):
+    """The wide update is more than a quarter of a batch, and its three copies still do not fill one."""
+    create(db, "t", "other", rows=100)
+    audit.watch(db, "t")
+    configure_modes(wd, "t", "history", "changelog", "soft_delete")
+    configure(wd, "other")
+    wd.config["batch"] |= {"interval": "1h", "memory": "4MiB"}
+    service = Endpoints.start(wd)
+    wd.sync()
+    db.sql(churn("t"))
+    wd.sync()
+
+    db.sql(f"UPDATE t SET v = repeat('x', {width}); {churn('other')}")
+    eventually("the update waits for a commit", lambda: service.metrics().get("lag_seconds"))
+    db.sql("TRUNCATE t; INSERT INTO t VALUES (1, 'a'), (2, 'b')")
+    if cause:
+        db.sql(f"{churn('t')} {cause}; {churn('t')}")
+    else:
+        wd.run("resync", "t")
+    db.sql(churn("t"))
+    assert_targets_equal(wd)
+    audit.assert_all_recorded(wd)
+    assert service.process.log().count("rebuilding") >= 3
+    assert service.process.log().count("streaming from") == connections
 
 
 def test_large_copy_stops_neither_the_cuts_of_other_tables_nor_the_copy_of_a_small_one(db, wd):

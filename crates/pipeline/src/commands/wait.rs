@@ -33,6 +33,12 @@ fn are_streaming(checkpoint: &Checkpoint, targets: &[Target]) -> Result<bool, Er
     }
 }
 
+/// The checkpoint's cut, unless a table has failed and is not in it.
+fn cut_of_all(checkpoint: &Checkpoint) -> Result<Lsn, Error> {
+    failed_tables(checkpoint)?;
+    Ok(checkpoint.cut.unwrap_or_default())
+}
+
 impl Pipeline {
     /// Waits for a complete cut that holds `lsn`, or else all that is committed now.
     pub(crate) async fn await_cut(
@@ -40,7 +46,16 @@ impl Pipeline {
         lsn: Option<Lsn>,
         timeout: Option<Duration>,
     ) -> Result<Checkpoint, Error> {
-        let (state, sql) = (&self.context.state, self.context.connect().await?);
+        self.await_cut_on(self.context.connect().await?, lsn, timeout).await
+    }
+
+    async fn await_cut_on(
+        &self,
+        sql: Sql,
+        lsn: Option<Lsn>,
+        timeout: Option<Duration>,
+    ) -> Result<Checkpoint, Error> {
+        let state = &self.context.state;
         let before = state.load_head().await?.map(|(revision, _)| revision);
         let (identity, marker) = (&sql.identity().await?, self.mark(&sql, Marker::Cut).await?);
         let goal = lsn.unwrap_or(marker);
@@ -79,17 +94,18 @@ impl Pipeline {
         let look = || async {
             // In this order, the checkpoint knows all tables that the writer knew when it announced the cut.
             let partial = state.partial_cuts().announced().await?;
-            let Some((_, checkpoint)) = state.load().await? else { return Ok(None) };
-            let is_ours = checkpoint.source.identity == identity;
-            let complete = checkpoint.cut.filter(|_| is_ours);
+            let Some((_, head)) = state.load_head().await? else { return Ok(None) };
+            let is_ours = head.source.identity == identity;
+            let complete = head.cut.filter(|_| is_ours);
             let partial = partial
-                .filter(|it| is_ours && it.id.epoch == checkpoint.epoch && Some(it.lsn) > complete);
+                .filter(|it| is_ours && it.id.epoch == head.epoch && Some(it.lsn) > complete);
             let (reached, flushed) =
                 (partial.as_ref().map(|it| it.lsn).or(complete), sql.flushed_lsn().await?);
             let (sent, was_ready) = &mut *asked.lock().await;
             let mut asks_again = sent.elapsed() > ASK_AGAIN_AFTER;
             // Only a cut after our marker shows that the writer has seen tables that are new or mended.
             if let Some(reached) = reached.filter(|lsn| (marker..=flushed).contains(lsn)) {
+                let checkpoint = self.stored().await?;
                 let targets = choose(&checkpoint, names, is_replicated)?;
                 let cut = self
                     .newest_cut(partial)
@@ -147,9 +163,7 @@ impl Pipeline {
 
     /// Returns the LSN of a cut that holds `lsn`, or else all that is committed now.
     pub async fn wait(&self, lsn: Option<Lsn>, timeout: Option<Duration>) -> Result<Lsn, Error> {
-        let checkpoint = self.await_cut(lsn, timeout).await?;
-        failed_tables(&checkpoint)?;
-        Ok(checkpoint.cut.unwrap_or_default())
+        cut_of_all(&self.await_cut(lsn, timeout).await?)
     }
 
     /// As [`Pipeline::wait`], for these tables, globs or targets, whatever the others are doing. With none, for all.
@@ -167,6 +181,9 @@ impl Pipeline {
 
     /// Brings all that is committed now into the lake.
     pub async fn run_once(&self, stop: &CancellationToken) -> Result<Lsn, Error> {
-        self.with_writer(stop, self.wait(None, None)).await
+        let wait = |sql: Result<Sql, Error>| async {
+            cut_of_all(&self.await_cut_on(sql?, None, None).await?)
+        };
+        self.with_writer_after(stop, self.context.connect(), wait).await
     }
 }

@@ -5,6 +5,7 @@
 //! and nothing else can touch it. A spool is only a cache: a copy or the WAL has all that it has.
 
 mod disk;
+mod recent;
 mod records;
 
 use std::collections::VecDeque;
@@ -17,6 +18,7 @@ use waldelta_model::{Lsn, Oid};
 
 pub(crate) use self::disk::SpoolDisk;
 use self::disk::{Block, SpoolFile};
+pub(crate) use self::recent::RecentMessages;
 pub(crate) use self::records::{Commit, Records};
 
 const BLOCK_BYTES: usize = 1 << 16;

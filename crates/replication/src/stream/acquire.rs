@@ -28,6 +28,8 @@ const LOOK_AT_SLOT: Duration = Duration::from_millis(100);
 pub(super) struct Acquired {
     pub(super) server: Server,
     pub(super) sql: Sql,
+    /// A second connection, so that a slow catalog poll keeps no other query waiting.
+    pub(super) for_polls: Sql,
     pub(super) stream: Stream,
     /// Where the stream starts, which is before the checkpoint if confirmations were lost.
     pub(super) slot_position: Lsn,
@@ -54,17 +56,25 @@ pub(super) async fn acquire(
     standing_by: impl FnOnce(),
 ) -> Result<Acquisition, Error> {
     let server = context.settings.source.primary().await?;
-    let sql = server.sql().await?;
-    sql.check_settings().await?;
-    let mut replication = Replication::connect(&server).await?;
+    let checked = async {
+        let sql = server.sql().await?;
+        sql.check_settings().await.map(|()| sql)
+    };
+    // A wrong setting explains best why the others fail, so its error comes first.
+    let (sql, replication, for_polls) =
+        tokio::join!(checked, Replication::connect(&server), server.sql());
+    let (sql, mut replication) = (sql?, replication?);
     let attempt = Attempt::new(context, &sql, replication.timeline().await?).await?;
 
     match attempt.run(replication, known_gap).await {
         Ok((stream, slot_position, revision, checkpoint)) => {
-            let acquired = Acquired { server, sql, stream, slot_position, revision, checkpoint };
+            let for_polls = for_polls?;
+            let acquired =
+                Acquired { server, sql, for_polls, stream, slot_position, revision, checkpoint };
             Ok(Acquisition::Acquired(acquired.into()))
         }
         Err(Error::Source(SourceError::SlotInUse)) => {
+            drop(for_polls);
             standing_by();
             for wait in (1..).map(|n| LOOK_AT_SLOT * n.min(10)) {
                 context.monitor.beat();

@@ -22,6 +22,7 @@ mod operators;
 mod ranges;
 mod receiver;
 mod recovery;
+mod refill;
 mod replays;
 mod requests;
 mod restore;

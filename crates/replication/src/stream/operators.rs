@@ -9,7 +9,6 @@ use crate::catalog::Inspector;
 use crate::error::Error;
 use crate::lifecycle::{Event, Rest, State};
 use crate::maintenance::Maintenance;
-use crate::spool::SpoolDisk;
 use crate::tables::{Tables, TargetTable};
 
 /// The parts that a request can concern.
@@ -19,13 +18,12 @@ pub(super) struct Desk<'a, 'c> {
     pub(super) commits: &'a mut Commits<'c>,
     pub(super) backfills: &'a mut Backfills,
     pub(super) maintenance: &'a mut Maintenance,
-    pub(super) disk: &'a SpoolDisk,
 }
 
 /// Returns whether the request is done with, once the checkpoint has been saved. Otherwise the part that
 /// has taken it says when.
 pub(super) async fn serve(request: Request, desk: Desk<'_, '_>) -> Result<bool, Error> {
-    let Desk { tables, inspector, commits, backfills, maintenance, disk } = desk;
+    let Desk { tables, inspector, commits, backfills, maintenance } = desk;
     let find = |targets: &[Target]| {
         Vec::from_iter(targets.iter().filter_map(|target| tables.find(target)))
     };
@@ -59,12 +57,7 @@ pub(super) async fn serve(request: Request, desk: Desk<'_, '_>) -> Result<bool, 
         Ask::Pin { .. } => return Ok(false),
     };
     for &id in &ids {
-        // Reading the stream again would delay all tables, and bring this one nothing new.
-        let has_committed_all = tables[id].has_committed_all();
         tables.step(id, Event::Resync { discards_history, is_named });
-        if has_committed_all {
-            tables.update(id, |table| table.spool_retained_changes(disk));
-        }
     }
     inspector.inspect(tables, &ids).await?;
     commits.cuts().want_complete();

@@ -17,7 +17,8 @@ use crate::catalog::{Inspector, check_leaf, look_for_lost_partition, look_for_pa
 use crate::context::{Context, Marker};
 use crate::error::{Error, Gap};
 use crate::runtime::MICROS_BEFORE_2000;
-use crate::spool::{Commit, SpoolDisk};
+use crate::settings::Settings;
+use crate::spool::{Commit, RecentMessages, SpoolDisk};
 use crate::tables::{Intake, TableId, Tables, TargetTable, Tuples};
 
 const OUT_OF_PLACE: SourceError =
@@ -28,7 +29,7 @@ struct KnownRelation {
     message: Vec<u8>,
 }
 
-/// Checks that a replay ends with the transaction that the checkpoint ended with. If it does not,
+/// Checks that what is read again ends with the transaction that the checkpoint ended with. If not,
 /// the source was restored from a backup and has since written other WAL at the same positions.
 struct Audit {
     until: Lsn,
@@ -53,8 +54,8 @@ pub(super) struct Sinks<'a> {
     pub(super) inspector: &'a mut Inspector,
     pub(super) batcher: &'a mut Batcher,
     pub(super) disk: &'a SpoolDisk,
-    /// No transaction that ends after this is taken.
-    pub(super) limit: Option<Lsn>,
+    /// No transaction that ends after this is taken, until `verify` has its batch.
+    pub(super) next_pin: Option<Lsn>,
 }
 
 /// What is to happen after a message.
@@ -75,6 +76,8 @@ pub(super) struct Receiver {
     audit: Option<Audit>,
     /// Set if some target needs a transaction's end before its changes.
     deferred: Option<Deferred>,
+    /// Set if some target may retain WAL.
+    recent: Option<RecentMessages>,
     /// A chunk, and how many of its events have been taken.
     unread: Option<(Chunk, usize)>,
     /// Whether to stop after the next commit, since the loop's last turn came in the midst of a transaction.
@@ -89,8 +92,16 @@ impl Receiver {
         slot: Lsn,
         checkpoint: Lsn,
         last: Option<Transaction>,
-        deferred: Option<Deferred>,
+        settings: &Settings,
     ) -> Self {
+        let shapings = || settings.selection.rules.iter().map(|rule| &rule.options.shaping);
+        let deferred = shapings().any(|it| it.has_lsn()).then(|| {
+            let disk = SpoolDisk::new(settings.cache_dir.clone());
+            Deferred::new(disk, settings.row_group_bytes() / 4)
+        });
+        let recent = shapings()
+            .any(|it| it.mode.retains())
+            .then(|| RecentMessages::new(slot, settings.batch_bytes() / 4));
         let expected = last.filter(|last| !slot.includes_commit_at(last.commit_start));
         Self {
             position: checkpoint,
@@ -99,6 +110,7 @@ impl Receiver {
             relations: HashMap::default(),
             audit: (slot < checkpoint).then_some(Audit { until: checkpoint, expected, seen: None }),
             deferred,
+            recent,
             unread: None,
             owes_a_turn: false,
             markers: Vec::new(),
@@ -142,6 +154,10 @@ impl Receiver {
         if self.is_in_transaction() { Vec::new() } else { std::mem::take(&mut self.markers) }
     }
 
+    pub(super) fn recent(&mut self) -> Option<&mut RecentMessages> {
+        self.recent.as_mut()
+    }
+
     /// The disk of deferred transactions, if it is slower than the stream.
     pub(super) fn slow_disk(&self) -> Option<SpoolDisk> {
         self.deferred.as_ref().map(Deferred::disk).filter(|disk| disk.is_behind()).cloned()
@@ -163,7 +179,8 @@ impl Receiver {
         };
         let (mut tuples, mut flow) = (Tuples::default(), Flow::GoOn);
         for event in chunk.events().skip(taken) {
-            // These errors lie in the WAL, and will come again at every attempt.
+            // These errors lie in the WAL, and will come again at every attempt. 42704 means that a
+            // publication did not exist at that point.
             let event = event.inspect_err(|e| {
                 self.is_undecodable = e.is_bad_encoding() || e.code() == Some("42704")
             })?;
@@ -252,9 +269,9 @@ impl Receiver {
         }
     }
 
-    /// All transactions that end at or before `position` have been received, and no other. Returns whether
-    /// the loop must have a turn before anything later is taken.
-    fn reach(&mut self, position: Lsn, limit: Option<Lsn>) -> Result<bool, Error> {
+    /// All transactions that end at or before `position` have been received, and no other. If that
+    /// ends the audit or reaches the pin, the loop must have a turn before anything later is taken.
+    fn must_stop_at(&mut self, position: Lsn, next_pin: Option<Lsn>) -> Result<bool, Error> {
         if let Some(audit) = self.audit.as_ref().filter(|audit| audit.until <= position) {
             if audit.seen != audit.expected {
                 return Err(Error::Gap(Gap::Diverged(audit.until)));
@@ -264,13 +281,13 @@ impl Receiver {
             self.markers.push(Marker::Requests);
             return Ok(true);
         }
-        let Some(limit) = limit.filter(|&limit| limit <= position) else { return Ok(false) };
-        self.position = self.position.max(limit);
+        let Some(pin) = next_pin.filter(|&pin| pin <= position) else { return Ok(false) };
+        self.position = self.position.max(pin);
         Ok(true)
     }
 
     fn on_keepalive(&mut self, position: Lsn, sinks: &Sinks<'_>) -> Result<Flow, Error> {
-        if self.reach(position, sinks.limit)? {
+        if self.must_stop_at(position, sinks.next_pin)? {
             return Ok(Flow::StopBefore);
         }
         self.position = self.position.max(position);
@@ -281,7 +298,7 @@ impl Receiver {
         if self.is_in_transaction() {
             return Err(OUT_OF_PLACE.into());
         }
-        if self.reach(transaction.commit_start, sinks.limit)? {
+        if self.must_stop_at(transaction.commit_start, sinks.next_pin)? {
             return Ok(Flow::StopBefore);
         }
         let stamp = Stamp {
@@ -302,7 +319,7 @@ impl Receiver {
             if has_work || Some(transaction) == audit.expected {
                 audit.seen = Some(transaction);
             }
-            return Ok(if self.reach(end, None)? { Flow::Stop } else { Flow::GoOn });
+            return Ok(if self.must_stop_at(end, None)? { Flow::Stop } else { Flow::GoOn });
         }
         self.position = self.position.max(end);
         if sinks.batcher.note_transaction() {
@@ -336,6 +353,9 @@ impl Receiver {
         let (commit, Sinks { tables, inspector, .. }) = (arriving.commit, sinks);
         self.relations
             .insert(oid, KnownRelation { relation: relation.clone(), message: bytes.to_vec() });
+        if let Some(recent) = &mut self.recent {
+            recent.push_relation(commit, oid, bytes);
+        }
         inspector.note_possible_ddl(commit.xid);
         if tables.fed_by(oid).is_empty() && self.audit.is_none() {
             look_for_partitions(inspector, tables).await?;
@@ -362,6 +382,9 @@ impl Receiver {
         sinks: &mut Sinks<'_>,
     ) -> Result<Flow, Error> {
         let (Arriving { commit, last_described, .. }, oid) = (self.begin_work()?, change.relation);
+        if let Some(recent) = &mut self.recent {
+            recent.push(commit, &[oid], bytes);
+        }
         // Where a root's name is used for its leaves, a leaf is described before its first change.
         if let Some(leaf) = last_described.filter(|&leaf| leaf != oid && self.audit.is_none()) {
             Box::pin(check_leaf(sinks.inspector, sinks.tables, [oid, leaf], commit.start)).await?;
@@ -372,8 +395,7 @@ impl Receiver {
             sinks.inspector.note_unrouted(oid);
         }
         while let Some(id) = next {
-            let left_by = sinks.tables[id].life().kept_partitions().get(&oid);
-            if left_by.is_none_or(|lsn| lsn.includes_commit_at(commit.start))
+            if !sinks.tables[id].had_left(oid, commit.start)
                 && self.offer(id, commit, Some(change.kind), &[oid], bytes, sinks)
             {
                 let apply = |table: &mut TargetTable| {
@@ -408,6 +430,9 @@ impl Receiver {
         sinks: &mut Sinks<'_>,
     ) -> Result<Flow, Error> {
         let commit = self.begin_work()?.commit;
+        if let Some(recent) = &mut self.recent {
+            recent.push(commit, oids, bytes);
+        }
         let mut ids =
             Vec::from_iter(oids.iter().flat_map(|&oid| sinks.tables.fed_by(oid)).copied());
         ids.sort_unstable();
@@ -434,7 +459,7 @@ impl Receiver {
         sinks: &mut Sinks<'_>,
     ) -> bool {
         let table = &sinks.tables[id];
-        // The checkpoint has the transaction already, and speaks for this target.
+        // Only a target that retains WAL can lack a transaction that the checkpoint has.
         if self.audit.is_some() && table.life().retained_wal().is_none() {
             return false;
         }
@@ -450,16 +475,16 @@ impl Receiver {
         if sinks.tables[id].spool.is_none() {
             return is_direct;
         }
-        let is_owed = is_taken && !is_direct && sinks.tables[id].state().is_up_to_date();
+        let delays_checkpoint = is_taken && !is_direct && sinks.tables[id].state().is_up_to_date();
         let relations =
             oids.iter().filter_map(|&oid| Some((oid, &*self.relations.get(&oid)?.message)));
         let appended = sinks.tables.deliver(id, |table| {
             if let Some(feed) = &mut table.feed {
-                feed.has_spooled |= is_owed;
+                feed.has_spooled |= delays_checkpoint;
             }
             table.spool.as_mut().map_or(Ok(()), |spool| spool.append(commit, relations, message))
         });
-        if is_owed {
+        if delays_checkpoint {
             sinks.batcher.add(0);
         }
         if let Err(error) = appended {

@@ -1,8 +1,8 @@
 //! Targets that can get their changes only from an earlier point of the stream.
 //!
 //! A stalled target keeps the checkpoint where it is, and a target that retains WAL keeps the slot. Either
-//! way the next connection sends its changes again. This decides when to connect again, and when a target
-//! has kept the source's WAL for too long.
+//! way the next connection sends its changes again, unless [memory has them](super::refill). This decides
+//! when to connect again, and when a target has kept the source's WAL for too long.
 
 use std::time::Duration;
 

@@ -213,10 +213,7 @@ pub(super) async fn expect_retained_changes(
     for id in tables.members(Group::RetainsWal) {
         let (table, Some(hold)) = (&tables[id], tables[id].life().retained_wal()) else { continue };
         if table.state().copy_reason().is_some() {
-            tables.update(id, |table| {
-                table.spool = None;
-                table.spool_retained_changes(disk);
-            });
+            tables.update(id, |table| table.spool_retained_changes(disk));
         } else if !table.life().can_drain() {
             continue;
         } else if let Some(shape) = unchanged_shape(settings, table, &hold.covered) {

@@ -16,11 +16,11 @@ use super::checkpointer::Checkpointer;
 use super::closing::Closing;
 use super::commits::{Boundary, Commits};
 use super::copies::{self, CopyScheduler};
-use super::deferred::Deferred;
 use super::operators::{Desk, serve};
 use super::ranges::{Backfills, Moment, Need};
 use super::receiver::{Receiver, Sinks};
 use super::recovery::{Recovery, check_patience};
+use super::refill::Refill;
 use super::replays::{self, Replayer};
 use super::requests::Requests;
 use super::restore::{expect_retained_changes, restore_tables, unfinished};
@@ -134,7 +134,15 @@ impl<'a> Session<'a> {
     /// hands their copies on.
     async fn restore(
         context: &'a Context,
-        Acquired { server, mut sql, stream, slot_position, revision, mut checkpoint }: Acquired,
+        Acquired {
+            server,
+            mut sql,
+            mut for_polls,
+            stream,
+            slot_position,
+            revision,
+            mut checkpoint,
+        }: Acquired,
         carried: &'a mut Carried,
     ) -> Result<(Self, Result<(), Error>), Error> {
         let (settings, position) = (&context.settings, checkpoint.lsn.unwrap_or(slot_position));
@@ -143,7 +151,6 @@ impl<'a> Session<'a> {
         if carried.history != history || checkpoint.writer != context.instance {
             *carried = Carried { failures: carried.failures, history, ..Carried::new(context) };
         }
-        let mut for_polls = server.sql().await?;
         sql.limit_patience(stream.silence);
         for_polls.limit_patience(stream.silence);
         let mut catalog =
@@ -173,20 +180,12 @@ impl<'a> Session<'a> {
         let has_new_retention = checkpoint.retention_ms != tables.retention_ms();
         (checkpoint.writer, checkpoint.selection) = (context.instance, settings.selection.clone());
         (checkpoint.retention_ms, checkpoint.cut) = (tables.retention_ms(), None);
-        let needs_whole_transactions =
-            settings.selection.rules.iter().any(|rule| rule.options.shaping.has_lsn());
-        let deferred = needs_whole_transactions.then(|| {
-            Deferred::new(
-                SpoolDisk::new(settings.cache_dir.clone()),
-                settings.row_group_bytes() / 4,
-            )
-        });
         let session = Self {
             context,
             carried,
             source,
             stream,
-            receiver: Receiver::new(slot_position, position, checkpoint.last_transaction, deferred),
+            receiver: Receiver::new(slot_position, position, checkpoint.last_transaction, settings),
             commits: Commits::new(context, Checkpointer::new(revision, checkpoint, &tables)),
             tables,
             writes: Writes::default(),
@@ -292,8 +291,9 @@ impl<'a> Session<'a> {
 
     async fn receive(&mut self, chunk: Option<Chunk>) -> Result<(), Error> {
         let Self { context, tables, inspector, commits, carried, .. } = self;
-        let (batcher, limit) = (commits.batcher(), self.requests.next_pin());
-        let mut sinks = Sinks { context, tables, inspector, batcher, disk: &carried.disk, limit };
+        let (batcher, next_pin) = (commits.batcher(), self.requests.next_pin());
+        let mut sinks =
+            Sinks { context, tables, inspector, batcher, disk: &carried.disk, next_pin };
         self.receiver.receive(chunk, &mut sinks).await?;
         for marker in self.receiver.take_markers() {
             match marker {
@@ -350,6 +350,7 @@ impl<'a> Session<'a> {
             commits.spill_if_full(tables, writes);
         }
         has_more |= self.settle().await?;
+        self.refill_spools().await?;
 
         let deadlines = [
             self.start_work(),
@@ -391,21 +392,8 @@ impl<'a> Session<'a> {
         let (position, mut done) = (self.receiver.position(), Vec::new());
         for request in self.requests.take(context, position).await? {
             let id = request.id;
-            done.extend(
-                serve(
-                    request,
-                    Desk {
-                        tables,
-                        inspector,
-                        commits,
-                        backfills,
-                        maintenance,
-                        disk: &carried.disk,
-                    },
-                )
-                .await?
-                .then_some(id),
-            );
+            let desk = Desk { tables, inspector, commits, backfills, maintenance };
+            done.extend(serve(request, desk).await?.then_some(id));
         }
         let has_room_for_copy = carried.copies.room() == Some(Room::Main);
         let now = Moment { position, open_batch: commits.batcher().number(), has_room_for_copy };
@@ -472,6 +460,13 @@ impl<'a> Session<'a> {
             self.stream.confirm(commits.slot_limit());
         }
         Ok(settled.needs_batch)
+    }
+
+    async fn refill_spools(&mut self) -> Result<(), Error> {
+        let Self { context, source, receiver, tables, inspector, carried, .. } = self;
+        let Some(recent) = receiver.recent() else { return Ok(()) };
+        let (settings, version) = (&context.settings, source.server.version);
+        Refill { settings, version, tables, inspector, disk: &carried.disk }.run(recent).await
     }
 
     /// Starts what runs beside the loop. Call once the checkpoint has each target's state. Returns when the

@@ -212,23 +212,19 @@ impl TargetTable {
         self.last_seen().is_some_and(|table| matches!(table.storage, Storage::Partitioned(_)))
     }
 
-    /// Whether it has committed every change that the stream has sent it. Call between transactions.
-    pub(crate) fn has_committed_all(&self) -> bool {
-        let is_idle = |feed: &Feed| !feed.has_changes() && feed.progress.oldest_debt().is_none();
-        matches!(self.state(), State::Streaming(_))
-            && self.life.retained_wal().is_none()
-            && self.spool.is_none()
-            && self.feed.as_deref().is_some_and(is_idle)
+    /// Whether the relation is a kept partition that had left before this transaction.
+    #[inline]
+    pub(crate) fn had_left(&self, relation: Oid, commit_start: Lsn) -> bool {
+        let left_by = self.life.kept_partitions().get(&relation);
+        left_by.is_some_and(|lsn| !lsn.includes_commit_at(commit_start))
     }
 
-    /// Spools its changes from its retained WAL on. The stream must not have passed any that it lacks.
+    /// Starts a new spool, which must get all its changes from its retained WAL on.
     pub(crate) fn spool_retained_changes(&mut self, disk: &SpoolDisk) {
-        if let Some(hold) = self.life.retained_wal().filter(|_| self.lacks_retained_changes()) {
-            self.spool = Some(Spool::after(disk, hold.lsn));
-        }
+        self.spool = self.life.retained_wal().map(|hold| Spool::after(disk, hold.lsn));
     }
 
-    /// Whether it waits for a connection that starts where its retained WAL does.
+    /// Whether it is to be copied, and has no spool yet with the changes from its retained WAL.
     pub(crate) fn lacks_retained_changes(&self) -> bool {
         self.life.retained_wal().is_some()
             && self.state().copy_reason().is_some()
