@@ -1,6 +1,6 @@
 //! What all parts of one pipeline share.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use tokio::sync::{OnceCell, watch};
 use uuid::Uuid;
@@ -24,6 +24,8 @@ pub struct Context {
     pub(crate) instance: Uuid,
     /// Marked whenever this process changes the state, or finds that another is the writer.
     pub state_changed: watch::Sender<()>,
+    /// A connection that was opened beside the writer's, for the command that waits for its start.
+    spare: Arc<Mutex<Option<Sql>>>,
     pub monitor: Arc<Monitor>,
     /// Whether its tables were taken from the checkpoint, which it must then not set back to them.
     pub(crate) is_as_last_run: bool,
@@ -44,6 +46,7 @@ impl Context {
             state: state.into(),
             instance: Uuid::new_v4(),
             state_changed: watch::Sender::new(()),
+            spare: Arc::default(),
             monitor: Monitor::new().into(),
             is_as_last_run: false,
             prepared: OnceCell::new(),
@@ -69,7 +72,14 @@ impl Context {
     }
 
     pub async fn connect(&self) -> Result<Sql, Error> {
-        Ok(self.settings.source.primary().await?.sql().await?)
+        match self.replace_spare(None) {
+            Some(sql) => Ok(sql),
+            None => Ok(self.settings.source.primary().await?.sql().await?),
+        }
+    }
+
+    pub(crate) fn replace_spare(&self, sql: Option<Sql>) -> Option<Sql> {
+        std::mem::replace(&mut self.spare.lock().unwrap_or_else(PoisonError::into_inner), sql)
     }
 
     /// Makes sure, once, that lake and state can be written.

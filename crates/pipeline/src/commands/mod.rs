@@ -136,19 +136,6 @@ impl Pipeline {
         stop: &CancellationToken,
         command: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        self.with_writer_after(stop, async {}, |()| command).await
-    }
-
-    /// As [`Pipeline::with_writer`]. `prelude` runs while the writer starts, and `command` gets its result.
-    async fn with_writer_after<P, T, F>(
-        &self,
-        stop: &CancellationToken,
-        prelude: impl Future<Output = P>,
-        command: impl FnOnce(P) -> F,
-    ) -> Result<T, Error>
-    where
-        F: Future<Output = Result<T, Error>>,
-    {
         let done = stop.child_token();
         let writer = async {
             let mut replicator = Replicator::new(&self.context, Role::StandIn);
@@ -160,8 +147,8 @@ impl Pipeline {
             // Whatever is wrong with source or lake, the writer finds it and explains it best.
             let mut started = self.context.state_changed.subscribe();
             let run = async {
-                let (_, prelude) = tokio::join!(started.changed(), prelude);
-                command(prelude).await
+                let _ = started.changed().await;
+                command.await
             };
             let result = done.run_until_cancelled(run).await;
             done.cancel();

@@ -33,12 +33,6 @@ fn are_streaming(checkpoint: &Checkpoint, targets: &[Target]) -> Result<bool, Er
     }
 }
 
-/// The checkpoint's cut, unless a table has failed and is not in it.
-fn cut_of_all(checkpoint: &Checkpoint) -> Result<Lsn, Error> {
-    failed_tables(checkpoint)?;
-    Ok(checkpoint.cut.unwrap_or_default())
-}
-
 impl Pipeline {
     /// Waits for a complete cut that holds `lsn`, or else all that is committed now.
     pub(crate) async fn await_cut(
@@ -46,16 +40,7 @@ impl Pipeline {
         lsn: Option<Lsn>,
         timeout: Option<Duration>,
     ) -> Result<Checkpoint, Error> {
-        self.await_cut_on(self.context.connect().await?, lsn, timeout).await
-    }
-
-    async fn await_cut_on(
-        &self,
-        sql: Sql,
-        lsn: Option<Lsn>,
-        timeout: Option<Duration>,
-    ) -> Result<Checkpoint, Error> {
-        let state = &self.context.state;
+        let (state, sql) = (&self.context.state, self.context.connect().await?);
         let before = state.load_head().await?.map(|(revision, _)| revision);
         let (identity, marker) = (&sql.identity().await?, self.mark(&sql, Marker::Cut).await?);
         let goal = lsn.unwrap_or(marker);
@@ -163,7 +148,9 @@ impl Pipeline {
 
     /// Returns the LSN of a cut that holds `lsn`, or else all that is committed now.
     pub async fn wait(&self, lsn: Option<Lsn>, timeout: Option<Duration>) -> Result<Lsn, Error> {
-        cut_of_all(&self.await_cut(lsn, timeout).await?)
+        let checkpoint = self.await_cut(lsn, timeout).await?;
+        failed_tables(&checkpoint)?;
+        Ok(checkpoint.cut.unwrap_or_default())
     }
 
     /// As [`Pipeline::wait`], for these tables, globs or targets, whatever the others are doing. With none, for all.
@@ -181,9 +168,6 @@ impl Pipeline {
 
     /// Brings all that is committed now into the lake.
     pub async fn run_once(&self, stop: &CancellationToken) -> Result<Lsn, Error> {
-        let wait = |sql: Result<Sql, Error>| async {
-            cut_of_all(&self.await_cut_on(sql?, None, None).await?)
-        };
-        self.with_writer_after(stop, self.context.connect(), wait).await
+        self.with_writer(stop, self.wait(None, None)).await
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use waldelta_model::{Lsn, Oid, Storage};
-use waldelta_wal_reader::{Catalog, NamePattern, Publications, Sql, Table, Unfit};
+use waldelta_wal_reader::{Catalog, NamePattern, Operations, Publications, Sql, Table, Unfit};
 
 use super::reconcile::Reconciler;
 use crate::error::Error;
@@ -158,6 +158,12 @@ impl Inspector {
                 .run(found)
                 .await?;
         }
+        Ok(())
+    }
+
+    /// Has the server plan the queries that describe tables, which takes longer than running them.
+    pub(crate) async fn prepare(&self) -> Result<(), Error> {
+        self.catalog().describe(&[], Operations::All).await?;
         Ok(())
     }
 

@@ -69,11 +69,11 @@ impl SpoolFile {
             return Ok(opened);
         }
         std::fs::create_dir_all(directory)?;
+        // The cipher library's own generator would take 40 ms to seed itself.
         let mut secret = [0; 16];
-        let key = aws_lc_rs::rand::fill(&mut secret)
-            .and_then(|()| UnboundKey::new(&AES_128_GCM, &secret));
-        let opened =
-            (tempfile::tempfile_in(directory)?, LessSafeKey::new(key.map_err(io::Error::other)?));
+        getrandom::fill(&mut secret).map_err(io::Error::other)?;
+        let key = UnboundKey::new(&AES_128_GCM, &secret).map_err(io::Error::other)?;
+        let opened = (tempfile::tempfile_in(directory)?, LessSafeKey::new(key));
         Ok(self.opened.get_or_init(|| opened))
     }
 

@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use uuid::Uuid;
 use waldelta_model::{Lsn, Selection, Target};
 use waldelta_state::{Ask, Checkpoint, Revision, Source, Status, TargetRecord};
@@ -53,6 +54,7 @@ pub(super) enum Acquisition {
 pub(super) async fn acquire(
     context: &Context,
     known_gap: Option<Gap>,
+    wants_spare: bool,
     standing_by: impl FnOnce(),
 ) -> Result<Acquisition, Error> {
     let server = context.settings.source.primary().await?;
@@ -60,21 +62,24 @@ pub(super) async fn acquire(
         let sql = server.sql().await?;
         sql.check_settings().await.map(|()| sql)
     };
-    // A wrong setting explains best why the others fail, so its error comes first.
-    let (sql, replication, for_polls) =
-        tokio::join!(checked, Replication::connect(&server), server.sql());
+    // A wrong setting explains best why the other connection fails, so its error comes first.
+    let (sql, replication) = tokio::join!(checked, Replication::connect(&server));
     let (sql, mut replication) = (sql?, replication?);
     let attempt = Attempt::new(context, &sql, replication.timeline().await?).await?;
 
-    match attempt.run(replication, known_gap).await {
+    let others =
+        async { (server.sql().await, OptionFuture::from(wants_spare.then(|| server.sql())).await) };
+    let (started, (for_polls, spare)) = tokio::join!(attempt.run(replication, known_gap), others);
+    match started {
         Ok((stream, slot_position, revision, checkpoint)) => {
             let for_polls = for_polls?;
+            context.replace_spare(spare.and_then(Result::ok));
             let acquired =
                 Acquired { server, sql, for_polls, stream, slot_position, revision, checkpoint };
             Ok(Acquisition::Acquired(acquired.into()))
         }
         Err(Error::Source(SourceError::SlotInUse)) => {
-            drop(for_polls);
+            drop((for_polls, spare));
             standing_by();
             for wait in (1..).map(|n| LOOK_AT_SLOT * n.min(10)) {
                 context.monitor.beat();

@@ -47,6 +47,7 @@ impl Replicator {
             (None, *context.monitor.standing.borrow() != Standing::Starting, false);
         let mut announcement = None;
         loop {
+            let wants_spare = role == Role::StandIn && !has_connected;
             let standing_by = || {
                 has_connected = true;
                 context.monitor.stand(Standing::Standby);
@@ -55,8 +56,12 @@ impl Replicator {
                     tracing::info!("another process holds the slot: standing by");
                 }
             };
-            let acquiring =
-                stop.run_until_cancelled(acquire(context, known_gap.take(), standing_by));
+            let acquiring = stop.run_until_cancelled(acquire(
+                context,
+                known_gap.take(),
+                wants_spare,
+                standing_by,
+            ));
             let acquired = acquiring.await;
             announcement.take();
             let error = match acquired {
@@ -64,9 +69,11 @@ impl Replicator {
                 Some(Ok(Acquisition::TryAgain)) => continue,
                 Some(Ok(Acquisition::Acquired(acquired))) => {
                     (has_connected, is_standby) = (true, false);
-                    match Session::run(context, *acquired, carried, role == Role::Service, stop)
-                        .await
-                    {
+                    let is_patient = role == Role::Service;
+                    let ending = Session::run(context, *acquired, carried, is_patient, stop).await;
+                    // Whatever ended the session may have ended that connection too.
+                    context.replace_spare(None);
+                    match ending {
                         Ok(Ending::Stopped) => return Ok(()),
                         Ok(Ending::Reconnect) => {
                             context.monitor.counters.replays.fetch_add(1, Relaxed);

@@ -165,7 +165,7 @@ impl<'a> Session<'a> {
             position,
         );
 
-        let first_poll = catalog.first_poll().await?;
+        let (first_poll, ()) = tokio::try_join!(catalog.first_poll(), inspector.prepare())?;
         let unfinished = std::mem::take(&mut carried.unfinished);
         restore_tables(context, &mut checkpoint, first_poll.resolved(), unfinished, &mut tables)
             .await;

@@ -38,12 +38,12 @@ const PINNED: &str =
     SET idle_session_timeout = 0; SET default_transaction_isolation = 'read committed';
     SET default_transaction_read_only = off; SET jit = off";
 
-/// What `examine` asks. A pooler logs in with a start-up message of its own, and applies its client's
-/// settings afterwards, so the server does not list those as the client's.
-const EXAMINATION: &str = "SELECT pg_catalog.pg_backend_pid(),
-    (SELECT pg_catalog.bool_and(source = 'client') FROM pg_catalog.pg_settings
-        WHERE name IN ('application_name', 'client_encoding')),
-    pg_catalog.pg_is_in_recovery(), pg_catalog.current_setting('server_version_num')";
+const EXAMINATION: &str = "SELECT pg_catalog.pg_backend_pid(), pg_catalog.pg_is_in_recovery(),
+    pg_catalog.current_setting('server_version_num')";
+/// A pooler logs in with a start-up message of its own, and applies its client's settings afterwards, so
+/// the server does not list those as the client's.
+const HAS_OUR_STARTUP: &str = "SELECT pg_catalog.bool_and(source = 'client')
+    FROM pg_catalog.pg_settings WHERE name IN ('application_name', 'client_encoding')";
 const HAS_CLIENT_CERTIFICATE: &str = "SELECT EXISTS (SELECT FROM pg_catalog.pg_stat_ssl
     WHERE pid = pg_catalog.pg_backend_pid() AND client_dn IS NOT NULL)";
 
@@ -103,11 +103,11 @@ impl Server {
     async fn examine(mut self) -> Result<Server, SourceError> {
         let mut wire = self.log_in(false).await?;
         wire.patience = self.address.connect_timeout;
-        let [pid, has_own_startup, in_recovery, version] = wire.query_row(EXAMINATION).await?;
+        let [pid, in_recovery, version] = wire.query_row(EXAMINATION).await?;
         // A pooler makes up the process id that it announces, but so do some proxies that pool nothing.
         let is_announced =
             wire.cancel_key.is_some_and(|(announced, _)| pid.parse() == Ok(announced));
-        if !is_announced && has_own_startup != "t" {
+        if !is_announced && wire.query_row(HAS_OUR_STARTUP).await? != ["t"] {
             return Err(SourceError::Pooler { host: self.host.to_string() });
         }
         if self.address.tls.needs_certificate
