@@ -24,7 +24,7 @@ pub struct Context {
     pub(crate) instance: Uuid,
     /// Marked whenever this process changes the state, or finds that another is the writer.
     pub state_changed: watch::Sender<()>,
-    /// A connection that was opened beside the writer's, for the command that waits for its start.
+    /// A connection that the writer opened as it started, for the command that it stands in for.
     spare: Arc<Mutex<Option<Sql>>>,
     pub monitor: Arc<Monitor>,
     /// Whether its tables were taken from the checkpoint, which it must then not set back to them.
@@ -71,8 +71,9 @@ impl Context {
         })
     }
 
+    /// Takes the spare connection, if there is one that is still open.
     pub async fn connect(&self) -> Result<Sql, Error> {
-        match self.replace_spare(None) {
+        match self.replace_spare(None).filter(|sql| !sql.is_closed()) {
             Some(sql) => Ok(sql),
             None => Ok(self.settings.source.primary().await?.sql().await?),
         }

@@ -161,8 +161,9 @@ impl Inspector {
         Ok(())
     }
 
-    /// Has the server plan the queries that describe tables, which takes longer than running them.
-    pub(crate) async fn prepare(&self) -> Result<(), Error> {
+    /// Has the server plan the queries that describe tables, which takes longer than running them. The
+    /// connection keeps those plans.
+    pub(crate) async fn plan_queries(&self) -> Result<(), Error> {
         self.catalog().describe(&[], Operations::All).await?;
         Ok(())
     }

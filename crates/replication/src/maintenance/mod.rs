@@ -152,7 +152,7 @@ impl Maintenance {
         closed: BatchNumber,
     ) {
         let Order { deferred, to_start, .. } = &mut self.orders[order];
-        // A table that has left the stream meanwhile brings no new connection.
+        // No new connection will come for a table that has stopped streaming, so its job is answered now.
         to_start.extend(deferred.extract_if(.., |id| !tables[*id].state().is_up_to_date()));
         let (batch, mut passed_over) = (self.orders[order].batch, 0);
         while let Some(&id) =

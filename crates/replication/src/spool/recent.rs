@@ -16,7 +16,7 @@ struct Block {
     /// Where the commit record of the newest transaction in it starts: of all, and for each relation.
     newest: Lsn,
     newest_of: HashMap<Oid, Lsn>,
-    /// These outlast it.
+    /// The Relation messages among its records, which are kept when the block is dropped.
     relation_messages: Vec<(Oid, Vec<u8>)>,
 }
 
@@ -103,7 +103,7 @@ impl RecentMessages {
         self.whole_from = self.whole_from.max(lsn);
     }
 
-    /// Those that hold at the start of [`RecentMessages::iter`].
+    /// Each relation's Relation message, as it stands before the first message of [`RecentMessages::iter`].
     pub(crate) fn relation_messages(&self) -> HashMap<Oid, &[u8]> {
         self.relation_messages.iter().map(|(oid, message)| (*oid, &message[..])).collect()
     }

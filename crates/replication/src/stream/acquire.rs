@@ -7,7 +7,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use futures::future::OptionFuture;
 use uuid::Uuid;
 use waldelta_model::{Lsn, Selection, Target};
 use waldelta_state::{Ask, Checkpoint, Revision, Source, Status, TargetRecord};
@@ -29,8 +28,8 @@ const LOOK_AT_SLOT: Duration = Duration::from_millis(100);
 pub(super) struct Acquired {
     pub(super) server: Server,
     pub(super) sql: Sql,
-    /// A second connection, so that a slow catalog poll keeps no other query waiting.
-    pub(super) for_polls: Sql,
+    /// The connection for catalog polls, if it could be opened meanwhile.
+    pub(super) for_polls: Option<Sql>,
     pub(super) stream: Stream,
     /// Where the stream starts, which is before the checkpoint if confirmations were lost.
     pub(super) slot_position: Lsn,
@@ -50,7 +49,8 @@ pub(super) enum Acquisition {
     TryAgain,
 }
 
-/// `known_gap` is one that the last stream revealed. `standing_by` is called before any wait.
+/// `known_gap` is one that the last stream revealed. `standing_by` is called before any wait. With
+/// `wants_spare`, it may leave a connection in the context, for a command that waits for this start.
 pub(super) async fn acquire(
     context: &Context,
     known_gap: Option<Gap>,
@@ -67,13 +67,16 @@ pub(super) async fn acquire(
     let (sql, mut replication) = (sql?, replication?);
     let attempt = Attempt::new(context, &sql, replication.timeline().await?).await?;
 
-    let others =
-        async { (server.sql().await, OptionFuture::from(wants_spare.then(|| server.sql())).await) };
-    let (started, (for_polls, spare)) = tokio::join!(attempt.run(replication, known_gap), others);
+    // A restart has no slot to wait for, so it can open meanwhile what the session is about to need.
+    let is_restart = sql.slot(&context.settings.name).await?.is_some_and(|slot| !slot.active);
+    let connect_if = async |is_wanted| if is_wanted { server.sql().await.ok() } else { None };
+    let connecting =
+        async { (connect_if(is_restart).await, connect_if(is_restart && wants_spare).await) };
+    let (started, (for_polls, spare)) =
+        tokio::join!(attempt.run(replication, known_gap), connecting);
     match started {
         Ok((stream, slot_position, revision, checkpoint)) => {
-            let for_polls = for_polls?;
-            context.replace_spare(spare.and_then(Result::ok));
+            context.replace_spare(spare);
             let acquired =
                 Acquired { server, sql, for_polls, stream, slot_position, revision, checkpoint };
             Ok(Acquisition::Acquired(acquired.into()))

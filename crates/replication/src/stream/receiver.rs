@@ -54,7 +54,7 @@ pub(super) struct Sinks<'a> {
     pub(super) inspector: &'a mut Inspector,
     pub(super) batcher: &'a mut Batcher,
     pub(super) disk: &'a SpoolDisk,
-    /// No transaction that ends after this is taken, until `verify` has its batch.
+    /// The LSN at which `verify` wants a batch to end. Until one has, no later transaction is taken.
     pub(super) next_pin: Option<Lsn>,
 }
 

@@ -71,7 +71,7 @@ impl Replicator {
                     (has_connected, is_standby) = (true, false);
                     let is_patient = role == Role::Service;
                     let ending = Session::run(context, *acquired, carried, is_patient, stop).await;
-                    // Whatever ended the session may have ended that connection too.
+                    // Whatever ended the session may have broken the spare connection too.
                     context.replace_spare(None);
                     match ending {
                         Ok(Ending::Stopped) => return Ok(()),

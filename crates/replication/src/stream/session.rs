@@ -137,7 +137,7 @@ impl<'a> Session<'a> {
         Acquired {
             server,
             mut sql,
-            mut for_polls,
+            for_polls,
             stream,
             slot_position,
             revision,
@@ -151,6 +151,10 @@ impl<'a> Session<'a> {
         if carried.history != history || checkpoint.writer != context.instance {
             *carried = Carried { failures: carried.failures, history, ..Carried::new(context) };
         }
+        let mut for_polls = match for_polls {
+            Some(opened) => opened,
+            None => server.sql().await?,
+        };
         sql.limit_patience(stream.silence);
         for_polls.limit_patience(stream.silence);
         let mut catalog =
@@ -165,7 +169,7 @@ impl<'a> Session<'a> {
             position,
         );
 
-        let (first_poll, ()) = tokio::try_join!(catalog.first_poll(), inspector.prepare())?;
+        let (first_poll, ()) = tokio::try_join!(catalog.first_poll(), inspector.plan_queries())?;
         let unfinished = std::mem::take(&mut carried.unfinished);
         restore_tables(context, &mut checkpoint, first_poll.resolved(), unfinished, &mut tables)
             .await;

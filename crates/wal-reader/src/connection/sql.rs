@@ -59,6 +59,10 @@ impl Sql {
         self.patience = self.patience.min(limit);
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.client.is_closed()
+    }
+
     async fn in_time<T>(
         &self,
         work: impl Future<Output = Result<T, tokio_postgres::Error>>,
