@@ -209,7 +209,8 @@ class Soak:
         self.wd.sync()
         self.check_a_cut()
 
-    def run(self, kills: int) -> None:
+    def run(self, kills: int, bank: Bank) -> None:
+        """The load rests during the checks. A slow check would otherwise leave more for the next one."""
         deck = [
             *[self.while_starting] * 4, *[self.while_streaming] * 12, *[self.after_a_data_file] * 7,
             *[self.after_a_log_entry] * 7, *[self.during_a_copy] * 3, *[self.during_maintenance] * 3,
@@ -220,7 +221,8 @@ class Soak:
             for moment in self.random.sample(deck, len(deck))[: kills - self.kills.total()]:
                 moment()
                 self.kill(moment.__name__.replace("_", " "))
-                self.sample()
+                with bank.writing:
+                    self.sample()
             print(
                 f"{self.kills.total()} kills; accounts is at version {self.versions['accounts']}", flush=True
             )
@@ -324,7 +326,7 @@ def main() -> None:
                 configure(wd, table_of(target), target, **options)
             wd.once()
         db.close()
-        soak.run(args.kills)
+        soak.run(args.kills, bank)
         assert bank.is_alive(), "the load has failed"
         bank.close()
         soak.check_the_end()
