@@ -4,6 +4,7 @@ PYTHONPATH=tests python -m tools.soak --kills 500 --store minio --seed 1
 """
 
 import argparse
+import faulthandler
 import json
 import random
 import re
@@ -28,6 +29,9 @@ from harness.system import eventually
 from harness.targets import Replica, assert_targets_equal, configure
 
 ACCOUNTS, BALANCE = 5000, 1000
+# Kills keep compaction from ending, and Python's readers can hang on some 500 files with deletion vectors.
+MOST_FILES = 150
+LONGEST_ROUND_SECONDS = 600
 # Each target's name starts with that of its table.
 TARGETS: dict[str, dict[str, Any]] = {
     "accounts": {},
@@ -123,6 +127,7 @@ class Soak:
         self.kills: Counter[str] = Counter()
         self.kinds: Counter[str] = Counter()
         self.sampled = self.cuts = 0
+        self.needs_compaction = False
         self.versions = dict.fromkeys([name for name in ALL if table_of(name) == "accounts"], -1)
         self.replicas = {
             name: Replica(wd.location(name)) for name, options in ALL.items() if "change_feed" in options
@@ -219,10 +224,15 @@ class Soak:
         ]  # fmt: skip
         while self.kills.total() < kills:
             for moment in self.random.sample(deck, len(deck))[: kills - self.kills.total()]:
+                faulthandler.dump_traceback_later(LONGEST_ROUND_SECONDS, exit=True)
                 moment()
                 self.kill(moment.__name__.replace("_", " "))
                 with bank.writing:
                     self.sample()
+                    if self.needs_compaction:
+                        self.wd.run("maintain")
+                        self.sample()
+                        self.needs_compaction = False
             print(
                 f"{self.kills.total()} kills; accounts is at version {self.versions['accounts']}", flush=True
             )
@@ -248,6 +258,7 @@ class Soak:
         new = range(self.versions[target] + 1, table.version() + 1)
         if not new:
             return
+        self.needs_compaction |= len(table.file_uris()) > MOST_FILES
         self.kinds.update(c.get("waldelta", {}).get("kind", "other") for c in table.history(len(new)))
         for version in {new[-1], self.random.choice(new)}:
             self.check_a_version(target, version)
@@ -329,6 +340,7 @@ def main() -> None:
         soak.run(args.kills, bank)
         assert bank.is_alive(), "the load has failed"
         bank.close()
+        faulthandler.dump_traceback_later(3 * LONGEST_ROUND_SECONDS, exit=True)
         soak.check_the_end()
 
     seconds = time.monotonic() - started
