@@ -69,6 +69,9 @@ pub(crate) enum Command {
         /// Exit when all that was committed before the start is in the lake
         #[arg(long)]
         once: bool,
+        /// Run only these parts, so that they can be on different machines
+        #[arg(long, value_name = "PARTS", value_delimiter = ',', ignore_case = true)]
+        only: Vec<Part>,
     },
     /// Look at the database, and write a commented configuration
     #[command(after_help = examples!("init --source postgres://app@db/shop --lake s3://lake/shop", "init --sql --source postgres://admin@db/shop | psql postgres://admin@db/shop"))]
@@ -159,6 +162,44 @@ pub(crate) enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Run a SELECT on the lake, with all replicated tables at one cut
+    #[command(after_help = examples!("query 'SELECT count(*) FROM orders' --config waldelta.toml"))]
+    Query {
+        /// Written as for Postgres
+        #[arg(allow_hyphen_values = true)]
+        sql: String,
+        /// Read the tables as they were at a cut: now, an RFC 3339 time or an LSN
+        #[arg(long, value_name = "TIME|LSN", value_parser = moment)]
+        at: Option<Moment>,
+        #[arg(long, default_value = "table", ignore_case = true)]
+        format: ResultFormat,
+        /// The same as --format jsonl
+        #[arg(long, conflicts_with = "format")]
+        json: bool,
+        /// In CSV, put ' before text that a spreadsheet would take for a formula
+        #[arg(long)]
+        escape_formulas: bool,
+    },
+    /// Show how a dynamic table is refreshed, or with no name what each one reads
+    #[command(after_help = examples!("explain gold.daily_revenue --config waldelta.toml"))]
+    Explain {
+        /// A dynamic table
+        name: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Bring dynamic tables, and those that they read, up to date now
+    #[command(after_help = examples!("refresh gold.daily_revenue --config waldelta.toml"))]
+    Refresh {
+        /// Dynamic tables; all by default
+        #[arg(value_name = "NAME")]
+        names: Vec<String>,
+        /// Compute them afresh, whatever has changed
+        #[arg(long)]
+        full: bool,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Compact and vacuum now
     #[command(after_help = examples!("maintain --purge --config waldelta.toml", "maintain --erase email=ann@example.com --config waldelta.toml"))]
     Maintain {
@@ -241,6 +282,28 @@ pub(crate) enum ChangesFormat {
     Jsonl,
     Csv,
     Parquet,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum ResultFormat {
+    Table,
+    Jsonl,
+    Csv,
+    Parquet,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub(crate) enum Part {
+    Replication,
+    DynamicTables,
+}
+
+impl Part {
+    /// No parts stand for all.
+    pub(crate) fn is_among(self, only: &[Self]) -> bool {
+        only.is_empty() || only.contains(&self)
+    }
 }
 
 fn time(text: &str) -> Option<SystemTime> {

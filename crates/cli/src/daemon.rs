@@ -13,9 +13,49 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use waldelta_pipeline::{Error, Pipeline, Service, Standing};
 
-use crate::arguments::Location;
+use crate::arguments::{Location, Part};
 use crate::configuration::{self, Configuration};
+use crate::dynamic::Dynamic;
+use crate::output::Status;
 use crate::{FAILED, http, terminal};
+
+/// What one process runs.
+pub(crate) struct Parts {
+    pub(crate) service: Service,
+    dynamic: Dynamic,
+    only: Vec<Part>,
+}
+
+impl Parts {
+    fn replicates(&self) -> bool {
+        Part::Replication.is_among(&self.only)
+    }
+
+    pub(crate) async fn status(&self) -> Status {
+        let replicated = self.service.status().await;
+        Status { appendix: self.dynamic.served(&replicated).await.0, replicated }
+    }
+
+    pub(crate) async fn metrics(&self) -> String {
+        let replication =
+            if self.replicates() { self.service.metrics().await } else { String::new() };
+        replication + &self.dynamic.served(&self.service.status().await).await.1
+    }
+
+    /// The end of one part ends the other.
+    async fn run(&self, stop: &CancellationToken) -> Result<(), Error> {
+        let end = stop.child_token();
+        let replicate = async {
+            if !self.replicates() {
+                return Ok(());
+            }
+            let _end = end.drop_guard_ref();
+            self.service.run(stop).await
+        };
+        let (replicated, refreshed) = tokio::join!(replicate, self.dynamic.run(&self.only, &end));
+        replicated.and(refreshed)
+    }
+}
 
 /// Does nothing outside systemd.
 fn notify(states: &[NotifyState<'_>]) {
@@ -53,12 +93,16 @@ async fn feed_watchdog(service: &Service) -> Infallible {
 }
 
 async fn reload(
-    service: &Service,
+    parts: &Parts,
     location: &Location,
     fixed: &BTreeMap<String, serde_json::Value>,
 ) -> Result<(), String> {
     let new = configuration::load(location).map_err(|error| error.to_string())?;
-    service.reload(new.pipeline).await.map_err(|error| error.to_string())?;
+    let checked = parts.dynamic.validate(&new).await.map_err(|error| error.to_string())?;
+    if parts.replicates() {
+        parts.service.reload(new.pipeline).await.map_err(|error| error.to_string())?;
+    }
+    parts.dynamic.adopt(checked);
     let changed =
         fixed.keys().chain(new.fixed.keys()).filter(|key| fixed.get(*key) != new.fixed.get(*key));
     for key in std::collections::BTreeSet::from_iter(changed) {
@@ -69,7 +113,7 @@ async fn reload(
 
 async fn reload_on_signal(
     mut hangups: Signal,
-    service: &Service,
+    parts: &Parts,
     location: &Location,
     fixed: BTreeMap<String, serde_json::Value>,
 ) -> Infallible {
@@ -78,8 +122,8 @@ async fn reload_on_signal(
         notify(&Vec::from_iter(
             [NotifyState::Reloading].into_iter().chain(NotifyState::monotonic_usec_now()),
         ));
-        let result = reload(service, location, &fixed).await;
-        service.note_reload(result.is_ok());
+        let result = reload(parts, location, &fixed).await;
+        parts.service.note_reload(result.is_ok());
         match result {
             Ok(()) => tracing::info!("reloaded the configuration"),
             Err(reason) => tracing::error!(reason, "keeping the old configuration"),
@@ -90,6 +134,8 @@ async fn reload_on_signal(
 
 pub(crate) async fn run(
     pipeline: Arc<Pipeline>,
+    dynamic: Dynamic,
+    only: Vec<Part>,
     configuration: Configuration,
     location: &Location,
     stop: &CancellationToken,
@@ -98,7 +144,14 @@ pub(crate) async fn run(
         Ok(hangups) => hangups,
         Err(error) => return Ok(terminal::fail(&error, FAILED)),
     };
-    let (service, mut _server) = (Arc::new(Service::new(pipeline, configuration.service)), None);
+    match stop.run_until_cancelled(dynamic.validate(&configuration)).await {
+        Some(checked) => dynamic.adopt(checked?),
+        None => return Ok(ExitCode::SUCCESS),
+    }
+    let (parts, mut _server) = (
+        Arc::new(Parts { service: Service::new(pipeline, configuration.service), dynamic, only }),
+        None,
+    );
     if let Some(address) = configuration.listen {
         let listener = match TcpListener::bind(address).await {
             Ok(listener) => listener,
@@ -110,8 +163,7 @@ pub(crate) async fn run(
             }
         };
         tracing::info!(address = %listener.local_addr().unwrap_or(address), "listening");
-        _server =
-            Some(AbortOnDropHandle::new(tokio::spawn(http::serve(listener, service.clone()))));
+        _server = Some(AbortOnDropHandle::new(tokio::spawn(http::serve(listener, parts.clone()))));
     }
     let announce_stop = async {
         stop.cancelled().await;
@@ -121,10 +173,10 @@ pub(crate) async fn run(
     let never = tokio::select! {
         biased;
         never = announce_stop => never,
-        never = report_standing(&service) => never,
-        never = feed_watchdog(&service) => never,
-        never = reload_on_signal(hangups, &service, location, configuration.fixed) => never,
-        result = service.run(stop) => return result.map(|()| ExitCode::SUCCESS),
+        never = report_standing(&parts.service) => never,
+        never = feed_watchdog(&parts.service) => never,
+        never = reload_on_signal(hangups, &parts, location, configuration.fixed) => never,
+        result = parts.run(stop) => return result.map(|()| ExitCode::SUCCESS),
     };
     match never {}
 }

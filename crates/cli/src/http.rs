@@ -12,7 +12,8 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
-use waldelta_pipeline::Service;
+
+use crate::daemon::Parts;
 
 const MOST_CONNECTIONS: usize = 64;
 const LONGEST_HEAD: usize = 16 << 10;
@@ -21,21 +22,22 @@ const EXCHANGE_WITHIN: Duration = Duration::from_secs(30);
 const TEXT: &str = "text/plain; charset=utf-8";
 
 async fn answer(
-    service: &Service,
+    parts: &Parts,
     request: Request<Incoming>,
 ) -> hyper::http::Result<Response<String>> {
+    let service = &parts.service;
     let text = |status, text: &str| (status, TEXT, text.to_owned());
     let (status, content_type, body) = match request.uri().path() {
         _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
             text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD")
         }
         "/metrics" => {
-            (StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", service.metrics().await)
+            (StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", parts.metrics().await)
         }
         "/status" => (
             StatusCode::OK,
             "application/json",
-            serde_json::to_string_pretty(&service.status().await).unwrap_or_default(),
+            serde_json::to_string_pretty(&parts.status().await).unwrap_or_default(),
         ),
         "/healthz" if service.is_healthy() => text(StatusCode::OK, "ok"),
         "/healthz" => text(StatusCode::SERVICE_UNAVAILABLE, "no progress within health.timeout"),
@@ -56,7 +58,7 @@ async fn answer(
         .body(body)
 }
 
-pub(crate) async fn serve(listener: TcpListener, service: Arc<Service>) -> Infallible {
+pub(crate) async fn serve(listener: TcpListener, parts: Arc<Parts>) -> Infallible {
     let mut connections = JoinSet::new();
     loop {
         while connections.try_join_next().is_some() {}
@@ -68,7 +70,7 @@ pub(crate) async fn serve(listener: TcpListener, service: Arc<Service>) -> Infal
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let service = service.clone();
+        let parts = parts.clone();
         connections.spawn(tokio::time::timeout(EXCHANGE_WITHIN, async move {
             let mut server = http1::Builder::new();
             server
@@ -79,7 +81,7 @@ pub(crate) async fn serve(listener: TcpListener, service: Arc<Service>) -> Infal
             server
                 .serve_connection(
                     TokioIo::new(socket),
-                    service_fn(|request| answer(&service, request)),
+                    service_fn(|request| answer(&parts, request)),
                 )
                 .await
         }));

@@ -4,6 +4,8 @@ mod arguments;
 mod catalog;
 mod configuration;
 mod daemon;
+#[cfg_attr(not(feature = "dynamic-tables"), path = "dynamic/absent.rs")]
+mod dynamic;
 mod http;
 mod init;
 mod output;
@@ -14,9 +16,12 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arguments::{Arguments, ChangesArguments, ChangesFormat, Command, Format, Location};
+use arguments::{Arguments, ChangesArguments, ChangesFormat, Command, Format, Location, Part};
+use catalog::Listed;
 use clap::{CommandFactory, Parser};
 use configuration::{Configuration, Logging};
+use dynamic::Dynamic;
+use output::Status;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use waldelta_model::Severity;
@@ -92,10 +97,19 @@ async fn execute(
     location: &Location,
     stop: &CancellationToken,
 ) -> Result<ExitCode, Error> {
+    let dynamic = Dynamic::new(pipeline.clone(), &configuration, location)?;
+    if let Some(status) = dynamic.execute(&command, stop).await? {
+        return Ok(status);
+    }
     match command {
-        Command::Init(_) | Command::Completions { .. } => {}
-        Command::Run { once: false } => {
-            return daemon::run(pipeline.clone(), configuration, location, stop).await;
+        Command::Init(_)
+        | Command::Completions { .. }
+        | Command::Query { .. }
+        | Command::Explain { .. }
+        | Command::Refresh { .. } => {}
+        Command::Run { once: false, only } => {
+            return daemon::run(pipeline.clone(), dynamic, only, configuration, location, stop)
+                .await;
         }
         Command::Check { format } => {
             let report = until_stopped(stop, async { Ok(pipeline.check().await) }).await?;
@@ -108,13 +122,14 @@ async fn execute(
             return until_stopped(stop, teardown(pipeline, yes, format)).await;
         }
         Command::Status { watch: true, format } => {
-            stop.run_until_cancelled(watch(pipeline, format)).await.unwrap_or(Ok(()))?
+            stop.run_until_cancelled(watch(pipeline, &dynamic, format)).await.unwrap_or(Ok(()))?
         }
-        Command::Run { once: true } => {
-            tracing::info!("the lake holds all up to {}", pipeline.run_once(stop).await?)
+        Command::Run { once: true, only } => {
+            dynamic.adopt(until_stopped(stop, dynamic.validate(&configuration)).await?);
+            run_once(pipeline, &dynamic, &only, stop).await?;
         }
         Command::Status { watch: false, format } => {
-            output::status(&until_stopped(stop, pipeline.status()).await?, format)
+            output::status(&until_stopped(stop, status(pipeline, &dynamic)).await?, format)
         }
         Command::Wait { tables, lsn, timeout, format } => output::wait(
             until_stopped(stop, pipeline.wait_for(&tables, lsn, timeout)).await?,
@@ -131,17 +146,19 @@ async fn execute(
             output::resync(&until_stopped(stop, resync).await?, format);
         }
         Command::Cut { tables, at, format } => {
-            output::cut(&pipeline.cut_of(&tables, at, stop).await?, format)
+            output::cut(&dynamic.cut_of(&tables, at, stop).await?, format)
         }
         Command::Changes(arguments) => until_stopped(stop, changes(pipeline, arguments)).await?,
         Command::Catalog { dialect, at, format } => {
             let cut = match at {
-                Some(at) => Some(pipeline.cut(at, stop).await?),
+                Some(at) => Some(dynamic.cut_of(&[], at, stop).await?),
                 None => None,
             };
             let status = until_stopped(stop, pipeline.status()).await?;
             let site = configuration.pipeline.lake.site()?;
-            output::catalog(&dialect.script(&site, &status, cut.as_ref()), format);
+            let mut tables = Listed::replicated(&status);
+            tables.extend(until_stopped(stop, dynamic.listed(&status)).await?);
+            output::catalog(&dialect.script(&site, &tables, cut.as_ref()), format);
         }
         Command::Maintain { tables, purge, erase, discard_history, format } => output::maintain(
             &pipeline
@@ -160,10 +177,37 @@ async fn execute(
     Ok(ExitCode::SUCCESS)
 }
 
+async fn run_once(
+    pipeline: &Pipeline,
+    dynamic: &Dynamic,
+    only: &[Part],
+    stop: &CancellationToken,
+) -> Result<(), Error> {
+    let mut replicated = Ok(());
+    if Part::Replication.is_among(only) {
+        replicated = pipeline
+            .run_once(stop)
+            .await
+            .map(|lsn| tracing::info!("the lake holds all up to {lsn}"));
+    }
+    // A failed table holds back only the dynamic tables that read it.
+    match replicated {
+        Ok(()) | Err(Error::TablesFailed(_)) if Part::DynamicTables.is_among(only) => {
+            replicated.and(dynamic.catch_up(stop).await)
+        }
+        _ => replicated,
+    }
+}
+
+async fn status(pipeline: &Pipeline, dynamic: &Dynamic) -> Result<Status, Error> {
+    let replicated = pipeline.status().await?;
+    Ok(Status { appendix: dynamic.status(&replicated).await?, replicated })
+}
+
 /// It outlasts faults that may pass, and ends with its reader.
-async fn watch(pipeline: &Pipeline, format: Format) -> Result<(), Error> {
+async fn watch(pipeline: &Pipeline, dynamic: &Dynamic, format: Format) -> Result<(), Error> {
     loop {
-        match pipeline.status().await {
+        match status(pipeline, dynamic).await {
             Ok(report) if output::redraw_status(&report, format).is_err() => return Ok(()),
             Err(error) if error.severity() != Severity::Transient => return Err(error),
             Err(error) => tracing::warn!(reason = %error, "cannot read the state"),

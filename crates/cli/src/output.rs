@@ -29,7 +29,7 @@ fn plain_json(json: &str) -> String {
 }
 
 /// A closed pipe is no error: the reader has had enough.
-fn print(format: Format, value: &impl Serialize, lines: impl FnOnce() -> Vec<String>) {
+pub(crate) fn print(format: Format, value: &impl Serialize, lines: impl FnOnce() -> Vec<String>) {
     let text = match format.json {
         true => plain_json(&serde_json::to_string_pretty(value).unwrap_or_default()),
         false => joined(&lines()),
@@ -37,7 +37,7 @@ fn print(format: Format, value: &impl Serialize, lines: impl FnOnce() -> Vec<Str
     let _ = writeln!(std::io::stdout(), "{text}");
 }
 
-fn aligned<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
+pub(crate) fn aligned<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
     let widths: [usize; N] =
         std::array::from_fn(|n| rows.iter().map(|row| row[n].chars().count()).max().unwrap_or(0));
     let line = |row: &[String; N]| {
@@ -46,7 +46,7 @@ fn aligned<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
     rows.iter().map(line).collect()
 }
 
-fn or_dash(value: Option<impl ToString>) -> String {
+pub(crate) fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
@@ -131,17 +131,39 @@ fn status_lines(report: &StatusReport) -> Vec<String> {
     [lines, vec![String::new()], aligned(&rows), notes].concat()
 }
 
-pub(crate) fn status(report: &StatusReport, format: Format) {
-    print(format, report, || status_lines(report));
+/// What the dynamic tables add to a status.
+#[derive(Default, Serialize)]
+pub(crate) struct Appendix {
+    pub(crate) dynamic_tables: Vec<serde_json::Value>,
+    #[serde(skip)]
+    pub(crate) lines: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Status {
+    #[serde(flatten)]
+    pub(crate) replicated: StatusReport,
+    #[serde(flatten)]
+    pub(crate) appendix: Appendix,
+}
+
+impl Status {
+    fn lines(&self) -> Vec<String> {
+        [status_lines(&self.replicated), self.appendix.lines.clone()].concat()
+    }
+}
+
+pub(crate) fn status(report: &Status, format: Format) {
+    print(format, report, || report.lines());
 }
 
 /// JSON is one line each time.
-pub(crate) fn redraw_status(report: &StatusReport, format: Format) -> std::io::Result<()> {
+pub(crate) fn redraw_status(report: &Status, format: Format) -> std::io::Result<()> {
     let mut out = std::io::stdout();
     let clear = if out.is_terminal() { "\x1b[H\x1b[2J" } else { "" };
     match format.json {
         true => writeln!(out, "{}", plain_json(&json!(report).to_string())),
-        false => writeln!(out, "{clear}{}\n", joined(&status_lines(report))),
+        false => writeln!(out, "{clear}{}\n", joined(&report.lines())),
     }
 }
 

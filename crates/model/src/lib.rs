@@ -3,6 +3,8 @@
 mod binary;
 mod cell;
 mod definition;
+mod dynamic;
+mod layout;
 mod lsn;
 mod mode;
 mod names;
@@ -13,6 +15,8 @@ mod severity;
 pub use binary::Binary;
 pub use cell::Cell;
 pub use definition::{ColumnDef, EnumLabel, Oid, Partition, Storage, TableDef};
+pub use dynamic::{DynamicTable, RefreshMode, SqlLimits, TargetLag};
+pub use layout::{find_column, layout_of};
 pub use lsn::{InvalidLsn, Lsn, LsnRange};
 pub use mode::{Mode, Stamp, added};
 pub use names::{

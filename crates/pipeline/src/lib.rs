@@ -1,6 +1,8 @@
 //! Runs the parts of waldelta side by side: reloading, metrics, health, and the operators' commands.
 
 mod commands;
+#[cfg(feature = "dynamic-tables")]
+mod dynamic;
 mod metrics;
 mod pipeline;
 mod service;
@@ -10,8 +12,12 @@ pub use commands::{
     TableComparison, TableState, TableStatus, Teardown, VerifyReport, has_numbers_as_text,
     list_tables, setup_script,
 };
+#[cfg(feature = "dynamic-tables")]
+pub use dynamic::{DynamicState, DynamicStatus, DynamicTables, Explained, Refreshed, Validated};
 pub use pipeline::Pipeline;
 pub use service::{Service, ServiceSettings};
+#[cfg(feature = "dynamic-tables")]
+pub use waldelta_dynamic_tables::{QueryFormat, RefreshReport};
 pub use waldelta_replication::monitor::{Standing, Task};
 pub use waldelta_replication::{Error, Gap, MaskKey, OnGap, Settings};
 pub use waldelta_state::ColumnRange;

@@ -14,7 +14,7 @@ use waldelta_replication::monitor::{Monitor, TableCounters};
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
-struct Page<'a> {
+pub(crate) struct Page<'a> {
     pipeline: &'a str,
     families: BTreeMap<&'static str, MetricFamily>,
 }
@@ -26,9 +26,25 @@ fn label((name, value): (&str, &str)) -> LabelPair {
     pair
 }
 
-impl Page<'_> {
+impl<'a> Page<'a> {
+    pub(crate) fn new(pipeline: &'a str) -> Self {
+        Self { pipeline, families: BTreeMap::new() }
+    }
+
+    pub(crate) fn into_text(self) -> String {
+        TextEncoder::new()
+            .encode_to_string(&Vec::from_iter(self.families.into_values()))
+            .unwrap_or_default()
+    }
+
     /// A name that ends in `_total` is a counter's.
-    fn put(&mut self, name: &'static str, help: &str, labels: Labels<'_>, value: Option<f64>) {
+    pub(crate) fn put(
+        &mut self,
+        name: &'static str,
+        help: &str,
+        labels: Labels<'_>,
+        value: Option<f64>,
+    ) {
         let Some(value) = value else { return };
         let (family, mut metric) = (self.families.entry(name).or_default(), Metric::default());
         family.set_name(format!("waldelta_{name}"));
@@ -152,11 +168,11 @@ impl Page<'_> {
     }
 }
 
-fn flag(is: bool) -> Option<f64> {
+pub(crate) fn flag(is: bool) -> Option<f64> {
     Some(is.into())
 }
 
-fn count(number: u64) -> Option<f64> {
+pub(crate) fn count(number: u64) -> Option<f64> {
     Some(number as f64)
 }
 
@@ -168,11 +184,8 @@ pub(crate) fn render(
     has_taken_reload: bool,
     index_bytes: u64,
 ) -> String {
-    let (mut page, standing, counters) = (
-        Page { pipeline, families: BTreeMap::new() },
-        *monitor.standing.borrow(),
-        &monitor.counters,
-    );
+    let (mut page, standing, counters) =
+        (Page::new(pipeline), *monitor.standing.borrow(), &monitor.counters);
     let seen = monitor.seen();
     page.put("build_info", "The release", &[("version", env!("CARGO_PKG_VERSION"))], flag(true));
     page.put(
@@ -258,6 +271,5 @@ pub(crate) fn render(
         .iter_mut()
         .flat_map(MetricFamily::mut_metric)
         .for_each(|metric| metric.set_label(vec![label(("pipeline", pipeline))]));
-    commits.extend(page.families.into_values());
-    TextEncoder::new().encode_to_string(&commits).unwrap_or_default()
+    TextEncoder::new().encode_to_string(&commits).unwrap_or_default() + &page.into_text()
 }

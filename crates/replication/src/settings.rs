@@ -58,7 +58,8 @@ impl Settings {
         }
     }
 
-    pub(crate) fn retention(&self) -> Duration {
+    #[doc(hidden)]
+    pub fn retention(&self) -> Duration {
         self.retention.unwrap_or(Duration::from_secs(7 * 86_400))
     }
 

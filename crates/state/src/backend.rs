@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 
 use crate::StateError;
@@ -23,6 +25,8 @@ pub(crate) trait Backend: Send + Sync {
     async fn checkpoint(&self) -> Result<Option<(Revision, Vec<u8>, String)>, StateError>;
     /// Succeeds only if `next` directly follows the stored revision.
     async fn swap(&self, next: Revision, body: String) -> Result<(), StateError>;
+    /// The states of all pipelines that keep theirs in the same place.
+    async fn neighbours(&self) -> Result<Vec<Arc<dyn Backend>>, StateError>;
     /// The ids of one kind of record, in byte order.
     async fn list(&self, kind: &str) -> Result<Vec<String>, StateError>;
     async fn get(&self, kind: &str, id: &str) -> Result<Option<Vec<u8>>, StateError>;

@@ -5,7 +5,7 @@
 //! take a freed number: a swap therefore counts only if its file is then the highest.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -23,6 +23,7 @@ const READS_AT_ONCE: usize = 16;
 const UNFINISHED_FOR: Duration = Duration::from_secs(3600);
 
 pub(crate) struct InLake {
+    lake: Folder,
     checkpoints: Folder,
     records: Folder,
     /// By kind, the records that have been read. Each scrape asks for those of every table.
@@ -47,7 +48,12 @@ fn revisions(listed: &[Entry]) -> Vec<Revision> {
 impl InLake {
     pub(crate) fn new(lake: &Folder, pipeline_name: &str) -> Self {
         let folder = lake.child("_waldelta").child(pipeline_name);
-        Self { checkpoints: folder.child("checkpoint"), records: folder, known: Mutex::default() }
+        Self {
+            lake: lake.clone(),
+            checkpoints: folder.child("checkpoint"),
+            records: folder,
+            known: Mutex::default(),
+        }
     }
 
     /// By id.
@@ -69,6 +75,11 @@ impl InLake {
 
 #[async_trait]
 impl Backend for InLake {
+    async fn neighbours(&self) -> Result<Vec<Arc<dyn Backend>>, StateError> {
+        let (_, names) = self.lake.child("_waldelta").list_all().await?;
+        Ok(names.iter().map(|name| Arc::new(Self::new(&self.lake, name)) as _).collect())
+    }
+
     async fn prepare(&self) -> Result<(), StateError> {
         Ok(())
     }

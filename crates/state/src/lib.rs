@@ -11,6 +11,7 @@ mod postgres;
 mod records;
 mod request;
 mod segments;
+mod shelf;
 mod store;
 
 pub use backend::Revision;
@@ -23,4 +24,5 @@ pub use envelope::{open, seal};
 pub use error::StateError;
 pub use records::{Consumer, Cut, CutId, Verification};
 pub use request::{Answer, Ask, ColumnRange, Erasure, Request};
+pub use shelf::Shelf;
 pub use store::StateStore;

@@ -80,6 +80,17 @@ fn or_nothing<T>(read: Result<Vec<T>, SourceError>) -> Result<Vec<T>, SourceErro
 
 #[async_trait]
 impl Backend for InPostgres {
+    async fn neighbours(&self) -> Result<Vec<Arc<dyn Backend>>, StateError> {
+        let query = "SELECT name FROM waldelta.checkpoints";
+        let names =
+            self.with(|sql| async move { or_nothing(sql.values::<String>(query, &[]).await) });
+        Ok(names
+            .await?
+            .iter()
+            .map(|name| Arc::new(Self::new(self.address.clone(), name)) as _)
+            .collect())
+    }
+
     async fn may_prepare(&self) -> Result<(), StateError> {
         let sql = self.connect().await?;
         let grant = "SELECT format('GRANT CREATE ON DATABASE %I TO %I', current_database(), current_user)

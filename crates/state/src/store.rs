@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
 use waldelta_model::Target;
@@ -12,7 +13,8 @@ use crate::checkpoint_store::CheckpointStore;
 use crate::lake::InLake;
 use crate::postgres::InPostgres;
 use crate::{
-    Checkpoint, Consumer, Cut, CutId, CutLog, Request, Revision, StateError, Verification, envelope,
+    Checkpoint, Consumer, Cut, CutId, CutLog, Request, Revision, Shelf, StateError, Verification,
+    envelope,
 };
 
 const REQUESTS: &str = "requests";
@@ -48,6 +50,16 @@ impl StateStore {
 
     pub fn in_postgres(address: Address, pipeline_name: &str) -> Self {
         Self::new(Arc::new(InPostgres::new(address, pipeline_name)))
+    }
+
+    /// The states of all pipelines that keep theirs in the same lake or database, this one's included.
+    pub async fn neighbours(&self) -> Result<Vec<Self>, StateError> {
+        Ok(self.backend.neighbours().await?.into_iter().map(Self::new).collect())
+    }
+
+    /// `kind` must be one that this crate does not use.
+    pub fn shelf<T: Serialize + DeserializeOwned>(&self, kind: &'static str) -> Shelf<T> {
+        Shelf::new(self.backend.clone(), kind)
     }
 
     /// Call once before writing.

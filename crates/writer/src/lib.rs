@@ -5,7 +5,7 @@
 //! alternative, `MERGE`, scans and rewrites data files.
 //!
 //! The modules are layers. Each imports only from those before it in this list: `error`, `threads`,
-//! `destination`, `rows`, `log`, `index`, `files`, `changes`, `schema`, `feed`, `modes`, `maintenance`,
+//! `destination`, `rows`, `log`, `index`, `files`, `versions`, `changes`, `schema`, `feed`, `modes`, `maintenance`,
 //! `verify`, `table`, `postgres`. Start reading at `table`. Only `postgres` knows how a source encodes
 //! its values.
 //!
@@ -27,6 +27,7 @@ mod schema;
 mod table;
 mod threads;
 mod verify;
+mod versions;
 
 #[cfg(test)]
 mod tests;
@@ -34,7 +35,7 @@ mod tests;
 pub use changes::{ArrowChanges, CopyStamper, Counts, Operation, RangeBackfill, StagedCopy};
 pub use destination::{Activity, Destination, Lineage, Owner};
 pub use error::{WriterError, catch_panic};
-pub use feed::{ChangeLog, ExportError, ExportFormat, Extent};
+pub use feed::{ChangeLog, ExportError, ExportFormat, Extent, Sink};
 pub use files::{FileWriter, StagedFile};
 pub use former_names::*;
 #[cfg(fuzzing)]
@@ -49,3 +50,4 @@ pub use rows::{Rows, TextFormat};
 pub use schema::{RebuildPlan, Reshaping};
 pub use table::{CommittedCopy, Head, TableWriter, committed_copy};
 pub use verify::{Difference, DifferenceKind, KeySet, Sample, TableVersion, Tally};
+pub use versions::{FileChange, LiveFile, Step, Version};

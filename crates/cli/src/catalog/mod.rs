@@ -6,7 +6,7 @@ mod names;
 use std::collections::BTreeSet;
 
 use serde::Serialize;
-use waldelta_model::TableName;
+use waldelta_model::{TableName, Target};
 use waldelta_pipeline::{CutReport, DESCRIPTION, Site, StatusReport};
 
 /// Trino cannot replace a table by a view, so a cut's views get a schema of their own.
@@ -26,6 +26,26 @@ pub(crate) struct Script {
     /// What the reader of the script must know. Each is one line, with no semicolon.
     pub(crate) notes: Vec<String>,
     pub(crate) statements: Vec<String>,
+}
+
+/// A table that the lake has.
+pub(crate) struct Listed {
+    pub(crate) name: TableName,
+    pub(crate) target: Target,
+    pub(crate) location: String,
+}
+
+impl Listed {
+    pub(crate) fn replicated(status: &StatusReport) -> Vec<Self> {
+        let copied = status.tables.iter().filter(|table| table.version.is_some());
+        copied
+            .map(|it| Self {
+                name: it.source.clone(),
+                target: it.target.clone(),
+                location: it.location.clone(),
+            })
+            .collect()
+    }
 }
 
 struct Registration<'a> {
@@ -121,22 +141,16 @@ impl Dialect {
         }
     }
 
-    pub(crate) fn script(
-        self,
-        site: &Site,
-        status: &StatusReport,
-        cut: Option<&CutReport>,
-    ) -> Script {
-        let copied = Vec::from_iter(status.tables.iter().filter(|table| table.version.is_some()));
-        let names = self.names(&Vec::from_iter(copied.iter().map(|it| (&it.source, &it.target))));
+    pub(crate) fn script(self, site: &Site, copied: &[Listed], cut: Option<&CutReport>) -> Script {
+        let names = self.names(&Vec::from_iter(copied.iter().map(|it| (&it.name, &it.target))));
         let (mut tables, mut notes) =
             (Vec::new(), Vec::from_iter(self.needs(cut.is_some()).into_iter().map(String::from)));
-        for (table, name) in copied.into_iter().zip(names) {
+        for (table, name) in copied.iter().zip(names) {
             let version = cut.and_then(|cut| cut.tables.get(&table.target).copied());
             if cut.is_some() && version.is_none() {
                 continue;
             }
-            if name != names::natural(&table.source, &table.target) {
+            if name != names::natural(&table.name, &table.target) {
                 let shown = name.to_string().replace(';', "\u{fffd}");
                 notes.push(format!("{} is named {shown} here, since the engine would refuse or confuse its own name.", table.target));
             }

@@ -6,11 +6,13 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use waldelta_model::{Mask, Mode, NewTables, OnPartitionDrop, OnSchemaChange, TypeOverride};
+use waldelta_model::{
+    Mask, Mode, NewTables, OnPartitionDrop, OnSchemaChange, RefreshMode, TypeOverride,
+};
 use waldelta_pipeline::OnGap;
 
 use super::values::{
-    Interval, Listen, LogLevel, MIB, Names, NonEmpty, NumericType, OneOf, Rate, Share, Size,
+    Interval, Lag, Listen, LogLevel, MIB, Names, NonEmpty, NumericType, OneOf, Rate, Share, Size,
     SlotName, Workers,
 };
 use crate::arguments::LogFormat;
@@ -36,6 +38,31 @@ pub(super) struct Root {
     pub(super) log: Log,
     pub(super) defaults: Table,
     pub(super) tables: Vec<Table>,
+    pub(super) sql: Sql,
+    pub(super) dynamic_tables: Vec<DynamicTable>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Sql {
+    pub(super) memory: Option<Size<{ 16 * MIB }>>,
+    pub(super) cache: Option<Size>,
+    pub(super) timeout: Option<Interval<1>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct DynamicTable {
+    pub(super) name: Option<String>,
+    pub(super) sql: Option<String>,
+    pub(super) sql_file: Option<NonEmpty>,
+    pub(super) target_lag: Option<Lag>,
+    pub(super) refresh: OneOf<RefreshMode>,
+    pub(super) partition_by: Names,
+    pub(super) cluster_by: Names,
+    pub(super) change_feed: bool,
+    pub(super) deletion_vectors: Option<bool>,
+    pub(super) paused: bool,
 }
 
 #[derive(Default, Deserialize)]

@@ -5,6 +5,7 @@
 //! and [`tables`] then fill in the defaults, and check the keys that depend on each other.
 
 mod deserializer;
+mod dynamic_tables;
 mod keys;
 mod settings;
 mod sources;
@@ -18,6 +19,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use waldelta_model::{DynamicTable, SqlLimits};
 use waldelta_pipeline::{ServiceSettings, Settings};
 
 use self::keys::Root;
@@ -26,7 +28,8 @@ pub(crate) use self::values::duration;
 use crate::arguments::{Location, LogFormat};
 
 /// The keys that a running service takes at SIGHUP.
-const RELOADED_KEYS: [&str; 5] = ["tables", "defaults", "exclude", "new_tables", "mask_key_file"];
+const RELOADED_KEYS: [&str; 6] =
+    ["tables", "dynamic_tables", "defaults", "exclude", "new_tables", "mask_key_file"];
 
 /// No message quotes a value that could be secret.
 #[derive(Debug, thiserror::Error)]
@@ -54,6 +57,8 @@ pub(crate) struct Logging {
 pub(crate) struct Configuration {
     pub(crate) pipeline: Settings,
     pub(crate) service: ServiceSettings,
+    pub(crate) dynamic_tables: Vec<DynamicTable>,
+    pub(crate) sql: SqlLimits,
     pub(crate) listen: Option<SocketAddr>,
     pub(crate) logging: Logging,
     /// The keys that a reload does not take. Their values may be secret.
@@ -73,6 +78,8 @@ fn resolve(sources: &Sources) -> Result<Configuration, ConfigError> {
     fixed.retain(|key, _| !RELOADED_KEYS.contains(&key.as_str()));
     Ok(Configuration {
         service: settings::service(&root),
+        dynamic_tables: dynamic_tables::tables(&root, sources.flags.config.as_deref())?,
+        sql: dynamic_tables::limits(&root.sql),
         listen: root.http.listen.map(|listen| listen.0),
         logging: settings::logging(&root.log),
         pipeline: settings::pipeline(root)?,

@@ -71,7 +71,7 @@ fn without_excerpt(message: &str) -> String {
 }
 
 /// Windows editors add a byte-order mark, and some save as UTF-16.
-fn read_text(path: &Path) -> Result<String, String> {
+pub(super) fn read_text(path: &Path) -> Result<String, String> {
     let bytes = read_limited(path)?;
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) => Ok(text.into_owned()),

@@ -23,7 +23,7 @@ pub(super) fn keys_of(section: &str) -> Vec<&'static str> {
     let unknown = json!({ "": "" });
     let mut keys = Vec::from(keys_beside(&match section {
         "" => unknown,
-        "tables" => json!({ section: [unknown] }),
+        "tables" | "dynamic_tables" => json!({ section: [unknown] }),
         "dedupe" => json!({ "defaults": { section: unknown } }),
         _ => json!({ section: unknown }),
     }));
@@ -55,7 +55,7 @@ pub(super) fn explain(section: &str, key: &str, file: &str) -> String {
 
 fn advice(section: &str, key: &str) -> String {
     let top = keys_of("");
-    if top.contains(&key) {
+    if top.contains(&key) && key != "sql" {
         return "it belongs at the top of the file, before any section".into();
     }
     let mut sections = top.into_iter().chain(["dedupe"]);

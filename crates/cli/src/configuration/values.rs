@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::Deserialize;
-use waldelta_model::{Mask, Mode, NewTables, OnPartitionDrop, OnSchemaChange, Shard, TypeOverride};
+use waldelta_model::{
+    Mask, Mode, NewTables, OnPartitionDrop, OnSchemaChange, RefreshMode, Shard, TargetLag,
+    TypeOverride,
+};
 use waldelta_pipeline::OnGap;
 
 use crate::arguments::LogFormat;
@@ -45,6 +48,25 @@ impl<const LEAST_SECONDS: u64> TryFrom<String> for Interval<LEAST_SECONDS> {
 }
 
 /// A number of bytes, such as `256MiB`.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Lag(pub(super) TargetLag);
+
+impl TryFrom<String> for Lag {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        Ok(Lag(match text.trim().to_lowercase().as_str() {
+            "downstream" => TargetLag::Downstream,
+            "manual" => TargetLag::Manual,
+            _ => TargetLag::Within(
+                duration(text.trim())
+                    .map_err(|problem| problem + ", or \"downstream\" or \"manual\"")?,
+            ),
+        }))
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
 pub(super) struct Size<const LEAST: u64 = 1>(pub(super) u64);
@@ -273,6 +295,11 @@ impl Choice for OnSchemaChange {
 
 impl Choice for OnPartitionDrop {
     const WORDS: &[(&str, Self)] = &[("delete", Self::Delete), ("keep", Self::Keep)];
+}
+
+impl Choice for RefreshMode {
+    const WORDS: &[(&str, Self)] =
+        &[("auto", Self::Auto), ("incremental", Self::Incremental), ("full", Self::Full)];
 }
 
 impl Choice for Mask {

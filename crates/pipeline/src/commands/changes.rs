@@ -135,7 +135,14 @@ impl Pipeline {
     async fn feed(&self, table: &str) -> Result<Feed, Error> {
         let checkpoint = self.stored().await?;
         let targets =
-            choose(&checkpoint, &[table.to_owned()], |status| !matches!(status, Status::Ignored))?;
+            choose(&checkpoint, &[table.to_owned()], |status| !matches!(status, Status::Ignored));
+        #[cfg(feature = "dynamic-tables")]
+        let targets = match targets {
+            Err(error) => vec![crate::dynamic::recorded_target(self, table).await?.ok_or(error)?],
+            Ok(targets) => targets,
+        };
+        #[cfg(not(feature = "dynamic-tables"))]
+        let targets = targets?;
         let [target] = <[Target; 1]>::try_from(targets).map_err(|targets| {
             let targets: Vec<_> = targets.iter().map(Target::as_str).collect();
             Error::InvalidSelection(format!(

@@ -39,7 +39,7 @@ pub struct Rebuild {
 }
 
 /// Our messages give the cause in their first sentence, and the fix in the others.
-fn problem(subject: impl ToString, level: Level, text: impl ToString) -> Finding {
+pub(crate) fn problem(subject: impl ToString, level: Level, text: impl ToString) -> Finding {
     let text = text.to_string();
     let end =
         text.match_indices(". ").find(|(end, _)| text[end + 2..].starts_with(char::is_uppercase));

@@ -15,6 +15,8 @@ use std::time::Duration;
 
 pub use changes::{Bound, ChangesQuery};
 pub use check::CheckReport;
+#[cfg(feature = "dynamic-tables")]
+pub(crate) use check::{Rebuild, problem};
 pub use cut::{CutReport, Moment};
 pub use maintain::{Maintained, Maintenance};
 pub use setup::{Teardown, has_numbers_as_text, list_tables, setup_script};
@@ -91,7 +93,7 @@ fn pass_over_kept_rows(checkpoint: &Checkpoint, targets: &mut Vec<Target>) {
 }
 
 impl Pipeline {
-    async fn stored(&self) -> Result<Checkpoint, Error> {
+    pub(crate) async fn stored(&self) -> Result<Checkpoint, Error> {
         let stored = self.context.state.load().await?;
         stored
             .map(|(_, checkpoint)| checkpoint)
@@ -109,7 +111,7 @@ impl Pipeline {
 
     /// This pipeline with the tables that its writer last had, and by default its retention, so that a command given
     /// only `--source` and `--lake` changes neither.
-    async fn as_last_run(&self) -> Result<Pipeline, Error> {
+    pub(crate) async fn as_last_run(&self) -> Result<Pipeline, Error> {
         let Checkpoint { selection, retention_ms, source, .. } = self.stored().await?;
         if selection.rules.is_empty() {
             return Err(Error::NeverRun(self.context.settings.name.clone()));
@@ -131,7 +133,7 @@ impl Pipeline {
     }
 
     /// Runs `command` beside a writer that stands by while another process is the writer.
-    async fn with_writer<T>(
+    pub(crate) async fn with_writer<T>(
         &self,
         stop: &CancellationToken,
         command: impl Future<Output = Result<T, Error>>,
@@ -166,7 +168,7 @@ impl Pipeline {
     }
 
     /// Looks at the state until `look` finds something: at once when this process has changed it.
-    async fn poll<T, F>(&self, look: impl Fn() -> F) -> Result<T, Error>
+    pub(crate) async fn poll<T, F>(&self, look: impl Fn() -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<Option<T>, Error>>,
     {

@@ -64,7 +64,7 @@ impl Pipeline {
 
     /// As [`Pipeline::await_cut`], for these tables alone. The cut has no others, and its LSN is the newest
     /// at which it is known to be true.
-    pub(super) async fn await_cut_of(
+    pub(crate) async fn await_cut_of(
         &self,
         names: &[String],
         lsn: Option<Lsn>,
@@ -113,7 +113,10 @@ impl Pipeline {
     }
 
     /// The cut that was announced, or with None the newest complete one.
-    async fn newest_cut(&self, announced: Option<Announcement>) -> Result<Option<Cut>, Error> {
+    pub(crate) async fn newest_cut(
+        &self,
+        announced: Option<Announcement>,
+    ) -> Result<Option<Cut>, Error> {
         let (complete, partial) =
             (self.context.state.complete_cuts(), self.context.state.partial_cuts());
         Ok(match announced {

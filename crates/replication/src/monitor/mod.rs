@@ -4,13 +4,13 @@ mod counters;
 mod lag;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 use waldelta_model::{Lsn, Target};
-use waldelta_state::Checkpoint;
+use waldelta_state::{Checkpoint, Cut};
 use waldelta_wal_reader::Progress;
 use waldelta_writer::Activity;
 
@@ -73,6 +73,12 @@ pub struct Monitor {
     pub activity: Arc<Activity>,
     pub standing: watch::Sender<Standing>,
     pub counters: Counters,
+    /// The last one that was made, while somebody listens.
+    pub newest_cut: watch::Sender<Option<Arc<Cut>>>,
+    /// Marked after each cut that a command waited for.
+    pub nudges: watch::Sender<()>,
+    /// Has a catalog poll follow every batch, so that each becomes a cut at once.
+    pub wants_every_cut: AtomicBool,
     seen: Mutex<Seen>,
 }
 
@@ -82,6 +88,9 @@ impl Monitor {
             activity: Arc::default(),
             standing: watch::Sender::new(Standing::Starting),
             counters: Counters::default(),
+            newest_cut: watch::Sender::default(),
+            nudges: watch::Sender::default(),
+            wants_every_cut: AtomicBool::new(false),
             seen: Mutex::default(),
         }
     }
@@ -92,6 +101,15 @@ impl Monitor {
 
     pub(crate) fn stand(&self, standing: Standing) {
         self.standing.send_if_modified(|now| std::mem::replace(now, standing) != standing);
+    }
+
+    pub(crate) fn note_cut(&self, cut: &Cut, is_awaited: bool) {
+        if self.newest_cut.receiver_count() > 0 {
+            self.newest_cut.send_replace(Some(cut.clone().into()));
+        }
+        if is_awaited {
+            self.nudges.send_replace(());
+        }
     }
 
     pub(crate) fn beat(&self) {

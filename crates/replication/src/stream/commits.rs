@@ -1,6 +1,7 @@
 //! Makes the stream's changes durable, in order: each table's commit, the cuts, and the checkpoint.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -168,7 +169,9 @@ impl<'a> Commits<'a> {
         }
         closing::carry_over(tables, &mut self.batcher);
 
-        if !matches!(purpose, Purpose::Record) {
+        let is_followed =
+            !committing.is_empty() && self.context.monitor.wants_every_cut.load(Relaxed);
+        if is_followed || !matches!(purpose, Purpose::Record) {
             catalog.poll_soon();
         }
         let (checkpoint, last_commit) = (
@@ -198,12 +201,14 @@ impl<'a> Commits<'a> {
             match verdict {
                 Verdict::Complete { cut, is_awaited } => {
                     let lsn = cut.id.lsn;
+                    self.context.monitor.note_cut(&cut, is_awaited);
                     self.recorder.record_complete(self.context, cut).await?;
                     if is_awaited {
                         self.checkpointer.note_cut(lsn);
                     }
                 }
                 Verdict::Partial { cut, is_awaited } => {
+                    self.context.monitor.note_cut(&cut, is_awaited);
                     // Who waits looks up its tables in the checkpoint, which must have those that are new.
                     if is_awaited {
                         self.save(tables).await?;

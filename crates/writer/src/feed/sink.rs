@@ -25,7 +25,8 @@ pub enum ExportFormat {
     Parquet,
 }
 
-pub(crate) enum Sink<W: Write + Send> {
+/// Writes batches of one schema in an [`ExportFormat`].
+pub enum Sink<W: Write + Send> {
     JsonLines(json::Writer<W, LineDelimited>),
     Csv { writer: Box<csv::Writer<W>>, escapes_formulas: bool },
     Parquet(Box<ArrowWriter<W>>),
@@ -38,7 +39,7 @@ fn json_options() -> EncoderOptions {
 }
 
 impl<W: Write + Send> Sink<W> {
-    pub(crate) fn new(format: ExportFormat, schema: SchemaRef, output: W) -> Written<Self> {
+    pub fn new(format: ExportFormat, schema: SchemaRef, output: W) -> Written<Self> {
         Ok(match format {
             ExportFormat::JsonLines => {
                 let builder = json::WriterBuilder::new().with_explicit_nulls(true);
@@ -56,7 +57,7 @@ impl<W: Write + Send> Sink<W> {
         })
     }
 
-    pub(crate) fn write(&mut self, batch: &RecordBatch) -> Written {
+    pub fn write(&mut self, batch: &RecordBatch) -> Written {
         match self {
             Self::JsonLines(writer) => writer.write(batch)?,
             Self::Csv { writer, escapes_formulas } => {
@@ -75,7 +76,7 @@ impl<W: Write + Send> Sink<W> {
         Ok(())
     }
 
-    pub(crate) fn finish(self) -> Written {
+    pub fn finish(self) -> Written {
         let mut output = match self {
             Self::JsonLines(writer) => writer.into_inner(),
             Self::Csv { writer, .. } => writer.into_inner(),

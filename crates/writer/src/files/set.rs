@@ -266,8 +266,24 @@ impl Files {
 
     /// For each key, whether a live staged row has it. Those rows are added to `paired`, by file.
     pub(crate) fn pair(&self, wanted: &[Key], paired: &mut [RoaringBitmap]) -> Vec<bool> {
+        self.pair_among(wanted, paired, DataFile::is_staged)
+    }
+
+    /// Makes every file's deletion vector and run ready for [`Files::pair_among`].
+    pub(crate) fn load_all(&mut self, keys: &KeyDeriver) -> Result<(), WriterError> {
+        self.load_vectors()?;
+        self.load_runs(keys)
+    }
+
+    /// As [`Files::pair`], for the chosen files.
+    pub(crate) fn pair_among(
+        &self,
+        wanted: &[Key],
+        paired: &mut [RoaringBitmap],
+        is_chosen: impl Fn(&DataFile) -> bool,
+    ) -> Vec<bool> {
         let ((order, sorted), mut found) = (sorted(wanted), vec![false; wanted.len()]);
-        for (file, paired) in self.live.iter().zip(paired).filter(|(file, _)| file.is_staged()) {
+        for (file, paired) in self.live.iter().zip(paired).filter(|(file, _)| is_chosen(file)) {
             let Some(run) = file.run.as_ref().filter(|run| !run.was_truncated()) else { continue };
             run.probe(&sorted, |position, row| match &mut found[order[position] as usize] {
                 true => Offer::NotNeeded,

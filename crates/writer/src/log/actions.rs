@@ -247,10 +247,20 @@ pub(crate) struct LoggedAction {
     pub(crate) add: Option<Add>,
     pub(crate) remove: Option<LoggedRemove>,
     pub(crate) cdc: Option<Add>,
+    pub(crate) txn: Option<LoggedTxn>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct LoggedTxn {
+    pub(crate) app_id: String,
+    pub(crate) version: i64,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct LoggedRemove {
+    #[serde(default)]
+    pub(crate) path: String,
     pub(crate) data_change: bool,
 }

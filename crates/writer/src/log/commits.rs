@@ -1,5 +1,7 @@
 //! Writes one commit, or reads one back.
 
+use std::collections::BTreeMap;
+
 use waldelta_storage::PutOutcome;
 
 use super::actions::{Action, Add, LoggedAction, Metadata, Provenance};
@@ -41,7 +43,13 @@ pub(crate) struct Commit {
     pub(crate) removes_rows: bool,
     pub(crate) metadata: Option<Metadata>,
     pub(crate) adds: Vec<Add>,
+    /// The paths of the files that it removes, or adds again with another deletion vector.
+    pub(crate) removes: Vec<String>,
     pub(crate) change_files: Vec<Add>,
+    /// Of the inputs that have a name.
+    pub(crate) offsets: BTreeMap<String, u64>,
+    /// Of its bytes.
+    pub(crate) digest: u64,
 }
 
 impl Commit {
@@ -52,14 +60,24 @@ impl Commit {
         let Some(bytes) = folder(destination).get(&commit_name(version)).await? else {
             return Ok(None);
         };
-        let mut commit = Commit { operation: "unknown operation".into(), ..Commit::default() };
+        let digest = xxhash_rust::xxh3::xxh3_64(&bytes);
+        let mut commit =
+            Commit { operation: "unknown operation".into(), digest, ..Commit::default() };
         for action in serde_json::Deserializer::from_slice(&bytes).into_iter::<LoggedAction>() {
             let action = action.map_err(|error| unreadable(destination, &error))?;
             if let Some(info) = action.commit_info {
                 commit.provenance = convert(&info["waldelta"]).ok();
                 commit.operation = info["operation"].as_str().map_or(commit.operation, Into::into);
             }
-            commit.removes_rows |= action.remove.is_some_and(|remove| remove.data_change);
+            if let Some(remove) = action.remove {
+                commit.removes_rows |= remove.data_change;
+                commit.removes.push(remove.path);
+            }
+            if let Some(txn) = action.txn
+                && let Some((_, input)) = txn.app_id.split_once('/')
+            {
+                commit.offsets.insert(input.into(), txn.version as u64);
+            }
             commit.metadata = action.meta_data.or(commit.metadata);
             commit.adds.extend(action.add);
             commit.change_files.extend(action.cdc);

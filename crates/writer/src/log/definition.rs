@@ -284,18 +284,45 @@ impl Definition {
         })
     }
 
+    pub(crate) fn pipeline(&self) -> Option<uuid::Uuid> {
+        self.metadata.configuration.get(PIPELINE_PROPERTY)?.parse().ok()
+    }
+
+    fn check_format(&self) -> Result<(), WriterError> {
+        match self.metadata.configuration.get(FORMAT_PROPERTY) {
+            Some(found) if !FORMATS.contains(&found.as_str()) => {
+                Err(WriterError::NewerFormat { found: found.clone() })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses a table that no pipeline writes, or whose files we would misread.
+    pub(crate) fn check_readable(&self, destination: &Destination) -> Result<(), WriterError> {
+        if self.pipeline().is_none() {
+            return Err(WriterError::ForeignFolder {
+                location: destination.folder.location().to_owned(),
+            });
+        }
+        if self
+            .metadata
+            .configuration
+            .get("delta.columnMapping.mode")
+            .is_some_and(|mode| mode != "none")
+        {
+            return Err(WriterError::Unsupported { feature: "column mapping".into() });
+        }
+        self.check_format()
+    }
+
     /// Refuses a table that is not ours, or that we cannot write correctly.
     pub(crate) fn check_writable(&self, destination: &Destination) -> Result<(), WriterError> {
         let properties = &self.metadata.configuration;
-        if properties.get(PIPELINE_PROPERTY) != Some(&destination.owner.pipeline.to_string()) {
+        if self.pipeline() != Some(destination.owner.pipeline) {
             let location = destination.folder.location().to_owned();
             return Err(WriterError::ForeignFolder { location });
         }
-        if let Some(found) =
-            properties.get(FORMAT_PROPERTY).filter(|found| !FORMATS.contains(&found.as_str()))
-        {
-            return Err(WriterError::NewerFormat { found: found.clone() });
-        }
+        self.check_format()?;
         let refused_property = |(key, value): &(&String, &String)| match key.as_str() {
             "delta.setTransactionRetentionDuration" => true,
             "delta.appendOnly" => value.eq_ignore_ascii_case("true"),

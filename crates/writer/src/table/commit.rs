@@ -87,6 +87,7 @@ impl TableWriter {
         definition.advertise(self.destination.owner.retention);
         definition.set_feed_state(&feed);
         definition.list_inputs(&position);
+        definition.metadata.configuration.append(&mut self.own_properties);
         if before.is_none_or(|before| before.protocol != definition.protocol) {
             actions.push(Action::Protocol(definition.protocol.clone()));
         }

@@ -11,8 +11,10 @@ mod commit;
 mod committed_copy;
 mod maintain;
 mod open;
+mod replace;
 mod stage;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use waldelta_model::{Lsn, RowKey, TableSchema};
@@ -84,6 +86,8 @@ pub struct TableWriter {
     sent_rows: Option<SentRows>,
     waiting_compaction: Option<Compacted>,
     abandoned: bool,
+    /// See [`TableWriter::set_property`].
+    own_properties: BTreeMap<String, String>,
 }
 
 impl TableWriter {
@@ -117,6 +121,11 @@ impl TableWriter {
     /// From now on an insert replaces any row with its key: the lake has rows that the source lost.
     pub fn insert_replaces(&mut self) {
         self.upsert = self.schema.key != RowKey::WholeRow;
+    }
+
+    /// Has the next commit give the table this property.
+    pub fn set_property(&mut self, name: &str, value: String) {
+        self.own_properties.insert(name.into(), value);
     }
 
     /// Runs `work`. If it fails or panics, the writer is abandoned.

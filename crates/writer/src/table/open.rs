@@ -57,6 +57,7 @@ impl TableWriter {
             sent_rows: None,
             waiting_compaction: None,
             abandoned: false,
+            own_properties: BTreeMap::new(),
         })
     }
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use waldelta_model::{
-    Column, ColumnDef, ColumnType, Dedupe, Mask, Origin, PartitionBy, Partitioning, Role, RowKey,
-    Shaping, TableDef, TableLayout, TableOptions, TableSchema, TypeOverride, Window, column_names,
+    Column, ColumnDef, ColumnType, Dedupe, Mask, Origin, Role, RowKey, Shaping, TableDef,
+    TableOptions, TableSchema, TypeOverride, Window, column_names, find_column, layout_of,
 };
 use waldelta_state::Hidden;
 
@@ -137,13 +137,8 @@ fn columns(table: &TableDef, shaping: &Shaping) -> Result<Vec<(usize, Column)>, 
     Ok(columns)
 }
 
-fn find(columns: &[Column], option: &str, name: &str) -> Result<usize, String> {
-    let found = columns.iter().rposition(|column| column.source_name == name);
-    found.ok_or_else(|| format!("`{option}` names the column {name:?}, which the target does not have. Correct the option"))
-}
-
 fn window(columns: &[Column], dedupe: &Dedupe) -> Result<Window, String> {
-    let find = |name: &String| match find(columns, "dedupe", name)? {
+    let find = |name: &String| match find_column(columns, "dedupe", name)? {
         position if columns[position].mask.as_deref() == Some("null") => {
             Err(format!("`dedupe` cannot go by {name:?}, which is masked with NULL"))
         }
@@ -160,55 +155,6 @@ fn window(columns: &[Column], dedupe: &Dedupe) -> Result<Window, String> {
         ));
     }
     Ok(Window { key, time, lookback: dedupe.lookback_ms as i64 * 1000 })
-}
-
-fn layout(columns: &mut [Column], options: &TableOptions) -> Result<TableLayout, String> {
-    use ColumnType::{
-        Boolean, Date, Integer, Long, NonEmptyString, Short, Timestamp, TimestampNtz,
-    };
-
-    let mut partition_by: Vec<Partitioning> = Vec::new();
-    for PartitionBy { column: source_name, unit } in &options.shaping.partition_by {
-        let column = find(columns, "partition_by", source_name)?;
-        let name = match (&columns[column].column_type, unit) {
-            (Date | Timestamp | TimestampNtz, Some(unit)) => {
-                format!("{}_{}", columns[column].name, format!("{unit:?}").to_lowercase())
-            }
-            (Boolean | Short | Integer | Long | Date | NonEmptyString, None) => {
-                columns[column].name.clone()
-            }
-            (ColumnType::String, None) => {
-                columns[column].column_type = NonEmptyString;
-                columns[column].name.clone()
-            }
-            _ => {
-                return Err(format!(
-                    "`partition_by` cannot use {source_name:?} so. It takes strings, integers, booleans and dates, and \
-                     year(), month(), day() or hour() of a date or timestamp"
-                ));
-            }
-        };
-        let is_taken = unit.is_some()
-            && columns.iter().any(|column| column.name.to_lowercase() == name.to_lowercase());
-        if is_taken || partition_by.iter().any(|earlier| earlier.name == name) {
-            return Err(format!("`partition_by` would give the target the column {name:?} twice"));
-        }
-        partition_by.push(Partitioning { name, column, unit: *unit });
-    }
-    if partition_by.iter().filter(|partitioning| partitioning.unit.is_none()).count()
-        == columns.len()
-    {
-        return Err("`partition_by` and `exclude_columns` must leave at least one column for the data files".into());
-    }
-    let cluster_by = options
-        .cluster_by
-        .iter()
-        .map(|name| find(columns, "cluster_by", name))
-        .collect::<Result<_, _>>()?;
-    let Shaping { copy_on_write, change_feed, mode, .. } = options.shaping;
-    // Rows that are hardly ever removed are not worth shutting out the readers that lack deletion vectors.
-    let copy_on_write = copy_on_write || mode.only_grows();
-    Ok(TableLayout { partition_by, cluster_by, copy_on_write, change_feed })
 }
 
 /// The columns that the options hide, for the next look. Options go by name, so they would let a
@@ -265,6 +211,6 @@ pub(super) fn schema(
     };
     let window = shaping.dedupe.as_ref().map(|dedupe| window(&columns, dedupe)).transpose()?;
     columns.extend(shaping.mode.added_columns(shaping.sync_columns));
-    let layout = layout(&mut columns, options)?;
+    let layout = layout_of(&mut columns, options)?;
     Ok((TableSchema { columns, key, layout, mode: shaping.mode, window }, positions))
 }

@@ -1,0 +1,134 @@
+//! What SQL sees of a table. The lake has many of Postgres's types as strings, so the source's catalog must
+//! say what each of those is.
+
+use waldelta_model::{
+    Column, ColumnDef, ColumnType, Mode, RESCUED, Role, RowKey, TableDef, Target,
+};
+
+use crate::sql::{Table, TableColumn};
+use crate::values::{Form, Numeric, Type};
+
+/// The table property in which a dynamic table has its columns' types in SQL.
+pub(crate) const TYPES_PROPERTY: &str = "waldelta.sql.types";
+
+fn type_of_text(column: &Column, source: Option<&ColumnDef>) -> Type {
+    let Some(source) = source.filter(|_| column.mask.is_none()) else {
+        let is_own = column.mask.is_some() || column.role == Role::Added;
+        return if is_own { Type::Text } else { Type::Opaque };
+    };
+    // The option `types` has made it a string.
+    if *source.column_type.scalar() != ColumnType::String
+        || (source.column_type == ColumnType::String) != (column.column_type == ColumnType::String)
+    {
+        return Type::Text;
+    }
+    match source.scalar_oid {
+        18 | 19 | 25 => Type::Text,
+        1043 => Type::Varchar,
+        1042 if (5..65_536).contains(&source.typmod) => Type::Char(source.typmod as u32 - 4),
+        114 => Type::Json,
+        3802 => Type::Jsonb,
+        1083 => Type::Time,
+        1186 => Type::Interval,
+        2950 => Type::Uuid,
+        _ if source.is_numeric() => Type::Numeric(Numeric::widest(0, Form::Padded)),
+        _ if source.labels.is_some() => Type::Enum,
+        _ => Type::Opaque,
+    }
+}
+
+fn sql_type(stored: &ColumnType, column: &Column, source: Option<&ColumnDef>) -> Type {
+    match stored {
+        ColumnType::Boolean => Type::Bool,
+        ColumnType::Short => Type::Int2,
+        ColumnType::Integer => Type::Int4,
+        ColumnType::Long => Type::Int8,
+        ColumnType::Float => Type::Float4,
+        ColumnType::Double => Type::Float8,
+        &ColumnType::Decimal { precision, scale } => {
+            let is_declared = source.is_some_and(|source| source.column_type.scalar() == stored);
+            Type::Numeric(Numeric {
+                precision,
+                scale,
+                form: if is_declared { Form::Fixed } else { Form::Padded },
+            })
+        }
+        &ColumnType::Money { scale } => {
+            Type::Numeric(Numeric { precision: 19, scale, form: Form::Padded })
+        }
+        ColumnType::Date => Type::Date,
+        ColumnType::Timestamp => Type::TimestampTz,
+        ColumnType::TimestampNtz => Type::Timestamp,
+        ColumnType::Binary => Type::Bytea,
+        ColumnType::String | ColumnType::NonEmptyString => type_of_text(column, source),
+        ColumnType::Array { element, .. } => sql_type(element, column, source).array(),
+    }
+}
+
+fn plain(name: &str, stored_name: &str, ty: Type, is_in_star: bool) -> TableColumn {
+    TableColumn {
+        name: name.into(),
+        stored_name: stored_name.into(),
+        ty,
+        has_free_scale: false,
+        is_in_star,
+        is_in_key: false,
+    }
+}
+
+/// A replicated table. Without its `definition`, its strings can only be passed on or cast.
+pub(crate) fn describe(
+    target: &Target,
+    columns: &[Column],
+    mode: Mode,
+    definition: Option<&TableDef>,
+) -> Table {
+    let column = |column: &Column| {
+        let mut column = column.clone();
+        if column.column_type == ColumnType::NonEmptyString {
+            column.column_type = ColumnType::String;
+        }
+        let is_source =
+            |it: &ColumnDef| column.role == Role::Source && it.name == column.source_name;
+        let at = definition.and_then(|table| table.columns.iter().position(is_source));
+        let source = definition.zip(at).map(|(table, at)| &table.columns[at]);
+        let is_derived = definition.is_some() && source.is_none() && column.role == Role::Source;
+        let mut ty = sql_type(&column.column_type, &column, source);
+        if is_derived && ty == Type::Opaque {
+            ty = Type::Text;
+        }
+        let key = definition.map(|table| &table.key).filter(|_| mode.is_mirror());
+        let name = if column.role == Role::Source { &column.source_name } else { &column.name };
+        TableColumn {
+            has_free_scale: column.mask.is_none()
+                && *column.column_type.scalar() == ColumnType::String
+                && source.is_some_and(ColumnDef::is_numeric)
+                && ty != Type::Text,
+            is_in_key: matches!((key, at), (Some(RowKey::Unique(key)), Some(at)) if key.contains(&at)),
+            ..plain(name, &column.name, ty, !is_derived)
+        }
+    };
+    let mut columns = Vec::from_iter(columns.iter().map(column));
+    if columns.iter().all(|column| column.name != RESCUED) {
+        columns.push(plain(RESCUED, RESCUED, Type::Json, false));
+    }
+    Table { target: target.clone(), columns }
+}
+
+/// A dynamic table, whose `types` are those of its first columns. The others are derived partition columns.
+pub(crate) fn describe_dynamic(target: &Target, columns: &[Column], types: &[Type]) -> Table {
+    let column = |(at, column): (usize, &Column)| {
+        let derived = || {
+            Some(sql_type(&column.column_type, column, None))
+                .filter(|ty| *ty != Type::Opaque)
+                .unwrap_or(Type::Text)
+        };
+        plain(
+            &column.source_name,
+            &column.name,
+            types.get(at).cloned().unwrap_or_else(derived),
+            at < types.len(),
+        )
+    };
+    Table { target: target.clone(), columns: columns.iter().enumerate().map(column).collect() }
+}

@@ -1,0 +1,206 @@
+"""`query` gives Postgres's answer, or a refusal that says why."""
+
+import csv
+import io
+import json
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from harness import dynamic
+from harness.service import Waldelta
+
+SAMPLE = r"""
+    CREATE EXTENSION citext;
+    CREATE TYPE mood AS ENUM ('sad', 'ok', 'glad');
+    CREATE TABLE sample (
+        id int PRIMARY KEY, sm smallint, i int, b bigint, n numeric(10,3), free numeric, r real, f float8,
+        flag boolean, t text, v varchar(20), c char(4), d date, ts timestamp, tz timestamptz, tm time,
+        iv interval, u uuid, doc jsonb, plain json, ints int[], bytes bytea, mood mood, ci citext);
+    INSERT INTO sample VALUES
+        (1, 3, 7, 9000000000, 12.345, 10, 0.1, 2.5, true, 'ab', 'ab ', 'ab', '2026-01-31',
+         '2026-03-29 02:30:15.25', '2026-07-01 23:30:00+00', '13:14:15', '1 day',
+         'a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11', '{"user": {"name": "Zoë"}, "n": 1.50, "tags": ["a", "b"]}',
+         '{"a":  [1, 2]}', '{7,2}', '\x01ff', 'sad', 'Ann'),
+        (2, -2, 0, -15, -2.5, 9.12345678, -1e7, '-0', false, 'aé 100% b7', '  pad', 'x y', '2024-12-30',
+         '1969-12-31 23:59:59.5', '2026-01-01 00:00:00+00', '00:00:00.5', '-1 year 2 mons 3 days -04:05:06',
+         '00000000-0000-0000-0000-000000000001', '{"n": 3, "user": null}', '"text"', '{}', '', 'glad', 'ANN'),
+        (3, 0, -7, 0, 0.5, -0.001, 3, -1234.5678, true, '', '', '', '1999-02-28', '2000-02-29 12:00',
+         '1999-12-31 22:00:00+00', '23:59:59', '24 hours', NULL, '{"tags": []}', 'null', '{NULL,2}', NULL, 'ok', NULL),
+        (4, 1, 7, 1, 12.345, 2, 1, 0, NULL, 'b', 'B', 'ab', '2026-01-30', '2026-03-29 03:00', '2026-07-02 00:00:00+00',
+         '01:00', '36 hours', NULL, NULL, NULL, '{1}', NULL, 'ok', NULL);
+    INSERT INTO sample (id) VALUES (5);
+    CREATE TABLE odd (id int PRIMARY KEY, day date, "Mixed Case" int);
+    INSERT INTO odd VALUES (1, 'infinity', 1), (2, '2026-01-01', 2)"""
+LINES = Path(__file__).with_name("expressions.sql").read_text().splitlines()
+EXPRESSIONS = [line for line in LINES if not line.startswith("--")]
+
+
+@pytest.fixture(scope="module")
+def lake(cluster, tmp_path_factory):
+    db = cluster.create_database("functions")
+    db.sql(SAMPLE)
+    wd = Waldelta(db, tmp_path_factory.mktemp("functions"))
+    wd.once()
+    wd.run("teardown", "--yes")
+    yield wd
+    db.close()
+    cluster.database().sql("DROP DATABASE functions WITH (FORCE)")
+
+
+def compare(wd, sql):
+    names, rows = dynamic.query(wd, sql)
+    with dynamic.oracle(wd.db) as connection:
+        expected_names, expected = dynamic.answer(connection, sql)
+    dynamic.assert_same_rows(rows, expected, sql, ordered="ORDER BY" in sql.rpartition(")")[2])
+    assert names == expected_names
+
+
+def mismatches(wd, expressions):
+    """Tries them all in one query, and then each half by itself."""
+    items = ", ".join(f"{expression} AS e{number}" for number, expression in enumerate(expressions))
+    try:
+        compare(wd, f"SELECT {items} FROM sample ORDER BY id")
+    except (AssertionError, psycopg.Error) as error:
+        if len(expressions) == 1:
+            return [str(error)]
+        half = len(expressions) // 2
+        return mismatches(wd, expressions[:half]) + mismatches(wd, expressions[half:]) or [str(error)]
+    return []
+
+
+def test_scalar_functions_and_casts(lake):
+    assert not (found := mismatches(lake, EXPRESSIONS)), "\n\n".join(found)
+
+
+QUERIES = """
+SELECT * FROM sample
+SELECT id, i + 1, upper(v), i::text, 1::int, CASE WHEN flag THEN 1 END, (SELECT max(b) FROM sample) FROM sample
+SELECT sum(sm) a, sum(b) b, avg(i) c, avg(n) d, sum(free) e, max(free) f, sum(r) g, avg(f) h, sum(iv) i, avg(iv) j FROM sample
+SELECT min(f) a, max(r) b, min(t) c, max(d) d, min(iv) e, bool_and(flag) f, bool_or(flag) g, max(c) h, bit_or(i) i FROM sample
+SELECT stddev(n) a, var_pop(i) b, stddev_pop(f) c, variance(sm) d, corr(i, n) e, regr_count(i, f) f, regr_slope(f, i) g FROM sample
+SELECT count(*) a, count(DISTINCT i) b, count(DISTINCT f) c, count(DISTINCT iv) d, sum(DISTINCT n) e, count(doc) f FROM sample
+SELECT count(*) a, sum(i) b, max(t) c, array_agg(i) d, string_agg(t, ',') e, stddev(n) f FROM sample WHERE id < 0
+SELECT array_agg(i ORDER BY t DESC) a, array_agg(DISTINCT i) b, string_agg(t, '|' ORDER BY id) FILTER (WHERE flag) c, jsonb_agg(doc ORDER BY id) d FROM sample
+SELECT percentile_cont(0.4) WITHIN GROUP (ORDER BY n) a, percentile_disc(0.5) WITHIN GROUP (ORDER BY d DESC) b, mode() WITHIN GROUP (ORDER BY i) c FROM sample
+SELECT f, count(*) FROM sample GROUP BY f
+SELECT extract(epoch FROM iv), count(*) FROM sample GROUP BY iv
+SELECT mood, c, count(*) FROM sample GROUP BY 1, 2
+SELECT s.id, s.t, s.doc, s.ints, s.f, count(o.id) FROM sample s LEFT JOIN sample o ON o.i = s.i GROUP BY s.id
+SELECT i, flag, grouping(i, flag), count(*) FROM sample GROUP BY CUBE (i, flag)
+SELECT i + 1 AS x, sum(sum(n)) OVER (ORDER BY i + 1) FROM sample GROUP BY x HAVING count(*) > 0 ORDER BY x DESC
+SELECT i, (SELECT count(*) FROM sample o WHERE o.i = s.i) FROM sample s GROUP BY i
+SELECT 1 AS one FROM sample HAVING max(i) IN (SELECT i FROM sample)
+SELECT id, ntile(2) OVER w a, lead(t, 2) OVER w b, percent_rank() OVER w c, cume_dist() OVER w d, nth_value(i, 2) OVER w e, last_value(i) OVER w f FROM sample WINDOW w AS (ORDER BY id)
+SELECT id, dense_rank() OVER (ORDER BY i DESC) a, avg(n) OVER (PARTITION BY i) b, count(*) FILTER (WHERE flag) OVER () c, array_agg(id) OVER (ORDER BY id ROWS 1 PRECEDING) d FROM sample
+SELECT id, count(*) OVER (ORDER BY d RANGE interval '1 day' PRECEDING) a, sum(i) OVER (ORDER BY i GROUPS BETWEEN CURRENT ROW AND 1 FOLLOWING) b, sum(free) OVER (ORDER BY n DESC RANGE 12 PRECEDING) c, max(f) OVER (ORDER BY id ROWS BETWEEN 1 FOLLOWING AND UNBOUNDED FOLLOWING) d FROM sample
+SELECT id FROM sample ORDER BY free DESC NULLS LAST, iv, id
+SELECT id FROM sample ORDER BY i DESC NULLS LAST FETCH FIRST 1 ROW WITH TIES
+SELECT id FROM sample ORDER BY id LIMIT 0
+SELECT id FROM (SELECT * FROM sample ORDER BY id DESC) s LIMIT 2
+SELECT id FROM sample ORDER BY id OFFSET 3
+SELECT i FROM sample UNION SELECT n FROM sample UNION ALL SELECT NULL ORDER BY 1
+SELECT i FROM sample EXCEPT ALL SELECT 7
+SELECT i FROM sample INTERSECT ALL SELECT s.i FROM sample s, (VALUES (1), (2)) v
+SELECT * FROM (SELECT id, i FROM sample) a FULL JOIN (SELECT id + 2 AS id, t FROM sample) b USING (id)
+SELECT * FROM (SELECT id, i FROM sample) a NATURAL JOIN (SELECT i, t FROM sample) b
+SELECT a.id, b.id AS other FROM sample a LEFT JOIN sample b ON b.n > a.n AND b.id IN (SELECT id FROM sample WHERE flag)
+SELECT a.id, b.id AS other FROM sample a JOIN sample b ON a.c = b.v OR a.ints = b.ints
+SELECT a.id, b.id AS other FROM public.sample a JOIN sample b ON a.iv = b.iv
+SELECT id, EXISTS (SELECT FROM sample o WHERE o.i = s.i AND o.id <> s.id), (SELECT t FROM sample o WHERE o.id = s.id + 1), ARRAY(SELECT o.id FROM sample o WHERE o.i = s.i ORDER BY 1 DESC) FROM sample s
+SELECT id FROM sample s WHERE EXISTS (SELECT FROM sample m WHERE m.id > s.id AND EXISTS (SELECT FROM sample o WHERE o.i = s.i AND o.id = m.id))
+SELECT id, e, nr FROM sample, unnest(ints) WITH ORDINALITY u (e, nr)
+SELECT id, unnest(ints), generate_series(1, 2) FROM sample
+SELECT id, tag FROM sample, jsonb_array_elements_text(doc -> 'tags') tag
+SELECT id, e.key, e.value FROM sample LEFT JOIN LATERAL jsonb_each(doc) e ON true
+SELECT day::date, count(id) FROM generate_series(date '2026-01-29', '2026-02-01', '1 day') day LEFT JOIN sample ON d = day GROUP BY 1
+WITH RECURSIVE up (k, path) AS (SELECT 1, 'a'::text UNION ALL SELECT id, path || id FROM up JOIN sample ON id = k + 1) SELECT * FROM up
+WITH RECURSIVE ring AS (SELECT 1 AS k UNION SELECT k % 3 + 1 FROM ring) SELECT * FROM ring
+WITH sample AS (SELECT id FROM sample WHERE id < 3), twice AS (SELECT a.id FROM sample a, sample b) SELECT * FROM twice
+SELECT count(*) FROM sample a, sample b
+SELECT count(*) FROM (SELECT FROM sample LIMIT 2) s
+VALUES (1, 'a'), (2.5, NULL)
+SELECT id, "Mixed Case" FROM odd
+"""
+
+
+@pytest.mark.parametrize("part", range(3))
+def test_queries(lake, part):
+    found = []
+    for sql in QUERIES.strip().splitlines()[part::3]:
+        try:
+            compare(lake, sql)
+        except AssertionError as error:
+            found.append(str(error))
+    assert not found, "\n\n".join(found)
+
+
+REFUSED = {
+    "SELECT nope FROM sample": 'column "nope" does not exist (line 1, column 8)',
+    "SELECT id\nFROM  absent": 'no table "absent"',
+    "SELECT id FROM sample WHERE\n  id = = 1": "(line 2, column 8)",
+    "SELECT id FROM sample a, sample b": "ambiguous",
+    "SELECT t, count(*) FROM sample GROUP BY i": 'column "t" must appear in GROUP BY',
+    "SELECT id FROM sample WHERE count(*) > 1": "not allowed in WHERE",
+    "SELECT t + 1 FROM sample": "operator +(text, integer) does not exist",
+    "SELECT soundex(t) FROM sample": "function soundex(text) does not exist",
+    "SELECT id FROM sample ORDER BY mood": "an enum cannot be sorted",
+    "SELECT max(mood) FROM sample": "an enum cannot be sorted",
+    "SELECT id FROM sample WHERE ci = 'ann'": "citext",
+    "SELECT DISTINCT doc FROM sample": "jsonb cannot be compared",
+    "SELECT free::text FROM sample": "decimal places",
+    "SELECT (n / 3) || '%' FROM sample": "decimal places",
+    "SELECT to_char(d, 'J') FROM sample": "pattern",
+    "SELECT tz AT TIME ZONE '+02' FROM sample": "time zone",
+    "SELECT string_agg(t, '') FROM (SELECT * FROM sample ORDER BY id) s": "ORDER BY of its own",
+    "SELECT day FROM odd": "_rescued",
+    "SELECT 10 / i FROM sample": "division by zero",
+    "SELECT 1.0 / f FROM sample": "division by zero",
+    "SELECT i * 2147483647 FROM sample": "out of range",
+    "SELECT b * b FROM sample": "out of range",
+    "SELECT sum(b::numeric(38,0) * 10000000000000000000000000000) FROM sample, (VALUES (1), (2)) v": "38 digits",
+    "SELECT t::int FROM sample": "not valid input for type integer",
+    "SELECT d + 3000000 FROM sample": "years 1 to 9999",
+    "SELECT (SELECT id FROM sample)": "more than one row",
+    "SELECT repeat(t, 2000000000) FROM sample": "16 MiB",
+    "SELECT generate_series(1, 2000000000)": "at most",
+    "DELETE FROM sample": "one SELECT",
+    "CREATE TABLE t AS SELECT 1": "one SELECT",
+    "COPY sample TO 'file'": "one SELECT",
+    "SELECT 1; SELECT 2": "one SELECT",
+    "SELECT * INTO other FROM sample": "one SELECT",
+    "WITH gone AS (DELETE FROM sample RETURNING id) SELECT * FROM gone": "one SELECT",
+    "SELECT * FROM 'file.parquet'": "no table",
+    'SELECT * FROM "../lake/public/sample"': "no table",
+    "SELECT * FROM read_csv('file')": "not supported",
+    "SELECT " + "(" * 5000 + "1" + ")" * 5000: "nested too deeply",
+    "SELECT id" + " + 1" * 5000 + " FROM sample": "operators in a row",
+    "SELECT id" + " + 1" * 500 + " FROM sample": "nested more than 200",
+    "SELECT 1" + ", 1" * 30000: "more than 20000",
+    "SELECT " + "nullif(" * 30 + "id" + ", 1)" * 30 + " FROM sample": "too large",
+    "WITH t0 AS (SELECT 1)"
+    + "".join(f", t{n + 1} AS (SELECT * FROM t{n} UNION ALL SELECT * FROM t{n})" for n in range(40))
+    + " SELECT * FROM t40": "operators",
+    "SELECT " + "CASE WHEN " * 40: "syntax error",
+}
+
+
+def test_what_would_differ_or_do_harm_is_refused(lake):
+    answers = {sql: lake.run("query", sql, code=None) for sql in REFUSED}
+    assert {sql[:80]: it.stderr for sql, it in answers.items() if REFUSED[sql] not in it.stderr} == {}
+    assert {(it.returncode, it.stdout) for it in answers.values()} == {(2, "")}
+
+
+def test_a_query_that_reads_rescued_takes_the_column_as_stored(lake):
+    assert dynamic.query(lake, "SELECT day::text, _rescued ->> 'day' AS exact FROM odd WHERE id = 1")[1] == [("9999-12-31", "infinity")]
+
+
+def test_formats(lake):
+    sql = "SELECT id, n, '=' || t AS text FROM sample WHERE id IN (1, 5) ORDER BY id"
+    assert lake.run("query", sql).stdout == "id       n  text\n--  ------  ----\n 1  12.345  =ab\n 5\n(2 rows)\n"
+    lines = lake.run("query", sql, "--format", "jsonl").stdout.splitlines()
+    assert list(map(json.loads, lines)) == [{"id": 1, "n": 12.345, "text": "=ab"}, {"id": 5, "n": None, "text": None}]
+    text = lake.run("query", sql, "--format", "csv", "--escape-formulas").stdout
+    assert list(csv.reader(io.StringIO(text))) == [["id", "n", "text"], ["1", "12.345", "'=ab"], ["5", "", ""]]
+    assert lake.run("query", sql + " LIMIT 0", "--format", "csv").stdout == "id,n,text\n"
