@@ -5,9 +5,10 @@ PYTEST := $(PYTHON) -m pytest -q -n 3
 RELEASE := WALDELTA_BIN=$(CURDIR)/target/release/waldelta
 KILLS ?= 500
 SEEDS_TO_SOAK ?= 1..200
+QUERY_SEEDS_TO_SOAK ?= 1..500
 FUZZ_SECONDS ?= 60
 
-.PHONY: demo test unit e2e test-versions test-readers test-deploy test-install dist lint soak soak-schemas soak-kills bench fuzz setup build release
+.PHONY: demo test unit e2e test-versions test-readers test-deploy test-install dist lint soak soak-schemas soak-queries soak-kills bench fuzz setup build release
 
 demo: build
 	$(PYTHON) -m tools.demo
@@ -56,10 +57,13 @@ lint: setup
 	.tools/venv/bin/mypy
 	shellcheck .ci/run scripts/* deploy/debian/postinst deploy/debian/prerm
 
-soak: soak-schemas soak-kills
+soak: soak-schemas soak-queries soak-kills
 
 soak-schemas: release
 	$(RELEASE) SEEDS=$(SEEDS_TO_SOAK) $(PYTEST) tests/schema_changes/test_generator.py
+
+soak-queries: release
+	$(RELEASE) SEEDS=$(QUERY_SEEDS_TO_SOAK) $(PYTEST) tests/dynamic_tables/test_random_queries.py
 
 soak-kills: release
 	scripts/setup stores

@@ -6,11 +6,12 @@ import select
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from threading import Event
+from threading import Event, Thread
 from typing import Any
 
 from harness.commit_log import Commit, CommitLog
@@ -80,13 +81,37 @@ def bytes_added(folder: Path, before: dict[Path, int]) -> int:
     return sum(size for file, size in file_sizes(folder).items() if file not in before)
 
 
+class HeapWatcher:
+    """Samples a running service's anonymous memory, and adds each sample to `sizes`."""
+
+    def __init__(self, service: Process, sizes: list[int]) -> None:
+        self._done = Event()
+        self._thread = Thread(target=self._watch, args=(service.popen.pid, sizes))
+
+    def __enter__(self) -> None:
+        self._thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def _watch(self, pid: int, sizes: list[int]) -> None:
+        while not self._done.wait(0.02):
+            sizes.append(resident_memory(pid)[1])
+
+
 class CommitWatcher:
     """Notes, to about a millisecond, when each new commit of a running service becomes visible."""
 
     PATIENCE = 120
 
-    def __init__(self, log: CommitLog, service: Process) -> None:
+    def __init__(
+        self, log: CommitLog, service: Process, position_of: Callable[[Commit], int] = lambda it: it.position
+    ) -> None:
         self.compactions = 0
+        self.version = -1
+        """That of the commit which `arrival` found last."""
+        self._position_of = position_of
         self.service = service
         self._batches: SimpleQueue[tuple[Commit, float]] = SimpleQueue()
         self._position, self._seen_at = 0, 0.0
@@ -122,5 +147,5 @@ class CommitWatcher:
                 commit, self._seen_at = self._batches.get(timeout=self.PATIENCE)
             except Empty:
                 raise RuntimeError(f"no commit came:\n{self.service.log()[-4000:]}") from None
-            self._position = commit.position
+            self._position, self.version = self._position_of(commit), commit.version
         return self._seen_at

@@ -320,3 +320,43 @@ tests:
           - exp_labels: {job: j, pipeline: shop, target: public/t, severity: info}
             exp_annotations:
               summary: public/t got values that do not fit their columns. They are in _rescued.
+
+  - name: the process that refreshes dynamic tables gives up, and no standby follows
+    interval: 1m
+    input_series:
+      - series: waldelta_dynamic_tables_writer{job="j", instance="a", pipeline="shop"}
+        values: 1x9 0x20
+    alert_rule_test:
+      - {alertname: WaldeltaNoRefresher, eval_time: 12m}
+      - alertname: WaldeltaNoRefresher
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {job: j, pipeline: shop, severity: warning}
+            exp_annotations:
+              summary: No process refreshes the dynamic tables of shop. Start one.
+
+  - name: a dynamic table falls behind, and then fails
+    interval: 1m
+    input_series:
+      - series: waldelta_dynamic_table_lag_seconds{job="j", instance="a", pipeline="shop", target="gold/t"}
+        values: 0+60x60
+      - series: waldelta_dynamic_table_target_lag_seconds{job="j", instance="a", pipeline="shop", target="gold/t"}
+        values: 600x60
+      - series: waldelta_dynamic_table_state{job="j", instance="a", pipeline="shop", target="gold/t", state="failed"}
+        values: 0x39 1x20
+    alert_rule_test:
+      - {alertname: WaldeltaDynamicTableLagging, eval_time: 24m}
+      - alertname: WaldeltaDynamicTableLagging
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {job: j, pipeline: shop, target: gold/t, severity: warning}
+            exp_annotations:
+              summary: gold/t is far behind its target_lag. waldelta status shows its last refresh.
+      - {alertname: WaldeltaDynamicTableLagging, eval_time: 50m}
+      - {alertname: WaldeltaDynamicTableFailed, eval_time: 42m}
+      - alertname: WaldeltaDynamicTableFailed
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {job: j, pipeline: shop, target: gold/t, severity: critical}
+            exp_annotations:
+              summary: gold/t cannot be refreshed. waldelta status has the reason.

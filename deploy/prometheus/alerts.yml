@@ -142,3 +142,30 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.target }} got values that do not fit their columns. They are in _rescued."
+
+  - name: waldelta-dynamic-tables
+    rules:
+      - alert: WaldeltaNoRefresher
+        expr: max by (job, pipeline) (waldelta_dynamic_tables_writer) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "No process refreshes the dynamic tables of {{ $labels.pipeline }}. Start one."
+
+      - alert: WaldeltaDynamicTableFailed
+        expr: max by (job, pipeline, target) (waldelta_dynamic_table_state{state="failed"}) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.target }} cannot be refreshed. waldelta status has the reason."
+
+      - alert: WaldeltaDynamicTableLagging
+        expr: |
+          max by (job, pipeline, target) (
+            waldelta_dynamic_table_lag_seconds - waldelta_dynamic_table_target_lag_seconds
+          ) > 300
+            unless on (job, pipeline, target) waldelta_dynamic_table_state{state=~"paused|failed"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.target }} is far behind its target_lag. waldelta status shows its last refresh."

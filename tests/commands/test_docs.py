@@ -71,11 +71,13 @@ def documented_keys(title):
 
 
 def test_documented_keys_are_those_that_the_binary_knows(load):
-    keys = documented_keys("Keys") | {f"tables.{key}" for key in documented_keys("Tables")}
+    lists = {"tables": "Tables", "dynamic_tables": "Dynamic tables"}
+    keys = documented_keys("Keys")
+    keys |= {f"{section}.{key}" for section, title in lists.items() for key in documented_keys(title)}
     for key in keys:
         section, _, name = key.rpartition(".")
         setting = {name: [{}]}
-        done = load({section: [setting] if section == "tables" else setting} if section else setting)
+        done = load({section: [setting] if section in lists else setting} if section else setting)
         assert "no such key" not in done.stderr, key
     assert "no such key" in load({"batch": {"size": [{}]}}).stderr
 

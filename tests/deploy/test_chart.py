@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from deploy.programs import DEPLOY, fetch, helm, kubernetes
-from harness import oracle
+from harness import dynamic, oracle
 from harness.postgres import PASSWORD
-from harness.service import Process, binary
+from harness.service import Process, binary, toml
 from harness.system import ROOT, eventually, free_port
 
 EVERYTHING_ELSE = {
@@ -34,6 +34,10 @@ EVERYTHING_ELSE = {
 MODES = {
     "defaults": ({}, "Service StatefulSet"),
     "standby": ({"standby": True}, "PodDisruptionBudget Service StatefulSet"),
+    "refreshers": (
+        {"refreshers": 2, "standby": True},
+        "Service" + 3 * " PodDisruptionBudget StatefulSet",
+    ),
     "ephemeral": ({"cache": {"persistent": False}}, "Service StatefulSet"),
     "cronjob": ({"mode": "cronjob"}, "CronJob PersistentVolumeClaim"),
     "cronjob-ephemeral": ({"mode": "cronjob", "cache": {"persistent": False}}, "CronJob"),
@@ -125,6 +129,7 @@ def test_an_upgrade_can_change_the_configuration_and_the_mode_but_not_the_pipeli
         ({"pipelines": 0}, "pipelines"),
         ({"standy": True}, "standy"),
         ({"mode": "cronjob", "standby": True}, "needs mode=service"),
+        ({"refreshers": 1, "pipelines": 2}, "one pipeline"),
         ({"config": "name = shop"}, "not TOML"),
         ({"config": 'shard = "1/2"', "pipelines": 2}, "leave `shard` out"),
         ({"config": f'name = "{"x" * 50}"', "pipelines": 2}, "shorten `name`"),
@@ -229,3 +234,24 @@ def test_two_pipelines_cover_each_table_exactly_once_in_both_modes(db, wd):
     for job in start(mode="cronjob", pipelines=1):
         assert job.process.popen.wait(120) == 3, job.process.log()
     assert db.value("SELECT count(*) FROM pg_replication_slots WHERE NOT temporary") == 2
+
+
+def test_refreshers_keep_the_dynamic_tables_in_pods_of_their_own(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    for number in range(6):
+        dynamic.define(wd, f"sum{number}", f"SELECT sum(id) + {number} AS total FROM t")
+    config = "".join(f"{key} = {toml(value)}\n" for key, value in wd.config.items())
+    objects = render(wd.home, "shop", {"config": config, "refreshers": 2, "secrets": {"files": "postgres"}})
+    pipeline, *refreshers = (Pod(wd, pod, objects) for pod in pods(objects))
+    pipeline.wait_until("writer")
+    db.sql("INSERT INTO t VALUES (2)")
+    wd.sync()
+    dynamic.assert_answers(wd)
+
+    def tables_of(pod):
+        return fetch(f"http://{pod.address}/metrics")[1].count("\nwaldelta_dynamic_table_rows{")
+
+    for pod in refreshers:
+        pod.wait_until("standby")
+    eventually("each table is reported once", lambda: sum(map(tables_of, refreshers)) == 6)
+    assert all(map(tables_of, refreshers)) and not tables_of(pipeline)

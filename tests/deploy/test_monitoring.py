@@ -6,6 +6,7 @@ import re
 import yaml
 
 from deploy.programs import DEPLOY, PROMETHEUS, prometheus, run
+from harness import dynamic
 from harness.system import eventually, free_port
 
 RULES = DEPLOY / "prometheus/alerts.yml"
@@ -45,6 +46,7 @@ def test_each_dashboard_query_has_data_and_the_alerts_follow_a_real_service(
         {"name": "orders", "change_feed": True, "on_schema_change": "stop"},
         {"name": "events", "mode": "append", "dedupe": dedupe},
     ]
+    dynamic.define(wd, "gold.events", "SELECT count(*) AS n FROM events")
     addresses = [f"127.0.0.1:{free_port()}" for _ in range(2)]
     wd.config["http"] = {"listen": addresses[0]}
     writer = wd.start()

@@ -9,7 +9,7 @@ import pytest
 
 from harness import change_feed, dynamic, other_engine
 from harness.commit_log import CommitLog
-from harness.dynamic import assert_answers, define, statuses
+from harness.dynamic import assert_answers, define, refresh, statuses
 from harness.privacy import SECRET, assert_hidden
 from harness.targets import configure
 
@@ -29,16 +29,14 @@ def last(wd, name):
     return statuses(wd)[name]["last_refresh"]
 
 
-def refreshed(wd, *args):
-    return {it["name"]: it["refresh"] for it in json.loads(wd.run("refresh", "--json", *args).stdout)["dynamic_tables"]}
-
-
 def test_a_refresh_reads_only_the_rows_that_the_change_needs(wd):
     wd.db.sql("""CREATE TABLE kinds (k int PRIMARY KEY, name text);
                  INSERT INTO kinds SELECT g, 'kind ' || g FROM generate_series(0, 9) g;
-                 INSERT INTO t SELECT g, g % 10, g FROM generate_series(101, 100000) g""")
+                 INSERT INTO t SELECT g, g % 10, g FROM generate_series(101, 100000) g;
+                 ANALYZE""")
     limits = {
-        "SELECT name, sum(v), avg(v), max(v), count(DISTINCT v % 7) FROM t JOIN kinds USING (k) GROUP BY 1": 20,
+        """SELECT name, sum(v), avg(v), max(v), count(DISTINCT v % 7)
+           FROM t JOIN kinds USING (k) GROUP BY 1""": 20,
         "SELECT id, name FROM t LEFT JOIN kinds USING (k)": 10,
         "SELECT id, rank() OVER (PARTITION BY id / 20 ORDER BY v) FROM t": 50,
         "SELECT id FROM t WHERE v NOT IN (SELECT k FROM kinds)": 10,
@@ -53,7 +51,9 @@ def test_a_refresh_reads_only_the_rows_that_the_change_needs(wd):
     wd.once()
     assert_answers(wd)
     for (name, table), limit in zip(statuses(wd).items(), limits.values(), strict=True):
-        assert table["last_refresh"]["kind"] == "incremental" and table["last_refresh"]["rows_read"] <= limit, name
+        assert (
+            table["last_refresh"]["kind"] == "incremental" and table["last_refresh"]["rows_read"] <= limit
+        ), name
 
     wd.db.sql("UPDATE t SET v = v + 1 WHERE id % 2 = 0")
     wd.once()
@@ -67,7 +67,7 @@ def test_unchanged_inputs_and_compaction_cost_nothing(wd):
     wd.once()
     files = set(wd.lake.rglob("*.parquet")), CommitLog(wd.lake / "public/totals").latest()
     wd.once()
-    assert refreshed(wd) == {"public.totals": None}
+    assert refresh(wd) == {"public.totals": None}
     assert files == (set(wd.lake.rglob("*.parquet")), CommitLog(wd.lake / "public/totals").latest())
 
     for number in range(3):
@@ -88,7 +88,10 @@ def test_a_commit_records_its_inputs_and_a_full_refresh_writes_only_the_differen
     assert last(wd, "totals") | {"seconds": 0} == {
         "kind": "full", "reason": 'refresh is "full"', "seconds": 0, "rows_read": 100, "rows_changed": 2
     }  # fmt: skip
-    offsets = {txn["appId"].split("@")[0]: txn["version"] for txn in CommitLog(wd.lake / "public/totals").read(1).actions("txn")}
+    offsets = {
+        txn["appId"].split("@")[0]: txn["version"]
+        for txn in CommitLog(wd.lake / "public/totals").read(1).actions("txn")
+    }
     assert offsets["waldelta-0/public/t"] == wd.table("t")["version"]
     records = [json.loads(line) for line in wd.run("changes", "totals", "--from", "1").stdout.splitlines()]
     assert sorted((it["_change_type"], it["total"]) for it in records) == [("delete", 550), ("insert", 540)]
@@ -101,7 +104,11 @@ def test_every_layout_on_every_store(wd, store, request):
     define(wd, "parted", sql, partition_by=["name", "month(day)"], change_feed=True)
     define(wd, "rewritten", TOTALS, deletion_vectors=False, cluster_by=["total"])
     define(wd, "above", "SELECT name, max(day) AS day FROM parted JOIN rewritten USING (k) GROUP BY 1")
-    for statement in ["SELECT", "UPDATE t SET k = k + 1, v = v + 40 WHERE id % 9 = 0", "DELETE FROM t WHERE id > 80"]:
+    for statement in [
+        "SELECT",
+        "UPDATE t SET k = k + 1, v = v + 40 WHERE id % 9 = 0",
+        "DELETE FROM t WHERE id > 80",
+    ]:
         wd.db.sql(statement)
         wd.once()
         assert_answers(wd)
@@ -112,11 +119,18 @@ def test_every_layout_on_every_store(wd, store, request):
 def test_it_reads_every_mode_and_other_pipelines(wd, new_waldelta):
     configure(wd, "t", "t_history", mode="history")
     configure(wd, "t", "t_log", mode="changelog")
-    wd.db.sql("CREATE TABLE prices (k int PRIMARY KEY, price numeric); INSERT INTO prices VALUES (1, 9), (2, 10.5)")
+    wd.db.sql(
+        "CREATE TABLE prices (k int PRIMARY KEY, price numeric); INSERT INTO prices VALUES (1, 9), (2, 10.5)"
+    )
     other = new_waldelta(wd.db)
     other.config |= {"name": "other", "lake": wd.config["lake"], "tables": [{"name": "public.prices"}]}
     other.once()
-    define(wd, "current", "SELECT max(price) AS most, count(*) AS n FROM t_history JOIN prices USING (k) WHERE _valid_to IS NULL")
+    define(
+        wd,
+        "current",
+        """SELECT max(price) AS most, count(*) AS n
+           FROM t_history JOIN prices USING (k) WHERE _valid_to IS NULL""",
+    )
     define(wd, "operations", "SELECT _op, count(*) AS n FROM t_log GROUP BY 1")
     wd.once()
     wd.db.sql("UPDATE t SET k = 2 WHERE id = 3; UPDATE prices SET price = 100 WHERE k = 1")
@@ -148,7 +162,9 @@ def test_new_sql_replaces_the_table_in_one_commit_and_its_old_hidden_tables_go(w
     hidden = wd.lake / "_waldelta/waldelta/hidden/public/totals"
     before = set(hidden.rglob("*.parquet"))
     define(wd, "totals", "SELECT k % 2 AS k, sum(v) AS total, min(note) AS note FROM t GROUP BY 1")
-    assert [it["name"] for it in json.loads(wd.run("check", "--json").stdout)["rebuilds"]] == ["public.totals"]
+    assert [it["name"] for it in json.loads(wd.run("check", "--json").stdout)["rebuilds"]] == [
+        "public.totals"
+    ]
     wd.once()
     assert_answers(wd)
     assert [wd.location("totals").read(version=version).num_rows for version in (0, 1)] == [10, 2]
@@ -215,7 +231,10 @@ def test_damage_costs_a_full_refresh_at_most(wd, harm):
 def test_verify_finds_a_difference_and_repairs_it(wd):
     define(wd, "totals", "SELECT k, sum(v / 7.0::float8) AS total FROM t GROUP BY k", deletion_vectors=False)
     wd.once()
-    assert [it["name"] for it in json.loads(wd.run("verify", "--json").stdout)["tables"]] == ["public.t", "public.totals"]
+    assert [it["name"] for it in json.loads(wd.run("verify", "--json").stdout)["tables"]] == [
+        "public.t",
+        "public.totals",
+    ]
     other_engine.append(wd.location("totals"))
     assert "another engine" in wd.run("verify", "totals", code=4).stdout
     assert "repaired" in wd.run("verify", "totals", "--repair").stdout
@@ -263,4 +282,6 @@ def test_a_join_that_outgrows_memory_spills_and_limits_end_in_an_error(wd):
 
     assert "sql.memory" in wd.run("query", "SELECT length(string_agg(note, '')) FROM t", code=2).stderr
     wd.config["sql"] = {"timeout": "1s"}
-    assert "sql.timeout" in wd.run("query", "SELECT count(*) FROM t a, t b WHERE a.v + b.v = 7", code=2).stderr
+    assert (
+        "sql.timeout" in wd.run("query", "SELECT count(*) FROM t a, t b WHERE a.v + b.v = 7", code=2).stderr
+    )

@@ -82,7 +82,12 @@ def test_each_table_follows_its_target_lag(wd):
 def test_no_version_of_a_diamond_shows_half_a_transaction(wd):
     define(wd, "left_side", "SELECT sum(v) AS total FROM t")
     define(wd, "right_side", "SELECT sum(v) AS total FROM u", target_lag="300ms")
-    define(wd, "whole", "SELECT l.total + r.total + (SELECT sum(v) FROM t) - l.total AS total, r.total AS moved FROM left_side l, right_side r")
+    define(
+        wd,
+        "whole",
+        """SELECT l.total + r.total AS total, r.total AS moved FROM left_side l, right_side r
+           WHERE l.total = (SELECT sum(v) FROM t)""",
+    )
     wd.config["batch"]["interval"] = "10ms"
     service = wd.start()
     wd.sync()
@@ -120,9 +125,21 @@ def test_an_error_in_the_data_fails_a_table_and_its_dependants_alone(wd):
 
 def test_a_slow_table_delays_no_other_and_sighup_replaces_it(wd):
     define(wd, "totals", TOTALS)
-    define(wd, "endless", "SELECT count(*) AS total FROM t a, t b, t c, t d, t e, t f WHERE a.v + b.v + c.v + d.v + e.v + f.v < 9")
+    define(
+        wd,
+        "endless",
+        """SELECT count(*) AS total FROM t a, t b, t c, t d, t e, t f
+           WHERE a.v + b.v + c.v + d.v + e.v + f.v < 9""",
+    )
     service = wd.start()
-    assert "rows read" in eventually("it shows progress", lambda: (it := statuses(wd)["endless"])["state"] == "building" and "read" in (it["reason"] or "") and it["reason"])
+    assert "rows read" in eventually(
+        "it shows progress",
+        lambda: (
+            (it := statuses(wd)["endless"])["state"] == "building"
+            and "read" in (it["reason"] or "")
+            and it["reason"]
+        ),
+    )
     wd.db.sql("UPDATE t SET v = 0 WHERE id = 50")
     eventually("the other table follows", lambda: total(wd, "totals") == 5000)
     assert "timed out" in wd.run("wait", "--timeout", "1s", code=1).stderr
@@ -167,7 +184,10 @@ def test_shards_refresh_their_own_graphs_on_other_machines(wd, new_waldelta):
     wd.sync()
     wd.db.sql("UPDATE t SET v = 0 WHERE id = 50")
     eventually("all follow unasked", lambda: all(total(wd, f"top{number}") == 5000 for number in range(6)))
-    shares = [{labels["table"] for name, labels, _ in it.metrics().samples if name == "dynamic_table_rows"} for it in shards]
+    shares = [
+        {labels["table"] for name, labels, _ in it.metrics().samples if name == "dynamic_table_rows"}
+        for it in shards
+    ]
     assert all(shares) and sorted(map(len, shares)) in ([2, 10], [4, 8], [6, 6]) and not shares[0] & shares[1]
     assert all((f"public.base{n}" in shares[0]) == (f"public.top{n}" in shares[0]) for n in range(6))
     assert [it.ask("/readyz")[0] for it in shards] == [200, 200]
@@ -212,7 +232,10 @@ def test_commands_know_dynamic_tables_and_need_no_configuration(wd):
     assert dynamic.query(wd, sql)[1] == [(5000, 5000)]
     assert dynamic.query(wd, sql, "--at", first["lsn"])[1] == [(5050, 5050)]
     assert json.loads(wd.run("cut", "--at", first["lsn"], "--json").stdout)["tables"] == first["tables"]
-    assert set(json.loads(wd.run("cut", "gold.totals", "--json").stdout)["tables"]) == {"gold/totals", "public/t"}
+    assert set(json.loads(wd.run("cut", "gold.totals", "--json").stdout)["tables"]) == {
+        "gold/totals",
+        "public/t",
+    }
     for flags, expected in [((), 5000), (("--at", first["lsn"]), 5050)]:
         engine = duck.connect()
         engine.execute(wd.run("catalog", "--dialect", "duckdb", *flags).stdout)

@@ -22,7 +22,8 @@ ROWS = """
 
 def event(name, browser, minutes_ago, user="NULL"):
     return f"""INSERT INTO events (event_id, anonymous_id, user_id, page, at)
-               VALUES ('{name}', '{browser}', {user}, '/{name}', now() - {minutes_ago} * interval '1 minute')"""
+               VALUES ('{name}', '{browser}', {user}, '/{name}',
+                       now() - {minutes_ago} * interval '1 minute')"""
 
 
 @pytest.fixture
@@ -55,7 +56,10 @@ def test_all_follow_orders_late_events_and_logins_incrementally(shop):
         ([event("old", "new", 5000), event("login", "new", 45, user=44)], "user 44", [(4, "/p")]),
         (["DELETE FROM events WHERE event_id = 'late'"], "user 44", [(1, "/p"), (2, "/q")]),
     ]:
-        shop.db.sql("UPDATE orders SET status = 'cancelled' WHERE id = (SELECT min(id) FROM orders WHERE status = 'paid')")
+        shop.db.sql(
+            """UPDATE orders SET status = 'cancelled'
+               WHERE id = (SELECT min(id) FROM orders WHERE status = 'paid')"""
+        )
         shop.db.sql("UPDATE stores SET name = name || '+' WHERE id = 2;" + ";".join(statements))
         shop.sync()
         dynamic.assert_answers(shop)
@@ -73,5 +77,10 @@ def test_an_event_leaves_the_window_while_the_source_is_idle(shop):
     assert visits(shop, "browser leaving") == [(1, "/edge")] or time.monotonic() > expires
     eventually("the event is too old", lambda: not visits(shop, "browser leaving"))
     dynamic.assert_answers(shop)
-    last = eventually("the refresh is recorded", lambda: (it := dynamic.statuses(shop)["silver.events"]["last_refresh"])["reason"] == "time passed" and it)
+    last = eventually(
+        "the refresh is recorded",
+        lambda: (
+            (it := dynamic.statuses(shop)["silver.events"]["last_refresh"])["reason"] == "time passed" and it
+        ),
+    )
     assert last["kind"] == "incremental" and last["rows_read"] < 10

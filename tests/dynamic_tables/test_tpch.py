@@ -3,7 +3,8 @@
 from harness import dynamic, tpch
 
 OTHER_TABLES = """
-    UPDATE supplier SET s_nationkey = (s_nationkey + 1) % 25, s_acctbal = s_acctbal + 9 WHERE s_suppkey % 50 = {0};
+    UPDATE supplier SET s_nationkey = (s_nationkey + 1) % 25, s_acctbal = s_acctbal + 9
+        WHERE s_suppkey % 50 = {0};
     UPDATE customer SET c_mktsegment = 'BUILDING', c_acctbal = c_acctbal + 500 WHERE c_custkey % 100 = {0};
     UPDATE part SET p_size = 15, p_type = 'PROMO BRASS', p_name = 'forest green' WHERE p_partkey % 100 = {0};
     UPDATE partsupp SET ps_supplycost = ps_supplycost / 2 WHERE (ps_partkey + ps_suppkey) % 100 = {0};

@@ -1,6 +1,7 @@
 """Dynamic tables, and Postgres's own answer to their SQL."""
 
 import io
+import json
 import math
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -36,6 +37,12 @@ def location(wd: Waldelta, name: str) -> Location:
 
 def statuses(wd: Waldelta) -> dict[str, Any]:
     return {table["name"].removeprefix("public."): table for table in wd.status()["dynamic_tables"]}
+
+
+def refresh(wd: Waldelta, *args: str) -> dict[str, Any]:
+    """Runs `waldelta refresh`, and returns each table's report, which is None if there was nothing to do."""
+    tables = json.loads(wd.run("refresh", "--json", *args, timeout=600).stdout)["dynamic_tables"]
+    return {table["name"]: table["refresh"] for table in tables}
 
 
 def rows_of(table: Any) -> list[Row]:

@@ -95,9 +95,16 @@ class Queries:
     def aggregate(self, source: str) -> str:
         count = self.pick("count(*)", "count(DISTINCT j)", "count(n) FILTER (WHERE s = 'x')", "max(j)")
         total = self.pick(
-            "sum(n)", "min(n)", "max(n)", "round(avg(n), 2)", "sum(DISTINCT n)", "sum(n::float8)::numeric(18,2)"
+            "sum(n)",
+            "min(n)",
+            "max(n)",
+            "round(avg(n), 2)",
+            "sum(DISTINCT n)",
+            "sum(n::float8)::numeric(18,2)",
         )
-        text = self.pick("min(s)", "max(s)", "left(string_agg(s, '' ORDER BY j, s), 3)", "count(DISTINCT s)::text")
+        text = self.pick(
+            "min(s)", "max(s)", "left(string_agg(s, '' ORDER BY j, s), 3)", "count(DISTINCT s)::text"
+        )
         having = self.pick("", "", "HAVING count(*) > 1")
         key, text, by = self.random.choice(
             [
@@ -130,11 +137,13 @@ class Queries:
         )
 
     def limit(self, source: str) -> str:
-        return f"SELECT * FROM {source} t ORDER BY n DESC NULLS LAST, k, j, s LIMIT 7 {self.pick('', 'OFFSET 2')}"
+        offset = self.pick("", "OFFSET 2")
+        return f"SELECT * FROM {source} t ORDER BY n DESC NULLS LAST, k, j, s LIMIT 7 {offset}"
 
     def unnest(self, source: str) -> str:
         elements = self.pick("unnest(ARRAY[t.k, t.j])", "generate_series(1, t.k % 3)")
-        return f"SELECT e AS k, j, n, s FROM {source} t {self.pick(f', {elements} e', f'LEFT JOIN {elements} e ON true')}"
+        join = self.pick(f", {elements} e", f"LEFT JOIN {elements} e ON true")
+        return f"SELECT e AS k, j, n, s FROM {source} t {join}"
 
     def join(self, left: str, right: str) -> str:
         kind = self.pick("JOIN", "JOIN", "LEFT JOIN", "RIGHT JOIN", "FULL JOIN")
@@ -168,7 +177,8 @@ class Queries:
             f"SELECT r.n FROM {right} r {where} ORDER BY r.j, r.n LIMIT 1",
         )
         return self.pick(
-            f"SELECT k, j, ({value})::numeric(18,2) AS n, s FROM {left} l", f"SELECT * FROM {left} l WHERE n >= ({value})"
+            f"SELECT k, j, ({value})::numeric(18,2) AS n, s FROM {left} l",
+            f"SELECT * FROM {left} l WHERE n >= ({value})",
         )
 
     def lateral(self, left: str, right: str) -> str:
@@ -177,4 +187,5 @@ class Queries:
             f"SELECT sum(r.n) AS n FROM {right} r WHERE r.k = l.k GROUP BY r.s",
             f"SELECT l.n UNION SELECT r.n FROM {right} r WHERE r.k = l.j",
         )
-        return f"SELECT l.k, l.j, x.n, l.s FROM {left} l {self.pick('JOIN', 'LEFT JOIN')} LATERAL ({inner}) x ON true"
+        join = self.pick("JOIN", "LEFT JOIN")
+        return f"SELECT l.k, l.j, x.n, l.s FROM {left} l {join} LATERAL ({inner}) x ON true"

@@ -38,20 +38,27 @@ def load(db: Database, scale: float) -> None:
     source.execute(f"CALL dbgen(sf = {scale})")
     with db.connect() as connection, tempfile.TemporaryDirectory() as folder:
         for table, key in KEYS.items():
-            columns = ", ".join(f"{row[0]} {row[1]}" for row in source.execute(f"DESCRIBE {table}").fetchall())
+            columns = ", ".join(
+                f"{row[0]} {row[1]}" for row in source.execute(f"DESCRIBE {table}").fetchall()
+            )
             file = Path(folder) / "rows.csv"
             source.execute(f"COPY {table} TO '{file}' (HEADER false)")
             connection.execute(f"CREATE TABLE {table} ({columns})".encode())
-            with connection.cursor().copy(f"COPY {table} FROM STDIN CSV".encode()) as copy, file.open("rb") as rows:
+            with (
+                connection.cursor().copy(f"COPY {table} FROM STDIN CSV".encode()) as copy,
+                file.open("rb") as rows,
+            ):
                 while chunk := rows.read(1 << 20):
                     copy.write(chunk)
             connection.execute(f"ALTER TABLE {table} ADD PRIMARY KEY ({key})".encode())
-        connection.execute("CREATE INDEX ON lineitem (l_partkey, l_suppkey); CREATE INDEX ON orders (o_custkey)")
+        connection.execute(
+            "CREATE INDEX ON lineitem (l_partkey, l_suppkey); CREATE INDEX ON orders (o_custkey)"
+        )
         connection.execute("ANALYZE")
 
 
 def change_orders(one_in: int, turn: int) -> str:
-    """One transaction on one order in `one_in`: a third each is deleted, updated, and copied under a new key."""
+    """Changes one order in `one_in`: a third each is deleted, updated, and copied under a new key."""
 
     def chosen(key: str, third: int) -> str:
         return f"{key} IN (SELECT o_orderkey FROM chosen WHERE third = {third})"
@@ -67,8 +74,10 @@ def change_orders(one_in: int, turn: int) -> str:
             WHERE {chosen("o_orderkey", 1)};
         UPDATE lineitem SET l_quantity = l_quantity + 3, l_extendedprice = l_extendedprice + 7,
             l_shipdate = l_shipdate + 40, l_receiptdate = l_receiptdate + 40 WHERE {chosen("l_orderkey", 1)};
-        CREATE TEMPORARY TABLE new_orders ON COMMIT DROP AS SELECT * FROM orders WHERE {chosen("o_orderkey", 2)};
-        CREATE TEMPORARY TABLE new_lines ON COMMIT DROP AS SELECT * FROM lineitem WHERE {chosen("l_orderkey", 2)};
+        CREATE TEMPORARY TABLE new_orders ON COMMIT DROP AS
+            SELECT * FROM orders WHERE {chosen("o_orderkey", 2)};
+        CREATE TEMPORARY TABLE new_lines ON COMMIT DROP AS
+            SELECT * FROM lineitem WHERE {chosen("l_orderkey", 2)};
         UPDATE new_orders SET o_orderkey = o_orderkey + {10**9 << turn};
         UPDATE new_lines SET l_orderkey = l_orderkey + {10**9 << turn};
         INSERT INTO orders SELECT * FROM new_orders;

@@ -1,4 +1,4 @@
-"""Replicates a small, busy shop from a throw-away Postgres, and puts one question to both sides."""
+"""Replicates a small, busy shop from a throw-away Postgres, keeps a dynamic table, and compares it."""
 
 import signal
 import sys
@@ -7,8 +7,10 @@ import time
 from contextlib import ExitStack
 from itertools import zip_longest
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
+from harness import dynamic
 from harness.postgres import Cluster, Database
 from harness.service import Waldelta, binary
 from harness.system import eventually
@@ -38,18 +40,19 @@ DELETE FROM orders WHERE id = :earlier + 1 AND status = 'new' AND :quantity = 1;
 END;
 """
 
-QUESTION = "SELECT status, count(*), sum(total) FROM {} GROUP BY status ORDER BY status"
+REVENUE = """SELECT p.name AS product, o.status, count(*) AS orders, sum(o.total) AS revenue
+FROM orders o JOIN products p ON p.id = o.product_id
+GROUP BY 1, 2"""
 BUSY_SECONDS = 4
 
 
 def side_by_side(source: list[Any], lake: list[Any]) -> None:
     def cells(row: Any) -> str:
-        return "{:<8} {:>6,} {:>12,}".format(*row) if row else ""
+        return "{:<7} {:<8} {:>6,} {:>11,}".format(*row) if row else ""
 
-    print(f"\n  {QUESTION.format('orders')}\n")
-    print(f"  {'Postgres':<28}  |  Delta Lake, read by Python's deltalake")
+    print(f"\n  {'The query, in Postgres':<35}  |  gold.revenue, read by Python's deltalake")
     for left, right in zip_longest(source, lake):
-        print(f"  {cells(left):<28}  |  {cells(right)}")
+        print(f"  {cells(left):<35}  |  {cells(right)}")
 
 
 def keep_shop_busy(db: Database, home: Path, cleanup: ExitStack) -> None:
@@ -65,6 +68,15 @@ def keep_shop_busy(db: Database, home: Path, cleanup: ExitStack) -> None:
     cleanup.callback(load.kill)
 
 
+def report_progress(wd: Waldelta) -> None:
+    orders, revenue = wd.table("orders"), dynamic.statuses(wd)["gold.revenue"]
+    refresh = revenue["last_refresh"]
+    print(
+        f"  public.orders has {orders['rows']:,} rows. gold.revenue is at version {revenue['version']}, "
+        f"and its last refresh ({refresh['kind']}) read {refresh['rows_read']:,} rows."
+    )
+
+
 def demo(cleanup: ExitStack) -> bool:
     home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="waldelta-demo-")))
     cluster = Cluster()
@@ -77,22 +89,23 @@ def demo(cleanup: ExitStack) -> bool:
 
     wd = Waldelta(db, home)
     wd.config["batch"]["interval"] = "500ms"
+    dynamic.define(wd, "gold.revenue", REVENUE)
+    print(f"The dynamic table gold.revenue is defined as:\n\n{indent(REVENUE, '  ')}\n")
     cleanup.callback(wd.close)
     with ExitStack() as opening_hours:
         keep_shop_busy(db, home, opening_hours)
-        print(f"$ waldelta run --source {db.url(password='***')} --lake {wd.lake}\n")
+        print("$ waldelta run --config waldelta.toml\n")
         service = wd.start()
         wd.sync()
         for _ in range(BUSY_SECONDS):
-            orders = wd.table("orders")
-            print(f"  public.orders: {orders['rows']:,} rows at Delta version {orders['version']}")
+            report_progress(wd)
             time.sleep(1)
-    print("\nThe shop closes, and both sides get the same question.")
+    print("\nThe shop closes, and Postgres runs the query from scratch.")
     wd.sync()
     service.stop()
 
-    source = db.sql(QUESTION.format("orders"))
-    lake = [tuple(row.values()) for row in wd.location("orders").query(QUESTION.format("t")).to_pylist()]
+    source = sorted(db.sql(REVENUE))
+    lake = sorted(dynamic.rows_of(wd.location("gold/revenue").read("deltalake")))
     side_by_side(source, lake)
     return source == lake
 

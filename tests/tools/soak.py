@@ -27,6 +27,7 @@ from harness.service import Process, Waldelta
 from harness.stores import Minio
 from harness.system import eventually
 from harness.targets import Replica, assert_targets_equal, configure
+from tools.diamond import Diamond
 
 ACCOUNTS, BALANCE = 5000, 1000
 # Kills keep compaction from ending, and Python's readers can hang on some 500 files with deletion vectors.
@@ -128,6 +129,7 @@ class Soak:
         self.kinds: Counter[str] = Counter()
         self.sampled = self.cuts = 0
         self.needs_compaction = False
+        self.diamond = Diamond(wd, ACCOUNTS * BALANCE)
         self.versions = dict.fromkeys([name for name in ALL if table_of(name) == "accounts"], -1)
         self.replicas = {
             name: Replica(wd.location(name)) for name, options in ALL.items() if "change_feed" in options
@@ -145,7 +147,7 @@ class Soak:
 
     def next_write(self, process: Process, subfolder: str = "") -> None:
         """Waits until a table's folder changes. MinIO too keeps a folder for each prefix."""
-        folder = self.lake / "public" / self.random.choice(list(ALL)) / subfolder
+        folder = self.lake / "public" / self.random.choice([*ALL, "by_bucket", "books"]) / subfolder
         seen = folder.stat().st_mtime_ns
         self.watch(process, lambda: folder.stat().st_mtime_ns != seen)
 
@@ -251,6 +253,7 @@ class Soak:
             self.check_the_total(target)
         for replica in self.replicas.values():
             replica.follow()
+        self.diamond.check_new_versions()
 
     def check_the_total(self, target: str) -> None:
         """Checks the newest version, and one more of those since the last look."""
@@ -284,6 +287,7 @@ class Soak:
         assert_targets_equal(self.wd)
         self.sample()
         self.check_a_cut()
+        self.diamond.check_the_end()
         audit.assert_all_recorded(self.wd)
         for replica in self.replicas.values():
             replica.assert_is_the_table()
@@ -348,6 +352,7 @@ def main() -> None:
     print(f"kills: {listing(soak.kills)}")
     print(f"commits to accounts: {listing(soak.kinds)}")
     print(f"all {soak.sampled} sampled versions held the total, also in {soak.cuts} cuts")
+    print(f"both sides of the diamond agreed in all {soak.diamond.checked} versions of the dynamic table")
     print("each target and feed equals the source; no entry, version or appended row is lost or repeated")
     shutil.rmtree(home)
 

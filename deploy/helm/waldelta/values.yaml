@@ -21,23 +21,27 @@ secrets:
 # `service` streams. `cronjob` starts `run --once` on a schedule.
 mode: service
 
-# A second pod for each pipeline, which takes over when the first is gone. Only for `service`.
+# A second pod for each pipeline and each refresher, which takes over when the first is gone. Only for `service`.
 standby: false
 
 # Spreads the tables over this many pipelines, each with its own slot. Cuts then hold within each.
 # It cannot be changed for an existing lake.
 pipelines: 1
 
+# Refreshes dynamic tables in this many pods of their own, and not in the pipeline's. Tables that read each
+# other stay together. It needs `service` and one pipeline.
+refreshers: 0
+
 cronjob:
   # The source keeps all WAL from one run to the next.
   schedule: "*/15 * * * *"
   suspend: false
 
-# Each pod's index and spools. Losing them costs time, never data.
+# Each pod's index, spools and column cache. Losing them costs time, never data.
 cache:
   # false is an emptyDir of the same size.
   persistent: true
-  # copy.max_spool, and 24 bytes for each row.
+  # copy.max_spool, and 24 bytes for each row. Add sql.cache if there are dynamic tables.
   size: 30Gi
   storageClass: ""
 

@@ -144,7 +144,12 @@ impl Executor {
             .scans()
             .map(|scan| request.moment.version(&scan.input).map_or(0, |version| version.rows()));
         let turn = if rows.sum::<u64>() > FEW_ROWS { Some(self.turns.take(effort)?) } else { None };
-        let partitions = if request.given.is_some() { 1 } else { self.cores };
+        let partitions = match request.joins {
+            // DataFusion plans no sorted join for a single partition.
+            Joins::Sorted => self.cores.max(2),
+            Joins::Hashed if request.given.is_some() => 1,
+            Joins::Hashed => self.cores,
+        };
         let mut config = SessionConfig::new()
             .with_target_partitions(partitions)
             .with_create_default_catalog_and_schema(false);

@@ -58,13 +58,15 @@ impl<'a> Budget<'a> {
     }
 }
 
+type InputColumns = (Input, Vec<(String, Id)>);
+
 pub(super) struct Tables<'a> {
     pub(super) moment: &'a Moment,
     pub(super) steps: &'a BTreeMap<Input, Arc<Step>>,
     pub(super) cache: &'a Cache,
     pub(super) budget: &'a Budget<'a>,
-    /// Each scan's changes, by its input and its columns.
-    pub(super) known: RefCell<BTreeMap<(Input, Vec<(String, Id)>), Rows>>,
+    /// Each scan's changes.
+    pub(super) known: RefCell<BTreeMap<InputColumns, Rows>>,
     /// Whether a lookup of no keys still reaches the scans, and fills the cache.
     pub(super) is_warming: bool,
 }

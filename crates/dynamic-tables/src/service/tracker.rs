@@ -114,7 +114,7 @@ impl Tracker {
             TargetLag::Downstream | TargetLag::Manual => return None,
         };
         if let Some((count, ended)) = self.faults {
-            return Some(ended + (SECOND / 50 << count.min(11)).min(30 * SECOND));
+            return Some(ended + ((SECOND / 50) << count.min(11)).min(30 * SECOND));
         }
         let period = match self.record.condition {
             _ if !has_changed && !self.uses_time => return None,

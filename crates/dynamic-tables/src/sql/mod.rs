@@ -59,9 +59,11 @@ pub(crate) struct Relation {
     pub(crate) order: Vec<SortKey>,
 }
 
+type Outputs = Vec<(String, Var)>;
+
 impl Relation {
     /// Gives each output a new column, and drops all other columns but those of the order.
-    pub(crate) fn settle(self, ids: &Ids) -> Result<(Rel, Vec<(String, Var)>, Vec<SortKey>)> {
+    pub(crate) fn settle(self, ids: &Ids) -> Result<(Rel, Outputs, Vec<SortKey>)> {
         let (mut items, mut columns, mut order) = (Vec::new(), Vec::new(), Vec::new());
         for (name, value) in self.outputs {
             let item =

@@ -17,10 +17,10 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* Takes `root`, and the pipeline's `number`. */}}
+{{/* Takes `root`, and the pipeline's `number`, or with `refreshes` the refresher's. */}}
 {{- define "waldelta.pipelineSelector" -}}
 {{ include "waldelta.selector" .root }}
-app.kubernetes.io/component: pipeline-{{ .number }}
+app.kubernetes.io/component: {{ if .refreshes }}refresher{{ else }}pipeline{{ end }}-{{ .number }}
 {{- end }}
 
 {{/*

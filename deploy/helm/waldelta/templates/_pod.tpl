@@ -1,8 +1,10 @@
-{{/* The pod template of both modes. Takes `root`, and the pipeline's `number`. */}}
+{{/* The pod template of both modes. Takes `root`, and the pipeline's `number`, or with `refreshes` the refresher's. */}}
 {{- define "waldelta.pod" -}}
 {{- $values := .root.Values -}}
 {{- $name := include "waldelta.name" .root -}}
 {{- $streams := eq $values.mode "service" -}}
+{{- $only := "" -}}
+{{- if $values.refreshers }}{{ $only = ternary "dynamic_tables" "replication" (eq .refreshes true) }}{{ end -}}
 metadata:
   labels:
     {{- include "waldelta.pipelineSelector" . | nindent 4 }}
@@ -31,7 +33,7 @@ spec:
     - name: waldelta
       image: {{ printf "%s:%s" $values.image.repository ($values.image.tag | default .root.Chart.AppVersion) | quote }}
       imagePullPolicy: {{ $values.image.pullPolicy }}
-      args: [run, {{ if not $streams }}--once, {{ end }}--config, /etc/waldelta/waldelta.toml]
+      args: [run, {{ if not $streams }}--once, {{ end }}{{ with $only }}--only, {{ . }}, {{ end }}--config, /etc/waldelta/waldelta.toml]
       env:
         - name: WALDELTA_CACHE_DIR
           value: /var/cache/waldelta
@@ -44,6 +46,10 @@ spec:
           value: {{ include "waldelta.shardName" . | quote }}
         - name: WALDELTA_SHARD
           value: {{ .number }}/{{ $values.pipelines }}
+        {{- end }}
+        {{- if and .refreshes (gt (int $values.refreshers) 1) }}
+        - name: WALDELTA_SHARD
+          value: {{ .number }}/{{ $values.refreshers }}
         {{- end }}
         {{- with $values.env }}{{ toYaml . | nindent 8 }}{{ end }}
       {{- with $values.secrets.env }}

@@ -7,12 +7,19 @@
 {{- fail "standby: it needs mode=service" }}
 {{- end }}
 
+{{- if and .Values.refreshers (or (ne .Values.mode "service") (gt (int .Values.pipelines) 1)) }}
+{{- fail "refreshers: they need mode=service and one pipeline. Several pipelines share the refreshes by themselves" }}
+{{- end }}
+
 {{- $config := fromToml .Values.config }}
 {{- with $config.Error }}
 {{- fail (printf "config: it is not TOML: %s" .) }}
 {{- end }}
 {{- if and (hasKey $config "shard") (gt (int .Values.pipelines) 1) }}
 {{- fail "config: leave `shard` out, since `pipelines` sets it" }}
+{{- end }}
+{{- if and (hasKey $config "shard") (gt (int .Values.refreshers) 1) }}
+{{- fail "config: leave `shard` out, since `refreshers` sets it" }}
 {{- end }}
 
 {{- $installed := lookup "v1" "ConfigMap" .Release.Namespace (include "waldelta.name" .) }}

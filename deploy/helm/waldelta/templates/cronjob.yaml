@@ -1,7 +1,7 @@
 {{- if eq .Values.mode "cronjob" }}
 {{- $name := include "waldelta.name" . }}
 {{- range $index := until (int .Values.pipelines) }}
-{{- $pipeline := dict "root" $ "number" (add1 $index) }}
+{{- $pipeline := dict "root" $ "number" (add1 $index) "refreshes" false }}
 ---
 apiVersion: batch/v1
 kind: CronJob
