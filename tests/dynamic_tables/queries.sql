@@ -46,3 +46,10 @@ SELECT count(*) FROM sample a, sample b
 SELECT count(*) FROM (SELECT FROM sample LIMIT 2) s
 VALUES (1, 'a'), (2.5, NULL)
 SELECT id, "Mixed Case" FROM odd
+SELECT id, sum(x) OVER w a, avg(x) OVER w b, stddev(x) OVER w c, var_pop(x) OVER w d FROM (VALUES (1, 1e20::float8), (2, 2), (3, 3), (4, 'NaN'), (5, 'Infinity'), (6, 0.1), (7, NULL), (8, NULL), (9, 2.5)) v (id, x) WINDOW w AS (ORDER BY id ROWS 1 PRECEDING)
+SELECT id, sum(f) FILTER (WHERE flag) OVER (ORDER BY id ROWS BETWEEN 1 FOLLOWING AND 2 FOLLOWING) FROM sample
+SELECT regr_r2(7, id) a, regr_r2(id, 7) b, regr_r2(n, id) c, corr(7, id) d FROM sample
+SELECT x IN (0.1, 0.2) a, x IN (0.1) b, x NOT IN (0.1, 5) c, x IN (0.1, 0.2::float8) d FROM (VALUES (0.1::real)) v (x)
+SELECT sum(cash::numeric / 3) a, sum(cash + cash)::numeric b, max(cash::numeric * 0.3333) c FROM odd
+SELECT count(*) FROM (SELECT random() AS x FROM sample ORDER BY x LIMIT 3) r WHERE x + x < 2
+SELECT id FROM sample WHERE EXISTS (SELECT FROM odd WHERE odd.id = sample.i)

@@ -32,8 +32,8 @@ SAMPLE = r"""
         (4, 1, 7, 1, 12.345, 2, 1, 0, NULL, 'b', 'B', 'ab', '2026-01-30', '2026-03-29 03:00',
          '2026-07-02 00:00:00+00', '01:00', '36 hours', NULL, NULL, NULL, '{1}', NULL, 'ok', NULL);
     INSERT INTO sample (id) VALUES (5);
-    CREATE TABLE odd (id int PRIMARY KEY, day date, "Mixed Case" int);
-    INSERT INTO odd VALUES (1, 'infinity', 1), (2, '2026-01-01', 2)"""
+    CREATE TABLE odd (id int PRIMARY KEY, day date, "Mixed Case" int, cash money, i int);
+    INSERT INTO odd VALUES (1, 'infinity', 1, 10), (2, '2026-01-01', 2, 0.05)"""
 
 
 def lines_of(name):
@@ -46,6 +46,7 @@ def lake(cluster, tmp_path_factory):
     db = cluster.create_database("functions")
     db.sql(SAMPLE)
     wd = Waldelta(db, tmp_path_factory.mktemp("functions"))
+    wd.config["tables"] = [{"name": "sample"}, {"name": "odd", "exclude_columns": ["i"]}]
     wd.once()
     wd.run("teardown", "--yes")
     yield wd
@@ -108,6 +109,15 @@ REFUSED = {
     "SELECT tz AT TIME ZONE '+02' FROM sample": "time zone",
     "SELECT string_agg(t, '') FROM (SELECT * FROM sample ORDER BY id) s": "ORDER BY of its own",
     "SELECT day FROM odd": "_rescued",
+    "SELECT cash / 3 FROM odd": "money",
+    "SELECT id FROM sample WHERE i IN (SELECT i FROM odd)": "not in the lake",
+    "SELECT DISTINCT ARRAY[f] FROM sample": "cannot be compared",
+    "WITH RECURSIVE r (n) AS (SELECT iv FROM sample UNION SELECT n FROM r) SELECT * FROM r": "UNION ALL",
+    "WITH r AS (SELECT random() AS x FROM sample) SELECT x FROM r a JOIN r b USING (x)": "volatile",
+    "SELECT x IN (SELECT x FROM sample) FROM (SELECT random() AS x FROM sample) q": "volatile",
+    "SELECT corr(i, f) OVER (ORDER BY id ROWS 1 PRECEDING) FROM sample": "UNBOUNDED PRECEDING",
+    "SELECT sum(i) OVER (ORDER BY id ROWS BETWEEN 2 FOLLOWING AND 1 FOLLOWING) FROM sample": "after its end",
+    "SELECT regexp_replace(t, 'a|b', '') FROM sample": "alternatives",
     "SELECT 10 / i FROM sample": "division by zero",
     "SELECT 1.0 / f FROM sample": "division by zero",
     "SELECT i * 2147483647 FROM sample": "out of range",

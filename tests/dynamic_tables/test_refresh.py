@@ -269,6 +269,18 @@ def test_erasure_reaches_tables_hidden_tables_and_the_cache(wd, how):
     assert_answers(wd)
 
 
+def test_a_purge_reaches_tables_whose_earlier_sql_read_the_purged_table(wd):
+    wd.db.sql(f"UPDATE t SET note = '{SECRET}' WHERE id = 7; CREATE TABLE other (id int PRIMARY KEY)")
+    define(wd, "above", "SELECT upper(note) AS note FROM notes")
+    define(wd, "unrelated", "SELECT id FROM other", paused=True)
+    for sql in ("note FROM t", "id::text AS note FROM other", "'x' AS note FROM other"):
+        define(wd, "notes", f"SELECT {sql}")
+        wd.once()
+    wd.db.sql("DELETE FROM t WHERE id = 7")
+    wd.run("maintain", "public.t", "--purge")
+    assert_hidden(wd, texts=(SECRET, SECRET.upper()))
+
+
 def test_a_join_that_outgrows_memory_spills_and_limits_end_in_an_error(wd):
     wd.db.sql("INSERT INTO t SELECT g, g, g, repeat(md5(g::text), 6) FROM generate_series(101, 120000) g")
     wd.config["sql"] = {"memory": "16MiB", "cache": "1MiB"}

@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from harness import manual
+from harness.dynamic import define
 from harness.faults import refuse
 from harness.operating import Endpoints, invoke
 from harness.postgres import PASSWORD
@@ -40,6 +41,7 @@ def test_each_metric_has_its_value_and_its_row_in_the_manual(new_cluster, new_wa
     configure(wd, "held", mode="changelog", on_schema_change="stop")
     configure(wd, "events", mode="append", dedupe={"key": ["id"], "time": "at", "lookback": "3d"})
     wd.config["tables"].append({"name": "public.*"})
+    define(wd, "ids", "SELECT id FROM t", target_lag="1h")
     service = Endpoints.start(wd)
     service.wait_for("/readyz", 200)
     wd.sync()
@@ -86,6 +88,14 @@ def test_each_metric_has_its_value_and_its_row_in_the_manual(new_cluster, new_wa
     revisions = (wd.lake / "_waldelta/shop/checkpoint").glob("0*")
     assert get("state_bytes") == pytest.approx(max(revisions).stat().st_size, rel=0.5)
     assert get("spool_bytes") == 0
+    assert (get("dynamic_tables_defined"), get("dynamic_tables_writer")) == (1, 1)
+    assert (get("dynamic_table_rows", "ids"), get("dynamic_table_state", "ids", state="fresh")) == (6, 1)
+    assert (get("dynamic_table_lag_seconds", "ids"), get("dynamic_table_target_lag_seconds", "ids")) == (
+        0,
+        3600,
+    )
+    assert [get("dynamic_refreshes_total", "ids", kind=it) for it in ("full", "incremental")] == [1, 1]
+    assert get("dynamic_rows_changed_total", "ids") == 3 + 4 + 1 <= get("dynamic_rows_read_total", "ids")
 
     def index_is_measured():
         on_disk = sum(file.stat().st_size for file in wd.cache.rglob("*.idx"))

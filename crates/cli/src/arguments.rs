@@ -163,7 +163,7 @@ pub(crate) enum Command {
         format: Format,
     },
     /// Run a SELECT on the lake, with all replicated tables at one cut
-    #[command(after_help = examples!("query 'SELECT count(*) FROM orders' --config waldelta.toml"))]
+    #[command(after_help = examples!("query 'SELECT id, total FROM orders LIMIT 10' --config waldelta.toml"))]
     Query {
         /// Written as for Postgres
         #[arg(allow_hyphen_values = true)]

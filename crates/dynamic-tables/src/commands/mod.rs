@@ -4,7 +4,7 @@ mod explain;
 mod query;
 mod verify;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ pub use self::query::{Query, QueryFormat};
 pub use self::verify::Comparison;
 use crate::engine::{Engine, Shared};
 use crate::error::{Error, Result};
+use crate::refresh::{tables_ever_read, target_of};
 use crate::sql::Table;
 
 /// As [`crate::lake::Catalog::describe`], and waits a little for a checkpoint that is behind its table.
@@ -55,11 +56,7 @@ fn version_at(
 ) -> Result<Option<(u64, bool)>> {
     let (mut ids, mut is_whole) = (BTreeMap::new(), true);
     for name in head.offsets_at(head.number)?.unwrap_or_default().into_keys() {
-        let Some(target) =
-            name.split_once('@').and_then(|(target, _)| Target::try_from(target.to_owned()).ok())
-        else {
-            continue;
-        };
+        let Some(target) = target_of(&name) else { continue };
         let Some(input) = shared.source(&target).version(None)? else { continue };
         let is_own = checkpoint(shared)?.is_some_and(|own| Some(own.pipeline) == input.pipeline());
         is_whole &= cut.contains_key(&target) || !is_own;
@@ -79,6 +76,26 @@ fn version_at(
 }
 
 impl Engine {
+    /// Those of these dynamic tables of which some version has come from one of `inputs`.
+    pub async fn past_readers(
+        &self,
+        targets: Vec<Target>,
+        inputs: BTreeSet<Target>,
+    ) -> Result<BTreeSet<Target>> {
+        self.blocking(move |shared| {
+            let mut readers = BTreeSet::new();
+            for target in targets {
+                if let Some(head) = shared.source(&target).version(None)?
+                    && !tables_ever_read(&head)?.is_disjoint(&inputs)
+                {
+                    readers.insert(target);
+                }
+            }
+            Ok(readers)
+        })
+        .await
+    }
+
     /// For each of these dynamic tables that has one, a version that equals its query at the cut.
     pub async fn versions_at(
         &self,

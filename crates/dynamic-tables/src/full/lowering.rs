@@ -20,6 +20,7 @@ use datafusion::logical_expr::{
 };
 
 use super::expression::{column, compile, name};
+use super::scan::Sizing;
 use super::{Effort, Request, scan};
 use crate::error::{Error, Result};
 use crate::lake::Reader;
@@ -36,7 +37,7 @@ const SAFE_DIGITS: u8 = 28;
 pub(super) struct Lowering<'a> {
     request: &'a Request<'a>,
     effort: &'a Effort,
-    partitions: usize,
+    sizing: Sizing,
     /// Counts down, so that it gives ids that the binder did not.
     spare: Cell<Id>,
 }
@@ -79,8 +80,8 @@ fn aggregate_function(call: &Call) -> Option<Arc<logical::AggregateUDF>> {
 }
 
 impl<'a> Lowering<'a> {
-    pub(super) fn new(request: &'a Request<'a>, effort: &'a Effort, partitions: usize) -> Self {
-        Self { request, effort, partitions, spare: Cell::new(Id::MAX) }
+    pub(super) fn new(request: &'a Request<'a>, effort: &'a Effort, sizing: Sizing) -> Self {
+        Self { request, effort, sizing, spare: Cell::new(Id::MAX) }
     }
 
     fn spare(&self) -> Id {
@@ -110,7 +111,7 @@ impl<'a> Lowering<'a> {
         Ok(match rel {
             Rel::Scan(own) => {
                 let reader = Reader::new(own, self.request.moment.version(&own.input)?.clone())?;
-                self.table(scan::of_table(reader, self.partitions, self.effort)?)?
+                self.table(scan::of_table(reader, self.sizing, self.effort)?)?
             }
             Rel::Values(vars, rows) => {
                 self.table(scan::of_batch(&Batch::of_cells(vars, rows)?, vars)?)?

@@ -25,6 +25,7 @@ use waldelta_writer::{Version, WriterError};
 
 pub(crate) use self::lowering::GIVEN;
 use self::lowering::Lowering;
+use self::scan::Sizing;
 use self::turns::{Turn, Turns};
 use crate::error::{Error, Result};
 use crate::plan::{Input, Rel, SortKey};
@@ -160,7 +161,8 @@ impl Executor {
         options.optimizer.enable_topk_dynamic_filter_pushdown = false;
         options.optimizer.enable_aggregate_dynamic_filter_pushdown = false;
         options.execution.skip_physical_aggregate_schema_check = true;
-        options.execution.sort_spill_reservation_bytes = (self.memory / 16).min(16 << 20);
+        // A sort asks for this at its first row, and fails if other sorts have filled the memory by then.
+        options.execution.sort_spill_reservation_bytes = 0;
         let batch_rows = (self.memory >> 15).clamp(256, 8192);
         config = config.with_batch_size(batch_rows);
         let mut runtime = self.runtime.clone();
@@ -173,8 +175,8 @@ impl Executor {
         }
         let state =
             SessionStateBuilder::new().with_config(config).with_runtime_env(runtime).build();
-        let plan =
-            Lowering::new(&request, effort, partitions).sorted(request.rel, request.order)?;
+        let sizing = Sizing { partitions, batch_bytes: (self.memory / 64 / partitions).max(1) };
+        let plan = Lowering::new(&request, effort, sizing).sorted(request.rel, request.order)?;
         let stream = effort.block_on(async {
             let plan =
                 DefaultPhysicalPlanner::default().create_physical_plan(&plan, &state).await?;

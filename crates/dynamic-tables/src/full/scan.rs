@@ -41,12 +41,31 @@ pub(super) fn of_batch(batch: &Batch, vars: &[Var]) -> Result<Arc<dyn TableProvi
     Ok(Arc::new(MemTable::try_new(schema, vec![slices.collect()])?))
 }
 
+/// How a table's rows are spread over streams and batches.
+#[derive(Clone, Copy)]
+pub(super) struct Sizing {
+    pub(super) partitions: usize,
+    /// An operator can spill only if several batches fit in its share of the memory.
+    pub(super) batch_bytes: usize,
+}
+
+/// The pieces are copies, since a slice would be charged for all its batch.
+fn pieces(batch: Batch, most_bytes: usize) -> Result<Vec<Batch>> {
+    let count = batch.bytes().div_ceil(most_bytes).min(batch.rows);
+    if count <= 1 {
+        return Ok(vec![batch]);
+    }
+    let rows = Vec::from_iter(0..batch.rows as u32);
+    rows.chunks(batch.rows.div_ceil(count)).map(|rows| batch.take(rows)).collect()
+}
+
 #[derive(Clone)]
 struct Files {
     reader: Reader,
     files: Vec<LiveFile>,
     schema: SchemaRef,
     effort: Effort,
+    batch_bytes: usize,
 }
 
 impl fmt::Debug for Files {
@@ -62,13 +81,16 @@ impl PartitionStream for Files {
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let mut builder = RecordBatchReceiverStreamBuilder::new(self.schema.clone(), 2);
-        let (sender, Self { reader, files, schema, effort }) = (builder.tx(), self.clone());
+        let (sender, Self { reader, files, schema, effort, batch_bytes }) =
+            (builder.tx(), self.clone());
         builder.spawn_blocking(move || {
             let send = |batch: Batch| {
                 effort.rows_read.fetch_add(batch.rows as u64, Relaxed);
-                sender
-                    .blocking_send(Ok(record_batch(&batch, &reader.vars, &schema)?))
-                    .map_err(|_| Error::Interrupted)
+                for piece in pieces(batch, batch_bytes)? {
+                    let piece = record_batch(&piece, &reader.vars, &schema)?;
+                    sender.blocking_send(Ok(piece)).map_err(|_| Error::Interrupted)?;
+                }
+                Ok(())
             };
             Ok(files.iter().try_for_each(|file| reader.scan(file, send))?)
         });
@@ -78,7 +100,7 @@ impl PartitionStream for Files {
 
 pub(super) fn of_table(
     reader: Reader,
-    partitions: usize,
+    Sizing { partitions, batch_bytes }: Sizing,
     effort: &Effort,
 ) -> Result<Arc<dyn TableProvider>> {
     let (schema, mut files) =
@@ -97,6 +119,7 @@ pub(super) fn of_table(
             files,
             schema: schema.clone(),
             effort: effort.clone(),
+            batch_bytes,
         }) as Arc<dyn PartitionStream>
     };
     Ok(Arc::new(StreamingTable::try_new(

@@ -112,6 +112,11 @@ fn decimals(op: &str, left: Scalar, right: Scalar, free_scale: u8) -> Result<Sca
         return Err(no_such_function(op, &[left, right]));
     };
     let (form, most) = (a.form.max(b.form), a.scale.max(b.scale));
+    if [a.form, b.form].contains(&Form::Money) && !matches!(op, "+" | "-") {
+        return Err(Error::sql(
+            "money cannot be multiplied, divided or averaged as Postgres would. Cast it with ::numeric",
+        ));
+    }
     let checked = |digits: Option<i128>| {
         digits.filter(|&digits| decimal::fits(digits)).ok_or_else(decimal::overflow)
     };

@@ -14,6 +14,8 @@ use crate::plan::{Join, JoinKeys, JoinKind, Rel};
 use crate::values::{Batch, Scalar, Type, Var};
 
 const PAIRS_AT_ONCE: usize = 1 << 15;
+/// The budget counts this many pairs in memory as one row that is read from the cache.
+const PAIRS_FOR_A_ROW: usize = 8;
 
 /// A join as seen from one of its sides.
 struct Side<'a> {
@@ -106,7 +108,7 @@ impl<'a> Side<'a> {
         );
         while all.peek().is_some() {
             let (left, right): (Vec<u32>, Vec<u32>) = all.by_ref().take(PAIRS_AT_ONCE).unzip();
-            budget.spend_rows(left.len() / 8)?;
+            budget.spend_rows(left.len() / PAIRS_FOR_A_ROW)?;
             let tags = left.iter().zip(&right).map(|(&left, &right)| tag(left, right)).collect();
             let pairs =
                 Rows { batch: beside(own.batch.take(&left)?, other.batch.take(&right)?), tags };

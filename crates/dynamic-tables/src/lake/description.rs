@@ -37,6 +37,10 @@ fn type_of_text(column: &Column, source: Option<&ColumnDef>) -> Type {
     }
 }
 
+fn is_money(source: &ColumnDef) -> bool {
+    matches!(source.column_type.scalar(), ColumnType::Money { .. })
+}
+
 fn sql_type(stored: &ColumnType, column: &Column, source: Option<&ColumnDef>) -> Type {
     match stored {
         ColumnType::Boolean => Type::Bool,
@@ -45,6 +49,9 @@ fn sql_type(stored: &ColumnType, column: &Column, source: Option<&ColumnDef>) ->
         ColumnType::Long => Type::Int8,
         ColumnType::Float => Type::Float4,
         ColumnType::Double => Type::Float8,
+        &ColumnType::Decimal { precision, scale } if source.is_some_and(is_money) => {
+            Type::Numeric(Numeric { precision, scale, form: Form::Money })
+        }
         &ColumnType::Decimal { precision, scale } => {
             let is_declared = source.is_some_and(|source| source.column_type.scalar() == stored);
             Type::Numeric(Numeric {
@@ -54,7 +61,7 @@ fn sql_type(stored: &ColumnType, column: &Column, source: Option<&ColumnDef>) ->
             })
         }
         &ColumnType::Money { scale } => {
-            Type::Numeric(Numeric { precision: 19, scale, form: Form::Padded })
+            Type::Numeric(Numeric { precision: 19, scale, form: Form::Money })
         }
         ColumnType::Date => Type::Date,
         ColumnType::Timestamp => Type::TimestampTz,
@@ -108,11 +115,18 @@ pub(crate) fn describe(
             ..plain(name, &column.name, ty, !is_derived)
         }
     };
+    let is_partial = definition.is_some_and(|table| {
+        let is_stored = |own: &&ColumnDef| {
+            columns.iter().any(|it| it.role == Role::Source && it.source_name == own.name)
+        };
+        let in_source = table.last_attnum - table.dropped_columns;
+        table.columns.iter().filter(is_stored).count() < in_source as usize
+    });
     let mut columns = Vec::from_iter(columns.iter().map(column));
     if columns.iter().all(|column| column.name != RESCUED) {
         columns.push(plain(RESCUED, RESCUED, Type::Json, false));
     }
-    Table { target: target.clone(), columns }
+    Table { target: target.clone(), columns, is_partial }
 }
 
 /// A dynamic table, whose `types` are those of its first columns. The others are derived partition columns.
@@ -130,5 +144,9 @@ pub(crate) fn describe_dynamic(target: &Target, columns: &[Column], types: &[Typ
             at < types.len(),
         )
     };
-    Table { target: target.clone(), columns: columns.iter().enumerate().map(column).collect() }
+    Table {
+        target: target.clone(),
+        columns: columns.iter().enumerate().map(column).collect(),
+        is_partial: false,
+    }
 }

@@ -106,12 +106,14 @@ fn with_counts(mut aggregate: Aggregate, ids: &Ids) -> Aggregate {
 }
 
 impl Cutter<'_> {
-    /// Makes a stage of the operators if they need one, and then scans the columns that they had.
-    fn close(&mut self, Open { rel, method }: Open, had: Vec<Var>) -> Rel {
-        if method == Method::Changes { rel } else { self.store(rel, method, had) }
+    /// Makes a stage of the operators if they need one. `shown` are the columns that the operators above use,
+    /// without the counts and keys that the stage adds for itself.
+    fn end_stage(&mut self, Open { rel, method }: Open, shown: Vec<Var>) -> Rel {
+        if method == Method::Changes { rel } else { self.store(rel, method, shown) }
     }
 
-    fn store(&mut self, mut rel: Rel, method: Method, had: Vec<Var>) -> Rel {
+    /// Adds a stage, and returns a scan of its table.
+    fn store(&mut self, mut rel: Rel, method: Method, shown: Vec<Var>) -> Rel {
         // A Delta table needs a column.
         if rel.columns().is_empty() {
             let present = vec![self.ids.item(Scalar::constant(true, Type::Bool))];
@@ -124,7 +126,7 @@ impl Cutter<'_> {
             rel.columns().into_iter().zip(1..).map(|(var, number)| (format!("c{number}"), var)),
         );
         let stage = Stage::new(rel, method, columns.clone());
-        columns.retain(|(_, var)| had.contains(var));
+        columns.retain(|(_, var)| shown.contains(var));
         let input = Input::State(stage.name.clone());
         if self.stages.iter().all(|other| other.name != stage.name) {
             self.stages.push(stage);
@@ -132,13 +134,15 @@ impl Cutter<'_> {
         Rel::Scan(Scan { input, columns })
     }
 
-    fn closed(&mut self, rel: Rel) -> Rel {
-        let had = rel.columns();
-        let open = self.open(rel);
-        self.close(open, had)
+    /// Cuts a tree, and ends its top stage too.
+    fn cut_whole(&mut self, rel: Rel) -> Rel {
+        let shown = rel.columns();
+        let open = self.cut(rel);
+        self.end_stage(open, shown)
     }
 
-    fn open(&mut self, mut rel: Rel) -> Open {
+    /// Cuts a tree from the bottom up, and leaves its top stage open for the operator above.
+    fn cut(&mut self, mut rel: Rel) -> Open {
         let keeps_apart = match &rel {
             Rel::Aggregate(Aggregate { keys, .. })
             | Rel::Window(Window { partition: keys, .. }) => Some(keys.clone()),
@@ -146,12 +150,12 @@ impl Cutter<'_> {
         };
         let is_unary = keeps_apart.is_some() || matches!(rel, Rel::Filter(..) | Rel::Project(..));
         if !is_unary {
-            return self.start(rel);
+            return self.cut_below(rel);
         }
         let is_timeless = !rel.scalars().into_iter().any(Scalar::uses_time);
         let input = rel.inputs_mut().remove(0);
-        let had = input.columns();
-        match self.open(std::mem::replace(input, Rel::single())) {
+        let shown = input.columns();
+        match self.cut(std::mem::replace(input, Rel::single())) {
             Open { rel: below, method: Method::ByKey(mut keys) }
                 if is_timeless
                     && keeps_apart.is_none_or(|own| {
@@ -173,25 +177,26 @@ impl Cutter<'_> {
                 Open { rel, method: Method::ByKey(keys) }
             }
             below => {
-                *input = self.close(below, had);
-                self.begin(rel)
+                *input = self.end_stage(below, shown);
+                self.with_method(rel)
             }
         }
     }
 
-    fn start(&mut self, rel: Rel) -> Open {
-        let mut rel = rel.map_inputs(|input| self.closed(input));
+    /// Ends the stages of all inputs, so that this operator starts a new one.
+    fn cut_below(&mut self, rel: Rel) -> Open {
+        let mut rel = rel.map_inputs(|input| self.cut_whole(input));
         // When one of a limit's rows goes, all its input is read, which must then not be a join.
         if let Rel::Limit(Limit { input, .. }) = &mut rel
             && input.all().iter().any(|rel| matches!(rel, Rel::Join(_)))
         {
             **input = self.store((**input).clone(), Method::Changes, input.columns());
         }
-        self.begin(rel)
+        self.with_method(rel)
     }
 
     /// For an operator whose inputs are closed.
-    fn begin(&self, rel: Rel) -> Open {
+    fn with_method(&self, rel: Rel) -> Open {
         let by = |keys: &[Var]| {
             Method::ByKey(keys.iter().map(|key| (key.clone(), key.clone())).collect())
         };
@@ -244,15 +249,15 @@ pub(crate) fn stages(
     if let Some((_, reason)) = reasons.into_iter().find(|(applies, _)| *applies) {
         return vec![Stage::new(rel, Method::Full(reason), columns)];
     }
-    let (mut cutter, had) = (Cutter { ids, stages: Vec::new() }, rel.columns());
-    let last = match cutter.open(rel) {
+    let (mut cutter, shown) = (Cutter { ids, stages: Vec::new() }, rel.columns());
+    let last = match cutter.cut(rel) {
         Open { rel, method: Method::ByKey(keys) }
             if keys.iter().all(|(_, top)| columns.iter().any(|(_, var)| var == top)) =>
         {
             Stage::new(rel, Method::ByKey(keys), columns)
         }
         open => {
-            let rel = cutter.close(open, had);
+            let rel = cutter.end_stage(open, shown);
             let renamed = cutter.stages.last().and_then(|last| as_renaming(&rel, &columns, last));
             match renamed.and_then(|columns| Some((cutter.stages.pop()?, columns))) {
                 Some((last, columns)) => Stage::new(last.rel, last.method, columns),

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::compiled::{Compiled, FIRST_SCALE, SCALE_PROPERTY, Tables, with_enough_scale};
 pub(crate) use self::refresher::{Job, Refreshed, Refresher};
-pub(crate) use self::stage_table::{TIME, offset_name};
+pub(crate) use self::stage_table::{TIME, offset_name, tables_ever_read, target_of};
 pub use self::upkeep::Upkeep;
 pub(crate) use self::upkeep::sweep;
 

@@ -1,10 +1,10 @@
 //! One stage's Delta table, and its refresh: incremental if that is possible and cheap, and else full.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use datafusion::arrow::array::{AsArray, RecordBatch};
-use waldelta_model::{ColumnType, Stamp};
+use waldelta_model::{ColumnType, Stamp, Target};
 use waldelta_writer::{ArrowChanges, Operation, Position, Step, TableWriter, Version, WriterError};
 
 use super::compiled::Shape;
@@ -19,12 +19,29 @@ use crate::values::Batch;
 /// The offset that holds the time of a refresh, in microseconds since 1970.
 pub(crate) const TIME: &str = "time";
 
+/// The tables that its earlier SQL read. Old versions still have their values, so a purge must reach it.
+const FORMER_INPUTS_PROPERTY: &str = "waldelta.sql.former_inputs";
+
+/// The reverse of [`offset_name`]. None for a hidden table and for the time.
+pub(crate) fn target_of(offset_name: &str) -> Option<Target> {
+    Target::try_from(offset_name.rsplit_once('@')?.0.to_owned()).ok()
+}
+
 /// The name under which a commit records an input's version. A table that is made anew has another.
 pub(crate) fn offset_name(input: &Input, version: &Version) -> String {
     match input {
         Input::Table(target) => format!("{target}@{}", version.table_id()),
         Input::State(_) => format!("@{}", version.table_id()),
     }
+}
+
+/// The tables that any version of a dynamic table has come from, also under earlier SQL.
+pub(crate) fn tables_ever_read(head: &Version) -> Result<BTreeSet<Target>> {
+    let former = head.property(FORMER_INPUTS_PROPERTY).map(serde_json::from_str);
+    let mut tables: BTreeSet<Target> = former.and_then(|parsed| parsed.ok()).unwrap_or_default();
+    let names = head.offsets_at(head.number)?.unwrap_or_default().into_keys();
+    tables.extend(names.filter_map(|name| target_of(&name)));
+    Ok(tables)
 }
 
 /// What a refresh of one stage is to reach.
@@ -120,7 +137,8 @@ impl StageTable {
 
     fn load(&self, goal: &Goal<'_>) -> Result<Open> {
         let (destination, schema) = (&self.source.destination, goal.shape.schema.clone());
-        let reason = match self.source.version(None) {
+        let head = self.source.version(None);
+        let reason = match head.clone() {
             _ if self.is_damaged => "its files were damaged",
             Err(error) if is_damage(&error) => "its files were damaged",
             Err(error) => return Err(error),
@@ -141,6 +159,10 @@ impl StageTable {
         let mut writer = TableWriter::open_for_copy(destination, schema, None, String::new())?;
         for (name, value) in &goal.shape.properties {
             writer.set_property(name, value.clone());
+        }
+        if let Ok(Some(head)) = head {
+            let former = tables_ever_read(&head)?;
+            writer.set_property(FORMER_INPUTS_PROPERTY, serde_json::json!(former).to_string());
         }
         Ok(Open { writer, seen: Err(reason) })
     }
@@ -164,9 +186,9 @@ impl StageTable {
         {
             Some(step) if !step.is_rebuilt => Ok((input, step)),
             Some(_) => Err(Error::TooCostly("an input was rebuilt".into())),
-            None => {
-                Err(Error::TooCostly("an input was made anew, or its old version is gone".into()))
-            }
+            None => Err(Error::TooCostly(
+                "an input was made anew, or its old version is gone or too far back".into(),
+            )),
         };
         goal.inputs()?.into_iter().map(step).collect()
     }

@@ -25,6 +25,8 @@ use crate::refresh::{RefreshKind, sweep};
 
 /// The records are written, and another process's cuts read, this often at most.
 const TICK: Duration = Duration::from_millis(500);
+/// A command is waiting for each open request.
+const TICK_WITH_REQUESTS: Duration = Duration::from_millis(10);
 /// While this process replicates, it hears of requests, and looks for them only in case it did not.
 const RARELY: Duration = Duration::from_secs(5);
 const LIST_CUTS_EVERY: Duration = Duration::from_secs(10);
@@ -69,13 +71,16 @@ impl Publisher {
 pub(super) struct Scheduler<'a> {
     shared: &'a Arc<Shared>,
     links: &'a mut Links,
-    /// All tables, and those of this shard.
-    graphs: (Arc<Graph>, Graph),
+    all_tables: Arc<Graph>,
+    /// Those of this shard.
+    own_tables: Graph,
     trackers: BTreeMap<Target, Tracker>,
     inputs: Inputs,
     cuts: Cuts,
-    /// When to read another process's newest cut, and when to list the recorded ones.
-    next_cut_reads: [Instant; 2],
+    /// When to read another process's newest cut.
+    next_cut_read: Instant,
+    /// When to list the recorded cuts.
+    next_cut_listing: Instant,
     jobs: Jobs,
     ended: UnboundedReceiver<Ended>,
     requests: Requests,
@@ -93,16 +98,18 @@ impl<'a> Scheduler<'a> {
         let (records, now) = (Records::new(&shared.state), Instant::now());
         let publisher = Publisher { stored: records.tables.all().await?, records, next: now };
         let (jobs, ended) = Jobs::new(shared.clone(), lease.tenure.clone(), !links.is_standing_in);
-        let (graphs, trackers, inputs, cuts) = Default::default();
+        let (all_tables, own_tables, trackers, inputs, cuts) = Default::default();
         let requests = Requests::new();
         let mut own = Self {
             shared,
             links,
-            graphs,
+            all_tables,
+            own_tables,
             trackers,
             inputs,
             cuts,
-            next_cut_reads: [now; 2],
+            next_cut_read: now,
+            next_cut_listing: now,
             jobs,
             ended,
             requests,
@@ -200,7 +207,7 @@ impl<'a> Scheduler<'a> {
             self.publisher.forget_others(self.shared, &all).await?;
         }
         let (own, mut known) = (all.share(self.links.shard), std::mem::take(&mut self.trackers));
-        let is_new = |table| self.graphs.1.tables().all(|old| !old.is_same_table(table));
+        let is_new = |table| self.own_tables.tables().all(|old| !old.is_same_table(table));
         for table in own.tables() {
             let is_affected =
                 own.with_ancestors([&table.target]).iter().any(|node| is_new(&node.definition));
@@ -221,7 +228,7 @@ impl<'a> Scheduler<'a> {
             self.trackers.insert(table.target.clone(), tracker);
         }
         known.keys().for_each(|target| self.jobs.cancel(target));
-        self.graphs = (all, own);
+        (self.all_tables, self.own_tables) = (all, own);
         self.inputs.expire();
         Ok(())
     }
@@ -230,14 +237,16 @@ impl<'a> Scheduler<'a> {
     async fn read_cuts(&mut self) -> Result<bool> {
         let own = self.links.cuts.borrow_and_update().clone();
         let (is_local, now) = (own.is_some(), Instant::now());
-        own.into_iter().for_each(|cut| self.cuts.add(cut));
-        if !is_local && !self.links.is_standing_in && now >= self.next_cut_reads[0] {
+        if let Some(cut) = own {
+            self.cuts.add(cut);
+        }
+        if !is_local && !self.links.is_standing_in && now >= self.next_cut_read {
             let announced = self.publisher.records.newest_cut.all().await?;
             announced.into_values().for_each(|cut| self.cuts.add(cut.into()));
-            self.next_cut_reads[0] = now + TICK / 2;
-            if now >= self.next_cut_reads[1] {
+            self.next_cut_read = now + TICK / 2;
+            if now >= self.next_cut_listing {
                 self.cuts.read(&self.shared.state).await?;
-                self.next_cut_reads[1] = now + LIST_CUTS_EVERY.max(now.elapsed() * 100);
+                self.next_cut_listing = now + LIST_CUTS_EVERY.max(now.elapsed() * 100);
             }
         }
         Ok(is_local)
@@ -246,7 +255,7 @@ impl<'a> Scheduler<'a> {
     /// Does what is due. Returns when the next turn is.
     async fn turn(&mut self, lease: &str) -> Result<Instant> {
         let all = self.links.graph.borrow_and_update().clone();
-        if !Arc::ptr_eq(&all, &self.graphs.0) {
+        if !Arc::ptr_eq(&all, &self.all_tables) {
             self.reload(all).await?;
         }
         let is_local = self.read_cuts().await?;
@@ -262,21 +271,21 @@ impl<'a> Scheduler<'a> {
         }
         let newest = self.cuts.newest().cloned();
         self.inputs
-            .look(self.shared, &self.graphs.1, |target| {
+            .look(self.shared, &self.own_tables, |target| {
                 newest.as_ref().is_some_and(|cut| cut.versions.contains_key(target))
             })
             .await?;
         let answered = self.requests.take_answered();
         self.collect();
-        let Self { graphs, inputs, cuts, trackers, jobs, requests, .. } = self;
+        let Self { all_tables, own_tables, inputs, cuts, trackers, jobs, requests, .. } = self;
         let mut rounds =
-            Rounds { graph: &graphs.1, inputs, cuts, trackers, jobs, now: now_micros() };
+            Rounds { graph: own_tables, inputs, cuts, trackers, jobs, now: now_micros() };
         for open in requests
             .open
             .iter_mut()
             .filter(|open| open.jobs.is_none() && open.not_before <= Instant::now())
         {
-            rounds.start_request(open, &graphs.0);
+            rounds.start_request(open, all_tables);
         }
         let due = if self.links.is_standing_in { None } else { rounds.start_due() };
         for (target, tracker) in &mut self.trackers {
@@ -308,7 +317,7 @@ impl<'a> Scheduler<'a> {
             )
         });
         let pause = if !is_idle {
-            TICK / 50
+            TICK_WITH_REQUESTS
         } else if is_local {
             TICK
         } else {

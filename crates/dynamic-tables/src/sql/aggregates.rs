@@ -103,8 +103,28 @@ pub(super) struct Aggregation<'a> {
     pub(super) distinct: bool,
     pub(super) filter: Option<Scalar>,
     pub(super) order: Vec<Ordering>,
-    /// Whether the rows come in a window's order, which is then kept.
-    pub(super) is_window: bool,
+    pub(super) frame: Frame,
+}
+
+/// The rows of one result. Those of a window come in its order, which is then kept.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Frame {
+    Group,
+    /// A window's frame that starts with its partition.
+    Growing,
+    /// A window's frame that rows also leave. DataFusion subtracts those, which is not exact for floats.
+    Sliding,
+}
+
+fn float_sum(values: &[&Cell<'_>]) -> f64 {
+    values.iter().map(|value| value.float()).sum()
+}
+
+/// `lost` is the number of degrees of freedom that the mean takes.
+fn float_variance(values: &[&Cell<'_>], lost: usize) -> Cell<'static> {
+    let mean = float_sum(values) / values.len() as f64;
+    let squares: f64 = values.iter().map(|value| (value.float() - mean).powi(2)).sum();
+    Cell::from((values.len() > lost).then(|| squares / (values.len() - lost) as f64))
 }
 
 /// Flips the bits of a negative float so that all sort as integers, or flips them back.
@@ -156,7 +176,12 @@ impl Aggregation<'_> {
             },
         };
         let value = value.cast(&own)?;
-        Ok((self.simple("sum", vec![value.clone()], result), self.count(value)))
+        let sum = if own.is_float() && self.frame == Frame::Sliding {
+            self.of_present("sum", value.clone(), &[], |all, _| Ok(float_sum(all).into()))?
+        } else {
+            self.simple("sum", vec![value.clone()], result)
+        };
+        Ok((sum, self.count(value)))
     }
 
     fn extreme(&mut self, name: &'static str, value: Scalar) -> Result<Scalar> {
@@ -180,7 +205,16 @@ impl Aggregation<'_> {
                 return Err(Error::sql(format!("{name} takes numbers, and no DISTINCT")));
             }
             let name = if is_sample { "var_samp" } else { "var_pop" };
-            let variance = self.simple(name, vec![value.cast(&Type::Float8)?], Type::Float8);
+            let value = value.cast(&Type::Float8)?;
+            let variance = match self.frame {
+                Frame::Sliding if is_sample => {
+                    self.of_present(name, value, &[], |all, _| Ok(float_variance(all, 1)))?
+                }
+                Frame::Sliding => {
+                    self.of_present(name, value, &[], |all, _| Ok(float_variance(all, 0)))?
+                }
+                Frame::Group | Frame::Growing => self.simple(name, vec![value], Type::Float8),
+            };
             return if is_root {
                 call("sqrt", vec![call("abs", vec![variance])?])
             } else {
@@ -208,6 +242,27 @@ impl Aggregation<'_> {
             };
             narrow(if is_root { decimal::root(variance) } else { variance }).map(Some)
         }))
+    }
+
+    fn of_pairs(&mut self, name: &'static str, args: Vec<Scalar>) -> Result<Scalar> {
+        let args: Vec<_> =
+            args.into_iter().map(|arg| arg.cast(&Type::Float8)).collect::<Result<_>>()?;
+        match name {
+            "regr_count" => Ok(self.simple(name, args, Type::Int8)),
+            _ if self.frame == Frame::Sliding => {
+                Err(Error::sql(format!("the frame of {name} must start at UNBOUNDED PRECEDING")))
+            }
+            // DataFusion has NULL for a constant y, which Postgres takes for a perfect fit.
+            "regr_r2" => {
+                let sums = ["regr_sxx", "regr_syy", "regr_sxy"]
+                    .map(|name| self.simple(name, args.clone(), Type::Float8));
+                Ok(Scalar::strict(name, Type::Float8, sums, |c| {
+                    let (xx, yy, xy) = (c[0].float(), c[1].float(), c[2].float());
+                    Ok((xx != 0.0).then(|| if yy == 0.0 { 1.0 } else { xy * xy / (xx * yy) }))
+                }))
+            }
+            _ => Ok(self.simple(name, args, Type::Float8)),
+        }
     }
 
     /// All values as an array, in the call's order. Ties, and a call with no order, go by the value.
@@ -239,7 +294,7 @@ impl Aggregation<'_> {
             .map(|item| (item.descending, item.nulls_first))
             .chain([(false, false)]);
         let (directions, distinct, is_window) =
-            (Vec::from_iter(directions), self.distinct, self.is_window);
+            (Vec::from_iter(directions), self.distinct, self.frame != Frame::Group);
         let name = format!("sorted {directions:?} {distinct} {is_window}");
         Ok(Scalar::strict(&name, value.ty.array(), arrays, move |arrays| {
             let values = arrays[arrays.len() - 1].list();
@@ -396,13 +451,7 @@ impl Aggregation<'_> {
                     && args.iter().all(|arg| arg.ty.is_number())
                     && !self.distinct =>
             {
-                let args =
-                    args.into_iter().map(|arg| arg.cast(&Type::Float8)).collect::<Result<_>>()?;
-                self.simple(
-                    name,
-                    args,
-                    if name == "regr_count" { Type::Int8 } else { Type::Float8 },
-                )
+                self.of_pairs(name, args)?
             }
             _ => {
                 let types = Vec::from_iter(args.iter().map(|arg| arg.ty.to_string())).join(", ");

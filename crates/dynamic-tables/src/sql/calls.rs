@@ -5,7 +5,7 @@ use sqlparser::ast::{
     FunctionArguments, ObjectName, OrderByExpr,
 };
 
-use super::aggregates::{Aggregation, Collector, is_aggregate};
+use super::aggregates::{Aggregation, Collector, Frame, is_aggregate};
 use super::expression::Expressions;
 use super::parse::parts_of;
 use super::select::Ordering;
@@ -58,7 +58,7 @@ fn array_of_query(
         distinct: false,
         filter: None,
         order: order.collect(),
-        is_window: false,
+        frame: Frame::Group,
     };
     let array = aggregation.bind("array_agg", vec![column.scalar()])?;
     let item = ids.item(array.clone().or_else(Scalar::constant(Cell::List(Vec::new()), array.ty)));
@@ -160,6 +160,6 @@ fn aggregate(
     }
     let (collector, ids, free_scale) =
         (&mut expressions.aggregates, expressions.binder.ids, expressions.binder.free_scale);
-    Aggregation { collector, ids, free_scale, distinct, filter, order, is_window: false }
+    Aggregation { collector, ids, free_scale, distinct, filter, order, frame: Frame::Group }
         .bind(name, args)
 }

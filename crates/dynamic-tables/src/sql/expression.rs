@@ -58,6 +58,19 @@ fn opposite(comparison: Comparison) -> Comparison {
     }
 }
 
+/// Postgres gives several constants after `IN` one type with the value. That changes an answer only for
+/// a `real`, which is otherwise compared as a `double precision`.
+fn as_reals(value: &[Scalar], list: Vec<Vec<Scalar>>) -> Result<Vec<Vec<Scalar>>> {
+    let is_constant = |item: &Scalar| item.ids().is_empty();
+    let constants = Vec::from_iter(list.iter().flatten().filter(|item| is_constant(item)));
+    let are_reals = matches!(value, [one] if one.ty == Type::Float4)
+        && constants.len() > 1
+        && constants.iter().all(|item| item.ty.becomes(&Type::Float4));
+    let cast =
+        |it: Scalar| if are_reals && is_constant(&it) { it.cast(&Type::Float4) } else { Ok(it) };
+    list.into_iter().map(|item| item.into_iter().map(cast).collect()).collect()
+}
+
 fn negated_if(is_negated: bool, condition: Scalar) -> Scalar {
     if is_negated { condition.negated() } else { condition }
 }
@@ -400,9 +413,9 @@ impl<'a> Expressions<'a> {
             }
             Expr::InList { expr, list, negated } if !list.is_empty() => {
                 let value = self.row(expr)?;
-                let each = list
-                    .iter()
-                    .map(|item| compare_rows(Comparison::Equal, &value, &self.row(item)?));
+                let list = list.iter().map(|item| self.row(item)).collect::<Result<_>>()?;
+                let list = as_reals(&value, list)?;
+                let each = list.iter().map(|item| compare_rows(Comparison::Equal, &value, item));
                 negated_if(*negated, Scalar::boolean(Op::Or, each.collect::<Result<Vec<_>>>()?))
             }
             Expr::InSubquery { expr, subquery, negated } => {

@@ -257,6 +257,7 @@ fn table(binder: &Binder<'_>, name: &ObjectName, scope: &Scope<'_>) -> Result<So
     let names = pairs().map(|(column, var)| Name {
         is_in_star: column.is_in_star,
         key: key.clone(),
+        is_of_partial_table: table.is_partial,
         ..Name::new(&qualifier, column.name.clone(), var.scalar())
     });
     let columns = pairs().map(|(column, var)| (column.stored_name.clone(), var.clone())).collect();

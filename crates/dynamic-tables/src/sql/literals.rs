@@ -78,6 +78,7 @@ fn spelling(data_type: &DataType) -> (String, Vec<i64>, bool) {
 fn free_numeric(value: &Scalar, free_scale: u8) -> Result<Numeric> {
     let element = if let Type::Array(element) = &value.ty { element } else { &value.ty };
     Ok(match (element.exact(), value.as_constant()) {
+        (Some(own), _) if own.form == Form::Money => Numeric { form: Form::Fixed, ..own },
         (Some(own), _) => own,
         (_, Some(Cell::Text(text))) if !text.contains('{') => {
             Numeric::widest(decimal::parse(text)?.1.min(Numeric::DIGITS.into()) as u8, Form::Fixed)

@@ -19,6 +19,7 @@ mod subqueries;
 mod windows;
 
 use std::cell::Cell;
+use std::collections::HashSet;
 
 use waldelta_model::Target;
 
@@ -37,6 +38,8 @@ const MOST_OPERATORS: usize = 2000;
 pub(crate) struct Table {
     pub(crate) target: Target,
     pub(crate) columns: Vec<TableColumn>,
+    /// Whether its source has columns that the lake lacks.
+    pub(crate) is_partial: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -62,6 +65,20 @@ pub(crate) struct Relation {
 type Outputs = Vec<(String, Var)>;
 
 impl Relation {
+    /// A part of the SQL is copied for each use. Each copy of a volatile call would give other values.
+    fn refuse_repeated_volatile_calls(&self) -> Result<()> {
+        let inner = self.rel.all().into_iter().flat_map(Rel::scalars);
+        let all = inner.chain(self.outputs.iter().map(|(_, value)| value));
+        let mut seen = HashSet::new();
+        if all.flat_map(Scalar::volatile_calls).all(|call| seen.insert(call)) {
+            return Ok(());
+        }
+        Err(Error::sql(
+            "the result of a volatile function, such as random(), is used in several places. Compute it \
+             in a dynamic table of its own",
+        ))
+    }
+
     /// Gives each output a new column, and drops all other columns but those of the order.
     pub(crate) fn settle(self, ids: &Ids) -> Result<(Rel, Outputs, Vec<SortKey>)> {
         let (mut items, mut columns, mut order) = (Vec::new(), Vec::new(), Vec::new());
@@ -100,7 +117,9 @@ impl<'a> Binder<'a> {
     }
 
     pub(crate) fn bind(&self, statement: &Statement) -> Result<Relation> {
-        query::bind(self, &statement.query, &Scope::default())
+        let relation = query::bind(self, &statement.query, &Scope::default())?;
+        relation.refuse_repeated_volatile_calls()?;
+        Ok(relation)
     }
 
     /// Runs one level of the recursion, within the limits.

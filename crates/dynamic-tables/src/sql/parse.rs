@@ -88,9 +88,9 @@ pub(super) fn parts_of(name: &ObjectName) -> Vec<String> {
 
 fn syntax_error(error: ParserError) -> Error {
     match error {
-        ParserError::RecursionLimitExceeded => {
-            Error::sql("the SQL is nested too deeply to be parsed")
-        }
+        ParserError::RecursionLimitExceeded => Error::sql(format!(
+            "the SQL is nested too deeply: {DEEPEST_PARSE} levels are the limit"
+        )),
         ParserError::TokenizerError(message) | ParserError::ParserError(message) => {
             let message = match message.rsplit_once(" at Line: ") {
                 Some((what, place)) => {

@@ -221,7 +221,13 @@ fn recursive(binder: &Binder<'_>, cte: &Cte, outer: &Scope<'_>) -> Result<Relati
     let next =
         next.rel.project(vars.iter().zip(next.outputs).map(as_first).collect::<Result<_>>()?);
     let first = first.project(vars.iter().map(Var::passed_on).collect());
-    let rel =
-        Rel::Recursive(label, first.into(), next.into(), *set_quantifier != SetQuantifier::All);
+    let is_distinct = *set_quantifier != SetQuantifier::All;
+    if let Some(var) = vars.iter().find(|var| is_distinct && !var.ty.is_equal_by_bytes()) {
+        return Err(Error::sql(format!(
+            "a recursive UNION cannot compare values of {} as Postgres would. Write UNION ALL",
+            var.ty
+        )));
+    }
+    let rel = Rel::Recursive(label, first.into(), next.into(), is_distinct);
     Ok(Relation { rel, outputs, order: Vec::new() })
 }

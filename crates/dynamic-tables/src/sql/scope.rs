@@ -15,6 +15,8 @@ pub(super) struct Name {
     pub(super) is_merged: bool,
     /// The columns of its table's primary key. Grouping by those allows this one too.
     pub(super) key: Vec<Id>,
+    /// Whether its table has columns in Postgres that the lake lacks.
+    pub(super) is_of_partial_table: bool,
 }
 
 impl Name {
@@ -26,6 +28,7 @@ impl Name {
             is_in_star: true,
             is_merged: false,
             key: Vec::new(),
+            is_of_partial_table: false,
         }
     }
 
@@ -59,12 +62,22 @@ impl<'a> Scope<'a> {
 
     pub(super) fn column(&self, parts: &[String]) -> Result<Scalar> {
         let (qualifier, name) = (&parts[..parts.len() - 1], &parts[parts.len() - 1]);
+        let mut may_be_shadowed = false;
         for scope in self.levels() {
             let mut of_table = scope.names.iter().filter(|it| it.is_under(qualifier)).peekable();
             let has_table = of_table.peek().is_some();
             match Vec::from_iter(of_table.filter(|it| it.name == *name))[..] {
+                [_] if may_be_shadowed => {
+                    return Err(Error::sql(format!(
+                        "{name:?} could be a column of the subquery's table that is not in the lake. If \
+                         you mean that of the outer query, put its table's name before it"
+                    )));
+                }
                 [one] => return Ok(one.value.clone()),
-                [] if qualifier.is_empty() || !has_table => {}
+                [] if qualifier.is_empty() => {
+                    may_be_shadowed |= scope.names.iter().any(|it| it.is_of_partial_table);
+                }
+                [] if !has_table => {}
                 [] => break,
                 _ => {
                     return Err(Error::sql(format!(

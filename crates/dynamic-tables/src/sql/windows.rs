@@ -4,7 +4,7 @@ use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{WindowFrame, WindowFrameBound, WindowFrameUnits};
 use sqlparser::ast::{self, Ident, NamedWindowExpr, WindowSpec, WindowType};
 
-use super::aggregates::{Aggregation, Collector};
+use super::aggregates::{Aggregation, Collector, Frame};
 use super::expression::Expressions;
 use super::parse::name_of;
 use super::select::{Ordering, key_columns, sort_columns};
@@ -178,7 +178,16 @@ fn frame(
         Preceding(offset) => value(offset).map(WindowFrameBound::Preceding),
         Following(offset) => value(offset).map(WindowFrameBound::Following),
     });
-    Ok(WindowFrame::new_bounds(units, start?, end?))
+    let (start, end) = (start?, end?);
+    let is_empty = match (&start, &end) {
+        (WindowFrameBound::Following(first), WindowFrameBound::Following(last)) => first > last,
+        (WindowFrameBound::Preceding(first), WindowFrameBound::Preceding(last)) => first < last,
+        _ => false,
+    };
+    if is_empty && !start.is_unbounded() && !end.is_unbounded() {
+        return Err(Error::sql("a frame cannot start after its end"));
+    }
+    Ok(WindowFrame::new_bounds(units, start, end))
 }
 
 fn own_function(
@@ -289,6 +298,7 @@ pub(super) fn bind(
     if is_whole {
         frame = WindowFrame::new(None);
     }
+    let extent = if frame.start_bound.is_unbounded() { Frame::Growing } else { Frame::Sliding };
     let (groups, binder) = (&mut expressions.windows.0, expressions.binder);
     let is_alike = |it: &Group| {
         it.partition == partition
@@ -309,7 +319,7 @@ pub(super) fn bind(
             distinct: false,
             filter,
             order: Vec::new(),
-            is_window: true,
+            frame: extent,
         }
         .bind(name, args),
         false => own_function(collector, name, args, ids),

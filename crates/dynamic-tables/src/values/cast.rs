@@ -22,7 +22,7 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 /// Brings digits to a numeric type. Only a `Padded` one must keep all of them.
 fn to_numeric(digits: decimal::Wide, places: u32, to: Numeric) -> Result<Cell<'static>> {
     let digits = match to.form {
-        Form::Padded => decimal::rescale_exactly(digits, places, to.scale)?,
+        Form::Padded | Form::Money => decimal::rescale_exactly(digits, places, to.scale)?,
         _ => decimal::narrow(decimal::shift(digits, i32::from(to.scale) - places as i32)?)?,
     };
     match digits.unsigned_abs() < 10u128.pow(to.precision.into()) {

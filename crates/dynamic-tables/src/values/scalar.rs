@@ -236,6 +236,15 @@ impl Scalar {
         self.any(&|it| matches!(&it.op, Op::Call(function) if function.is_volatile))
     }
 
+    /// An identity for each volatile call, which its clones share.
+    pub(crate) fn volatile_calls(&self) -> Vec<usize> {
+        let own = match &self.op {
+            Op::Call(it) if it.is_volatile => Some(Arc::as_ptr(&it.kernel).addr()),
+            _ => None,
+        };
+        self.args.iter().flat_map(Self::volatile_calls).chain(own).collect()
+    }
+
     pub(crate) fn can_fail(&self) -> bool {
         self.any(&|it| matches!(&it.op, Op::Call(function) if function.can_fail))
     }

@@ -14,6 +14,8 @@ pub(crate) enum Form {
     Fixed,
     /// It has the same value, and may have more trailing zeros.
     Padded,
+    /// It is `money`, whose products and quotients Postgres rounds by other rules.
+    Money,
     /// It comes from a quotient, which Postgres rounds at another place.
     Rounded,
 }
@@ -137,9 +139,14 @@ impl Type {
     pub(crate) fn has_equality(&self) -> bool {
         match self {
             Self::Json | Self::Jsonb | Self::Opaque => false,
-            Self::Array(element) => element.has_equality() && **element != Self::Interval,
+            Self::Array(element) => element.is_equal_by_bytes(),
             _ => true,
         }
+    }
+
+    /// Whether equal values have equal bytes. A float can be -0, and a day equals 24 hours.
+    pub(crate) fn is_equal_by_bytes(&self) -> bool {
+        self.has_equality() && !self.is_float() && *self != Self::Interval
     }
 
     pub(crate) fn has_order(&self) -> bool {

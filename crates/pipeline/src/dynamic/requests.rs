@@ -1,5 +1,6 @@
 //! Has tables refreshed at a cut: by the running service, or else by this process for as long as that takes.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
@@ -272,7 +273,7 @@ impl DynamicTables {
         }
     }
 
-    /// As [`crate::Pipeline::maintain`]. A purge reaches every dynamic table that comes from the purged tables.
+    /// As [`crate::Pipeline::maintain`]. A purge reaches every dynamic table that comes, or once came, from the purged tables.
     pub async fn maintain(
         &self,
         asked: Maintenance,
@@ -289,12 +290,21 @@ impl DynamicTables {
             self.graph().share(self.pipeline.context.settings.selection.shard),
             self.records.tables.all().await?,
         );
+        let mut named = BTreeSet::from_iter(
+            own.iter().filter_map(|name| graph.find(name)).map(|table| table.target.clone()),
+        );
+        if purges && !is_all && !self.is_empty() {
+            named.extend(maintained.iter().map(|it| it.target.clone()));
+            let all = graph.tables().map(|table| table.target.clone()).collect();
+            let readers = self.engine().await?.past_readers(all, named.clone()).await;
+            named.extend(readers.map_err(convert)?);
+        }
         let is_reached = |table: &&DynamicTable| {
-            let is_named = graph.ancestors(&table.target).any(|it| {
-                own.iter().any(|name| graph.find(name) == Some(it)) && (purges || it == *table)
-            });
-            let inputs = graph.inputs([&table.target]);
-            is_named || is_all || purges && maintained.iter().any(|it| inputs.contains(&it.target))
+            let ancestors = graph.ancestors(&table.target).map(|it| it.target.clone());
+            let mut origins = ancestors.chain(graph.inputs([&table.target]));
+            is_all
+                || named.contains(&table.target)
+                || purges && origins.any(|it| named.contains(&it))
         };
         let is_built = |table: &&DynamicTable| {
             built.values().any(|it| it.definition.target == table.target && it.version.is_some())
