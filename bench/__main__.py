@@ -17,6 +17,7 @@ from bench import (
     dynamic_tables,
     independence,
     many_tables,
+    pathway,
     running,
     source_load,
     tpch,
@@ -45,6 +46,7 @@ SCENARIOS: dict[str, Callable[[Testbed], Iterator[Figure]]] = {
     "many-commits": running.many_commits,
     "larger-table": dynamic_tables.larger_table,
     "tpch": tpch.tpch_refreshes,
+    "pathway": pathway.beside_pathway,
     "many-tables": many_tables.many_tables,
     "small-tables": many_tables.small_tables,
     "independence": independence.independence,
@@ -60,7 +62,7 @@ SCENARIOS: dict[str, Callable[[Testbed], Iterator[Figure]]] = {
     "minio": variants.minio,
     "big-transaction": whole_runs.big_transaction,
 }
-ONLY_BY_NAME = ("debezium", "many-commits")
+ONLY_BY_NAME = ("debezium", "many-commits", "pathway")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -78,7 +80,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--results", type=Path, metavar="FILE", help="keeps the latest figures of each scenario, as JSON")
     add("--table", action="store_true", help="runs nothing, and prints --results as one Markdown table")
     add("--chart", type=Path, metavar="FILE", help="draws the headline times, as SVG")
-    choices = f"{', '.join(SCENARIOS)}; or `default`, which is all but {' and '.join(ONLY_BY_NAME)}"
+    choices = f"{', '.join(SCENARIOS)}; or `default`, which is all but {', '.join(ONLY_BY_NAME)}"
     add("scenarios", nargs="*", default=["default"], metavar="scenario", help=choices)
     args = parser.parse_intermixed_args()
     if args.table:
@@ -125,6 +127,8 @@ def measure(args: argparse.Namespace) -> tuple[Results, list[str]]:
     """Returns the results, and the scenarios that failed."""
     if "debezium" in args.scenarios:
         debezium.install()
+    if "pathway" in args.scenarios:
+        pathway.install()
     with ExitStack() as cleanup:
         bed = Testbed(args.rows, args.changes, args.runs, cleanup)
         setting = Setting(args.rows, args.changes, bed.cluster.version, hardware())

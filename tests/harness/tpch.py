@@ -9,6 +9,7 @@ import duckdb_extension_tpch
 from harness.postgres import Database
 
 EXTENSION = next(Path(duckdb_extension_tpch.__file__).parent.rglob("tpch.duckdb_extension"))
+FIRST_NEW_KEY = 10**9
 KEYS = {
     "region": "r_regionkey",
     "nation": "n_nationkey",
@@ -57,6 +58,10 @@ def load(db: Database, scale: float) -> None:
         connection.execute("ANALYZE")
 
 
+def is_chosen(key: str, one_in: int, turn: int) -> str:
+    return f"mod(hashint8extended({key}, {turn}), {one_in}) = 0"
+
+
 def change_orders(one_in: int, turn: int) -> str:
     """Changes one order in `one_in`: a third each is deleted, updated, and copied under a new key."""
 
@@ -66,7 +71,7 @@ def change_orders(one_in: int, turn: int) -> str:
     return f"""
         CREATE TEMPORARY TABLE chosen ON COMMIT DROP AS
             SELECT o_orderkey, row_number() OVER (ORDER BY o_orderkey) % 3 AS third FROM orders
-            WHERE abs(hashint8extended(o_orderkey, {turn}) % {one_in}) = 0;
+            WHERE {is_chosen("o_orderkey", one_in, turn)};
         ANALYZE chosen;
         DELETE FROM lineitem WHERE {chosen("l_orderkey", 0)};
         DELETE FROM orders WHERE {chosen("o_orderkey", 0)};
@@ -78,7 +83,7 @@ def change_orders(one_in: int, turn: int) -> str:
             SELECT * FROM orders WHERE {chosen("o_orderkey", 2)};
         CREATE TEMPORARY TABLE new_lines ON COMMIT DROP AS
             SELECT * FROM lineitem WHERE {chosen("l_orderkey", 2)};
-        UPDATE new_orders SET o_orderkey = o_orderkey + {10**9 << turn};
-        UPDATE new_lines SET l_orderkey = l_orderkey + {10**9 << turn};
+        UPDATE new_orders SET o_orderkey = o_orderkey + {FIRST_NEW_KEY << turn};
+        UPDATE new_lines SET l_orderkey = l_orderkey + {FIRST_NEW_KEY << turn};
         INSERT INTO orders SELECT * FROM new_orders;
         INSERT INTO lineitem SELECT * FROM new_lines"""
