@@ -49,9 +49,9 @@ class Changes(pw.io.python.ConnectorSubject):  # type: ignore[misc]
         rows = set()
         for table in self.tables:
             with (self.folder / f"{table}.{number}.csv").open() as file:
-                for row in csv.DictReader(file):
-                    row["source"] = table
-                    rows.add(tuple(kind(row.get(column, 0)) for column, kind in self.types.items()))
+                for line in csv.DictReader(file):
+                    line["source"] = table
+                    rows.add(tuple(kind(line.get(column, 0)) for column, kind in self.types.items()))
         for changed, send in ((self.rows - rows, self.delete), (rows - self.rows, self.next)):
             for row in changed:
                 send(**dict(zip(self.types, row, strict=True)))

@@ -6,6 +6,8 @@
 mod compiled;
 mod refresher;
 mod stage_table;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 
 use serde::{Deserialize, Serialize};
