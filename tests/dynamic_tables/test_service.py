@@ -179,8 +179,11 @@ def test_shards_refresh_their_own_graphs_on_other_machines(wd, new_waldelta):
     for number in range(6):
         define(wd, f"base{number}", TOTALS)
         define(wd, f"top{number}", f"SELECT sum(total) AS total FROM base{number}")
-    wd.spawn("run", "--only", "replication").wait_for_log("streaming from")
+    # They start on an empty lake, where only the source can show that their SQL fits.
     shards = [refresher(wd, new_waldelta, shard=f"{number}/2") for number in (1, 2)]
+    for shard in shards:
+        shard.wait_for("/readyz", 200)
+    wd.spawn("run", "--only", "replication").wait_for_log("streaming from")
     wd.sync()
     wd.db.sql("UPDATE t SET v = 0 WHERE id = 50")
     eventually("all follow unasked", lambda: all(total(wd, f"top{number}") == 5000 for number in range(6)))

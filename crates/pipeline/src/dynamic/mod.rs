@@ -126,9 +126,13 @@ impl DynamicTables {
         Ok(())
     }
 
-    /// The tables that `pipeline` replicates, as its source has them now. None if that does not answer.
+    /// The tables that `pipeline` and its other shards replicate, as the source has them now. None if that
+    /// does not answer.
     async fn upcoming(pipeline: &Pipeline) -> Option<Upcoming> {
-        let (context, settings) = (&pipeline.context, &pipeline.context.settings);
+        let mut settings = (*pipeline.context.settings).clone();
+        settings.selection.shard = None;
+        let context = &pipeline.context.with_settings(settings, false);
+        let settings = &context.settings;
         let selected = async { check_options(context, &context.connect().await.ok()?).await.ok() };
         let selected = timeout(ASK_SOURCE_WITHIN, selected).await.ok()??.into_iter();
         let shaped = selected.filter_map(|it| {
