@@ -1,6 +1,7 @@
 """What a refresh reads and writes, and how it follows new SQL, new columns and damage."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from decimal import Decimal
@@ -226,6 +227,49 @@ def test_damage_costs_a_full_refresh_at_most(wd, harm):
     wd.once()
     assert_answers(wd)
     assert last(wd, "totals")["kind"] == ("incremental" if harm == "cache" else "full")
+
+
+@pytest.mark.parametrize("regrown", [0, 3, 6])
+def test_an_input_whose_log_lost_commits_costs_a_full_refresh(wd, regrown):
+    def commit(count, change):
+        for _ in range(count):
+            wd.db.sql(f"UPDATE t SET v = v + {change} WHERE id = 1")
+            wd.run("run", "--once", "--only", "replication")
+
+    define(wd, "totals", TOTALS)
+    define(wd, "above", "SELECT sum(total) AS total FROM totals")
+    wd.once()
+    commit(4, 1)
+    wd.once()
+    log = CommitLog(wd.lake / "public/t")
+    for version in log.versions()[1:]:
+        log.file(version).unlink()
+    wd.db.sql("UPDATE t SET v = 0 WHERE id = 2")
+    commit(1 + regrown, 100)
+    wd.once()
+    assert_answers(wd)
+    assert last(wd, "totals")["kind"] == "full"
+
+
+def test_a_refresh_by_a_clock_that_was_ahead_is_done_again(wd):
+    define(wd, "recent", "SELECT count(*) AS n FROM t WHERE now() < '2200-01-01'")
+    wd.once()
+    for commit in wd.lake.rglob("_delta_log/*.json"):
+        commit.write_text(re.sub(r'(/time","version":)\d+', r"\g<1>9000000000000000", commit.read_text()))
+    wd.once()
+    assert_answers(wd)
+    assert last(wd, "recent")["reason"] == "its last refresh lies in the future"
+
+
+def test_a_lost_file_of_a_hidden_table_is_mended_when_the_next_stage_reads_it(wd):
+    wd.db.sql("CREATE TABLE picks (k int PRIMARY KEY)")
+    define(wd, "picked", f"SELECT total FROM ({TOTALS}) s JOIN picks USING (k)")
+    wd.once()
+    next((wd.lake / "_waldelta/waldelta/hidden").rglob("*.parquet")).unlink()
+    shutil.rmtree(wd.cache)
+    wd.db.sql("INSERT INTO picks VALUES (3)")
+    wd.once()
+    assert_answers(wd)
 
 
 def test_verify_finds_a_difference_and_repairs_it(wd):

@@ -153,6 +153,30 @@ def test_a_slow_table_delays_no_other_and_sighup_replaces_it(wd):
     service.stop()
 
 
+def test_a_table_can_be_removed_and_added_again_by_reloads(wd):
+    define(wd, "totals", TOTALS)
+    define(wd, "other", "SELECT id FROM u")
+    service = wd.start()
+    wd.sync()
+    del wd.config["dynamic_tables"][0]
+    reload(wd, service)
+    eventually("its record has gone", lambda: "totals" not in statuses(wd))
+    define(wd, "totals", TOTALS)
+    reload(wd, service)
+    wd.sync()
+    assert_answers(wd)
+
+
+def test_a_full_refresh_that_changes_a_table_reaches_those_that_read_it(wd):
+    define(wd, "lucky", "SELECT (random() * 1e9)::int AS total FROM u")
+    define(wd, "above", "SELECT total FROM lucky")
+    wd.start()
+    wd.sync()
+    before = total(wd, "above")
+    wd.run("refresh", "lucky", "--full")
+    eventually("it follows", lambda: total(wd, "above") == total(wd, "lucky") != before)
+
+
 def test_a_table_waits_for_an_input_that_is_paused(wd):
     define(wd, "both_tables", "SELECT sum(t.v + u.v) AS total FROM t, u")
     define(wd, "totals", TOTALS)

@@ -233,6 +233,11 @@ impl Version {
         if seen == u64::from(file.rows) { Ok(()) } else { Err(file.add.miscount()) }
     }
 
+    /// Tells this version from another with its number, as a log has that lost its newest commits.
+    pub fn digest(&self) -> u64 {
+        self.digest
+    }
+
     /// The offsets that the table had at a version, by input, or None if that version is gone or another
     /// engine has changed rows since they were recorded.
     pub fn offsets_at(&self, number: u64) -> Result<Option<BTreeMap<String, u64>>, WriterError> {

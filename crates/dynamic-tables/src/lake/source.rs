@@ -13,7 +13,7 @@ const LONGEST_STEP: u64 = 20_000;
 
 struct Known {
     version: Arc<Version>,
-    /// The version from which it was reached, and what changed on the way.
+    /// The digest of the version from which it was reached, and what changed on the way.
     reached: Option<(u64, Arc<Step>)>,
 }
 
@@ -59,7 +59,7 @@ impl Source {
         {
             return Ok(Some(match version.number == from.number {
                 true => from,
-                false => self.remember(version, Some((from.number, step.into()))),
+                false => self.remember(version, Some((from.digest(), step.into()))),
             }));
         }
         Ok(Version::open(&self.destination, number)?.map(|version| self.remember(version, None)))
@@ -72,15 +72,14 @@ impl Source {
             return Ok(None);
         }
         if from.number == to.number {
-            return Ok(Some(Arc::default()));
+            return Ok((from.digest() == to.digest()).then(Arc::default));
         }
-        let is_wanted =
-            |it: &&Known| it.version.number == to.number && it.version.table_id() == to.table_id();
+        let is_wanted = |it: &&Known| it.version.digest() == to.digest();
         let known = self
             .known()
             .iter()
             .filter(is_wanted)
-            .find_map(|it| it.reached.clone().filter(|it| it.0 == from.number));
+            .find_map(|it| it.reached.clone().filter(|it| it.0 == from.digest()));
         match known {
             Some((_, step)) => Ok(Some(step)),
             None => Ok(from.advance(Some(to.number))?.map(|(_, step)| step.into())),

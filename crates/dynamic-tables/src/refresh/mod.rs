@@ -4,6 +4,7 @@
 //! nothing and repeats nothing. Readers see only the last stage, which commits once.
 
 mod compiled;
+mod offsets;
 mod refresher;
 mod stage_table;
 #[cfg(test)]
@@ -13,8 +14,8 @@ mod upkeep;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::compiled::{Compiled, FIRST_SCALE, SCALE_PROPERTY, Tables, with_enough_scale};
+pub(crate) use self::offsets::{TIME, offset_name, tables_ever_read, target_of};
 pub(crate) use self::refresher::{Job, Refreshed, Refresher};
-pub(crate) use self::stage_table::{TIME, offset_name, tables_ever_read, target_of};
 pub use self::upkeep::Upkeep;
 pub(crate) use self::upkeep::sweep;
 

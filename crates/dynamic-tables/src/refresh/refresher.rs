@@ -9,7 +9,8 @@ use waldelta_model::{DynamicTable, RefreshMode, Target};
 use waldelta_writer::{Destination, Position, Version};
 
 use super::compiled::{Compiled, FIRST_SCALE, SCALE_PROPERTY, Tables, with_enough_scale};
-use super::stage_table::{Goal, Progress, StageTable, TIME, offset_name};
+use super::offsets::{TIME, is_in_future, offset_name};
+use super::stage_table::{DAMAGED, Goal, Progress, StageTable, is_damage};
 use super::upkeep::{self, Schedule, Upkeep};
 use super::{RefreshKind, RefreshReport};
 use crate::engine::Shared;
@@ -118,7 +119,8 @@ impl Plan {
             };
             done.push(table.refresh(&goal, &must_commit)?);
             if !is_output {
-                moment.versions.insert(Input::State(stage.name.clone()), table.head()?);
+                let head = table.head().inspect_err(|_| table.close())?;
+                moment.versions.insert(Input::State(stage.name.clone()), head);
                 sources.insert(Input::State(stage.name.clone()), table.source.clone());
             }
         }
@@ -154,19 +156,19 @@ impl Refresher {
 
     /// The scale that the table has needed so far, and a time that is not before its last refresh.
     fn resume(&mut self, now: i64) -> Result<(u8, i64)> {
+        let not_before = |last: Option<u64>| {
+            now.max(last.filter(|&last| !is_in_future(last)).unwrap_or(0) as i64)
+        };
         if let Some(plan) = &mut self.plan
             && let Some(writer) = plan.tables.last_mut().and_then(StageTable::writer)
         {
-            return Ok((plan.basis.2, now.max(writer.position().offset(TIME).unwrap_or(0) as i64)));
+            return Ok((plan.basis.2, not_before(writer.position().offset(TIME))));
         }
         let head: Option<Arc<Version>> =
             self.shared.source(&self.target).version(None).unwrap_or_default();
         let scale = head.as_ref().and_then(|head| head.property(SCALE_PROPERTY)?.parse().ok());
         let offsets = head.map(|head| head.offsets_at(head.number)).transpose()?.flatten();
-        Ok((
-            scale.unwrap_or(FIRST_SCALE),
-            now.max(offsets.and_then(|it| it.get(TIME).copied()).unwrap_or(0) as i64),
-        ))
+        Ok((scale.unwrap_or(FIRST_SCALE), not_before(offsets.and_then(|it| it.get(TIME).copied()))))
     }
 
     /// Call on a blocking thread.
@@ -198,7 +200,14 @@ impl Refresher {
                 None => Plan::new(&shared, &job.node, basis)?,
             };
             let plan = self.plan.insert(plan);
-            let done = plan.run(&shared, job, moment.clone(), &origins)?;
+            let done = match plan.run(&shared, job, moment.clone(), &origins) {
+                // A stage that was built again and still meets damage may be reading it in a hidden table.
+                Err(error) if is_damage(&error) && plan.tables.len() > 1 => {
+                    plan.tables.iter_mut().rev().skip(1).for_each(|table| table.condemn(DAMAGED));
+                    plan.run(&shared, job, moment.clone(), &origins)
+                }
+                result => result,
+            }?;
             let head = plan.tables.last_mut().and_then(|table| table.writer()?.head());
             Ok((done, head.ok_or(Error::Interrupted)?, plan.compiled.uses_time()))
         })?;

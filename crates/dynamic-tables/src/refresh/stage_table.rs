@@ -1,13 +1,17 @@
 //! One stage's Delta table, and its refresh: incremental if that is possible and cheap, and else full.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{AsArray, RecordBatch};
-use waldelta_model::{ColumnType, Stamp, Target};
+use waldelta_model::{ColumnType, Stamp};
 use waldelta_writer::{ArrowChanges, Operation, Position, Step, TableWriter, Version, WriterError};
 
 use super::compiled::Shape;
+use super::offsets::{
+    FORMER_INPUTS_PROPERTY, TIME, check_offset, is_in_future, offset_name, tables_ever_read,
+    target_of,
+};
 use crate::engine::Shared;
 use crate::error::{Error, Result};
 use crate::full::{Effort, Joins, Moment, Request};
@@ -15,34 +19,6 @@ use crate::incremental::{self, Budget, NEW, OLD, Work};
 use crate::lake::{Source, store};
 use crate::plan::{Input, Method, Stage};
 use crate::values::Batch;
-
-/// The offset that holds the time of a refresh, in microseconds since 1970.
-pub(crate) const TIME: &str = "time";
-
-/// The tables that its earlier SQL read. Old versions still have their values, so a purge must reach it.
-const FORMER_INPUTS_PROPERTY: &str = "waldelta.sql.former_inputs";
-
-/// The reverse of [`offset_name`]. None for a hidden table and for the time.
-pub(crate) fn target_of(offset_name: &str) -> Option<Target> {
-    Target::try_from(offset_name.rsplit_once('@')?.0.to_owned()).ok()
-}
-
-/// The name under which a commit records an input's version. A table that is made anew has another.
-pub(crate) fn offset_name(input: &Input, version: &Version) -> String {
-    match input {
-        Input::Table(target) => format!("{target}@{}", version.table_id()),
-        Input::State(_) => format!("@{}", version.table_id()),
-    }
-}
-
-/// The tables that any version of a dynamic table has come from, also under earlier SQL.
-pub(crate) fn tables_ever_read(head: &Version) -> Result<BTreeSet<Target>> {
-    let former = head.property(FORMER_INPUTS_PROPERTY).map(serde_json::from_str);
-    let mut tables: BTreeSet<Target> = former.and_then(|parsed| parsed.ok()).unwrap_or_default();
-    let names = head.offsets_at(head.number)?.unwrap_or_default().into_keys();
-    tables.extend(names.filter_map(|name| target_of(&name)));
-    Ok(tables)
-}
 
 /// What a refresh of one stage is to reach.
 pub(super) struct Goal<'a> {
@@ -66,6 +42,45 @@ impl Goal<'_> {
             .scans()
             .map(|scan| Ok((scan.input.clone(), self.moment.version(&scan.input)?.clone())))
             .collect()
+    }
+
+    /// All that its commit is to record.
+    fn all_offsets(&self) -> Result<BTreeMap<String, u64>> {
+        let mut offsets = self.offsets.clone();
+        for (input, version) in self.inputs()? {
+            offsets
+                .extend([(offset_name(&input, &version), version.number), check_offset(&version)]);
+        }
+        offsets.insert(TIME.into(), self.moment.now as u64);
+        Ok(offsets)
+    }
+
+    /// Why no later refresh will get past this position, if that is so. Else it is only ahead of this one.
+    fn voids(&self, position: &Position) -> Result<Option<&'static str>> {
+        const WENT_BACK: Option<&str> = Some("an input has lost its newest commits");
+        if position.offset(TIME).is_some_and(is_in_future) {
+            return Ok(Some("its last refresh lies in the future"));
+        }
+        let mut sources = BTreeMap::new();
+        for (input, version) in self.inputs()? {
+            let (name, (check, own)) = (offset_name(&input, &version), check_offset(&version));
+            if position.offset(&name) == Some(version.number) && position.offset(&check) > Some(own)
+            {
+                return Ok(WENT_BACK);
+            }
+            sources.insert(name, self.sources[&input].clone());
+        }
+        for (name, offset) in self.all_offsets()? {
+            let Some(recorded) = position.offset(&name).filter(|&it| it > offset) else { continue };
+            let source =
+                sources.remove(&name).or_else(|| Some(self.shared.source(&target_of(&name)?)));
+            if let Some(source) = source
+                && source.version(None)?.is_some_and(|head| head.number < recorded)
+            {
+                return Ok(WENT_BACK);
+            }
+        }
+        Ok(None)
     }
 
     fn stored(&self, batch: &Batch) -> Result<RecordBatch> {
@@ -105,21 +120,28 @@ pub(super) struct StageTable {
     pub(super) source: Arc<Source>,
     /// None until it is needed, and after any failure.
     open: Option<Open>,
-    /// Set once its files have proved unusable.
-    is_damaged: bool,
+    /// Why nothing of the stored table may be built on.
+    condemned: Option<&'static str>,
 }
 
-fn is_damage(error: &Error) -> bool {
+pub(super) const DAMAGED: &str = "its files were damaged";
+
+pub(super) fn is_damage(error: &Error) -> bool {
     matches!(error, Error::Writer(error) if matches!(**error, WriterError::Damaged { .. } | WriterError::Altered { .. }))
 }
 
 impl StageTable {
     pub(super) fn new(source: Arc<Source>) -> Self {
-        Self { source, open: None, is_damaged: false }
+        Self { source, open: None, condemned: None }
     }
 
     pub(super) fn close(&mut self) {
         self.open = None;
+    }
+
+    /// Has the next refresh build the table again.
+    pub(super) fn condemn(&mut self, reason: &'static str) {
+        (self.open, self.condemned) = (None, Some(reason));
     }
 
     pub(super) fn writer(&mut self) -> Option<&mut TableWriter> {
@@ -139,8 +161,8 @@ impl StageTable {
         let (destination, schema) = (&self.source.destination, goal.shape.schema.clone());
         let head = self.source.version(None);
         let reason = match head.clone() {
-            _ if self.is_damaged => "its files were damaged",
-            Err(error) if is_damage(&error) => "its files were damaged",
+            _ if let Some(reason) = self.condemned => reason,
+            Err(error) if is_damage(&error) => DAMAGED,
             Err(error) => return Err(error),
             Ok(None) => "it is the first build",
             Ok(Some(head)) if !goal.shape.fits(&head) => {
@@ -148,6 +170,10 @@ impl StageTable {
             }
             Ok(Some(head)) => {
                 let writer = TableWriter::resume(destination, schema, head.number)?;
+                // A newer commit may be of another plan.
+                if writer.head().is_some_and(|own| own.version != head.number) {
+                    return Err(Error::Waiting("another process has just written to it".into()));
+                }
                 let seen = match head.offsets_at(head.number)? {
                     Some(_) => Self::recorded(writer.position(), goal)?
                         .ok_or("an input was made anew, or its old version is gone"),
@@ -157,6 +183,9 @@ impl StageTable {
             }
         };
         let mut writer = TableWriter::open_for_copy(destination, schema, None, String::new())?;
+        if goal.voids(writer.position())?.is_some() {
+            writer.forget_position();
+        }
         for (name, value) in &goal.shape.properties {
             writer.set_property(name, value.clone());
         }
@@ -175,6 +204,10 @@ impl StageTable {
                 return Ok(None);
             };
             let Ok(Some(old)) = goal.sources[&input].version(Some(number)) else { return Ok(None) };
+            let (check, own) = check_offset(&old);
+            if position.offset(&check) != Some(own) {
+                return Ok(None);
+            }
             moment.versions.insert(input, old);
         }
         Ok(Some(moment))
@@ -282,11 +315,10 @@ impl StageTable {
         goal: &Goal<'_>,
         must_commit: &dyn Fn(&Position, &Progress) -> bool,
     ) -> Result<Progress> {
-        let (inputs, mut offsets) = (goal.inputs()?, goal.offsets.clone());
-        offsets.extend(
-            inputs.iter().map(|(input, version)| (offset_name(input, version), version.number)),
-        );
-        offsets.insert(TIME.into(), goal.moment.now as u64);
+        let (inputs, offsets) = (goal.inputs()?, goal.all_offsets()?);
+        if let Some(reason) = goal.voids(self.open(goal)?.writer.position())? {
+            self.condemn(reason);
+        }
         let position = self.open(goal)?.writer.position();
         if offsets.iter().any(|(name, &offset)| position.offset(name) > Some(offset)) {
             return Err(Error::Waiting(
@@ -330,10 +362,10 @@ impl StageTable {
     ) -> Result<Progress> {
         let mut result = self.attempt(goal, must_commit);
         if result.as_ref().is_err_and(is_damage) {
-            (self.open, self.is_damaged) = (None, true);
+            self.condemn(DAMAGED);
             result = self.attempt(goal, must_commit);
         }
-        self.is_damaged = false;
+        self.condemned = None;
         result.inspect_err(|_| self.close())
     }
 }

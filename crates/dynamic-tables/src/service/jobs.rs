@@ -153,6 +153,13 @@ impl Jobs {
         }
     }
 
+    /// For a table that is no longer defined. Its open writers go with its last job.
+    pub(super) fn remove(&mut self, target: &Target) {
+        if let Some(queue) = self.queues.remove(target) {
+            queue.stop.cancel();
+        }
+    }
+
     /// The last job of each parent must be the one for the same round.
     pub(super) fn push(&mut self, order: Order) {
         let parent = |(reference, target): &(Reference, Target)| {

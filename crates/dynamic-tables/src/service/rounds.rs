@@ -218,8 +218,11 @@ impl<'a> Rounds<'a> {
             newest
         };
         if !self.is_late_enough(&targets, cut) || cut.is_none() && !own.is_empty() {
-            open.bears_fault();
-            return;
+            if open.bears_fault() {
+                return;
+            }
+            let reason = "no cut has all its inputs and is as new as the tables that it reads";
+            open.answer.tables.extend(targets.drain(..).map(|target| (target, Err(reason.into()))));
         }
         self.start(&targets, cut, Some(&open.request));
         open.answer.cut = cut.map(|cut| (**cut).clone());

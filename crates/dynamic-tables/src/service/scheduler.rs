@@ -171,7 +171,9 @@ impl<'a> Scheduler<'a> {
             return tracker.pending = tracker.pending.saturating_sub(1);
         }
         tracker.note_end(&result, order.origins.clone(), order.now, now_micros());
-        match (&tracker.record.condition, result.ok().and_then(|done| done.report)) {
+        let report = result.ok().and_then(|done| done.report);
+        let is_repair = order.is_full && report.as_ref().is_some_and(|it| it.rows_changed > 0);
+        match (&tracker.record.condition, report) {
             (Condition::Failed(reason), _) if before != tracker.record.condition => {
                 tracing::error!(table, reason, "a dynamic table has failed")
             }
@@ -194,11 +196,24 @@ impl<'a> Scheduler<'a> {
             ),
             _ => {}
         }
+        if is_repair {
+            self.note_repair(order.node.target());
+        }
     }
 
     fn collect(&mut self) {
         while let Ok(ended) = self.ended.try_recv() {
             self.note_end(ended);
+        }
+    }
+
+    /// A repair changes a table while the replicated tables stay as they are, which its readers would miss.
+    fn note_repair(&mut self, repaired: &Target) {
+        for (target, tracker) in self.trackers.iter_mut().filter(|(target, _)| *target != repaired)
+        {
+            if self.own_tables.ancestors(target).any(|it| it.target == *repaired) {
+                tracker.start_over();
+            }
         }
     }
 
@@ -227,7 +242,7 @@ impl<'a> Scheduler<'a> {
             };
             self.trackers.insert(table.target.clone(), tracker);
         }
-        known.keys().for_each(|target| self.jobs.cancel(target));
+        known.keys().for_each(|target| self.jobs.remove(target));
         (self.all_tables, self.own_tables) = (all, own);
         self.inputs.expire();
         Ok(())

@@ -97,6 +97,9 @@ impl Tracker {
 
     pub(super) fn note_inputs(&mut self, origins: &Origins, now: i64) {
         self.end_hindrance();
+        // The clock may have been set back.
+        self.started = self.started.map(|started| started.min(now));
+        self.faults = self.faults.map(|(count, ended)| (count, ended.min(now)));
         if self.attempted.as_ref().unwrap_or(&self.record.inputs) != origins {
             self.newer_since.get_or_insert(now);
             self.record.behind_since.get_or_insert(now);
@@ -150,7 +153,7 @@ impl Tracker {
         started: i64,
         now: i64,
     ) {
-        (self.pending, self.took) = (self.pending.saturating_sub(1), now - started);
+        (self.pending, self.took) = (self.pending.saturating_sub(1), (now - started).max(0));
         let (record, totals) = (&mut self.record, &mut self.totals);
         let faults = self.faults.take().map_or(0, |(count, _)| count + 1);
         match result {
@@ -217,6 +220,14 @@ mod tests {
             files_deleted: 0,
         };
         tracker.note_end(&result.map(done), at(1), 100 * SECOND, 102 * SECOND);
+    }
+
+    #[test]
+    fn a_clock_that_is_set_back_does_not_put_refreshes_off() {
+        let mut tracker = tracker(TargetLag::Within(Duration::ZERO));
+        run(&mut tracker, Ok(false));
+        tracker.note_inputs(&at(2), 7 * SECOND);
+        assert_eq!(tracker.due(&at(2)), Some(7 * SECOND));
     }
 
     #[test]

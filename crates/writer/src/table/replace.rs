@@ -10,6 +10,13 @@ use crate::index::KeyDeriver;
 use crate::rows::Rows;
 
 impl TableWriter {
+    /// Lets a rebuild commit at lower offsets than the table has, for inputs that have themselves gone back.
+    pub fn forget_position(&mut self) {
+        if self.rebuild.is_some() {
+            self.position = Default::default();
+        }
+    }
+
     /// Stages what makes the table's rows those of `batches`, which [`Rows::from_arrow`] must take. A stored
     /// row that is among them stays where it is. Returns how many rows were inserted or deleted.
     ///
