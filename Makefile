@@ -52,6 +52,7 @@ lint: setup
 	scripts/setup lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --package waldelta --no-default-features -- -D warnings
 	.tools/venv/bin/ruff check
 	.tools/venv/bin/ruff format --check
 	.tools/venv/bin/mypy
