@@ -128,8 +128,8 @@ def test_a_slow_table_delays_no_other_and_sighup_replaces_it(wd):
     define(
         wd,
         "endless",
-        """SELECT count(*) AS total FROM t a, t b, t c, t d, t e, t f
-           WHERE a.v + b.v + c.v + d.v + e.v + f.v < 9""",
+        """WITH million AS (SELECT v + g AS x FROM t, generate_series(1, 10000) g)
+           SELECT count(*) AS total FROM million a, million b WHERE a.x + b.x < 9""",
     )
     service = wd.start()
     assert "rows read" in eventually(
