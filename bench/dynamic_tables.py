@@ -11,7 +11,7 @@ import duckdb
 from bench.measure import CommitWatcher, HeapWatcher
 from bench.replica import Replica
 from bench.report import MIB, Figure, ratio
-from bench.running import CHANGES_PER_SECOND, serving
+from bench.running import serving, steady_load
 from bench.testbed import Testbed
 from bench.workload import TRANSACTION_SIZE, Transaction
 from harness import duck, dynamic
@@ -149,14 +149,6 @@ def larger_table(bed: Testbed) -> Iterator[Figure]:
     yield heap(heaps)
 
 
-def steady_load(replica: Replica, count: int) -> list[Transaction]:
-    started, transactions = time.perf_counter(), []
-    for number in range(1, count + 1):
-        transactions.append(replica.orders.commit(replica.orders.mixture(TRANSACTION_SIZE)))
-        time.sleep(max(0, started + number * TRANSACTION_SIZE / CHANGES_PER_SECOND - time.perf_counter()))
-    return transactions
-
-
 def three_levels(bed: Testbed) -> Iterator[Figure]:
     """Mixed changes at a steady rate, with and without a chain of three dynamic tables."""
     replica = bed.new_replica(bed.orders)
@@ -165,7 +157,7 @@ def three_levels(bed: Testbed) -> Iterator[Figure]:
 
     def tails(tables: dict[str, str]) -> list[float]:
         with chain(replica, "100ms", tables, heaps) as levels:
-            delays = [levels.delays(transaction) for transaction in steady_load(replica, count)]
+            delays = [levels.delays(transaction) for transaction in steady_load(replica.orders, count)]
         return [quantiles(level, n=100, method="inclusive")[98] for level in zip(*delays, strict=True)]
 
     runs = [(tails({}), tails(THREE_LEVELS)) for _ in range(bed.runs)]

@@ -16,7 +16,7 @@ from bench.measure import CommitWatcher, bytes_added, file_sizes, resident_memor
 from bench.replica import Replica
 from bench.report import MIB, Figure, memory, ratio
 from bench.testbed import Testbed
-from bench.workload import TRANSACTION_SIZE, array
+from bench.workload import TRANSACTION_SIZE, Orders, Transaction, array
 from harness.oracle import Location
 
 CHANGES_PER_SECOND = 5000
@@ -136,20 +136,25 @@ def small_update(bed: Testbed) -> Iterator[Figure]:
     yield memory(peaks)
 
 
+def steady_load(orders: Orders, count: int) -> list[Transaction]:
+    """Commits that many transactions of mixed changes, at `CHANGES_PER_SECOND`."""
+    started, transactions = time.perf_counter(), []
+    for number in range(1, count + 1):
+        transactions.append(orders.commit(orders.mixture(TRANSACTION_SIZE)))
+        time.sleep(max(0, started + number * TRANSACTION_SIZE / CHANGES_PER_SECOND - time.perf_counter()))
+    return transactions
+
+
 def latency(bed: Testbed) -> Iterator[Figure]:
     """Mixed changes at a steady rate, each run for a twentieth of the changes: 10 s by default."""
     replica, orders = bed.replica, bed.orders
     count = max(bed.changes // 20 // TRANSACTION_SIZE, 10)
-    period = TRANSACTION_SIZE / CHANGES_PER_SECOND
     rates, medians, tails = [], [], []
     peaks: list[int] = []
     with serving(replica, "100ms", orders.live_keys(1), peaks) as watcher:
         for _ in range(bed.runs):
             started = time.perf_counter()
-            transactions = []
-            for number in range(1, count + 1):
-                transactions.append(orders.commit(orders.mixture(TRANSACTION_SIZE)))
-                time.sleep(max(0, started + number * period - time.perf_counter()))
+            transactions = steady_load(orders, count)
             rates.append(count * TRANSACTION_SIZE / (time.perf_counter() - started))
             delays = [1000 * (watcher.arrival(one.inner_lsn) - one.committed_at) for one in transactions]
             percentiles = quantiles(delays, n=100, method="inclusive")
