@@ -53,3 +53,5 @@ SELECT x IN (0.1, 0.2) a, x IN (0.1) b, x NOT IN (0.1, 5) c, x IN (0.1, 0.2::flo
 SELECT sum(cash::numeric / 3) a, sum(cash + cash)::numeric b, max(cash::numeric * 0.3333) c FROM odd
 SELECT count(*) FROM (SELECT random() AS x FROM sample ORDER BY x LIMIT 3) r WHERE x + x < 2
 SELECT id FROM sample WHERE EXISTS (SELECT FROM odd WHERE odd.id = sample.i)
+SELECT p.id, c.id AS child FROM ONLY parent p LEFT JOIN ONLY public.child c ON true
+SELECT loose COLLATE "C" AS exact, count(*) FROM sample GROUP BY 1

@@ -32,6 +32,13 @@ SAMPLE = r"""
         (4, 1, 7, 1, 12.345, 2, 1, 0, NULL, 'b', 'B', 'ab', '2026-01-30', '2026-03-29 03:00',
          '2026-07-02 00:00:00+00', '01:00', '36 hours', NULL, NULL, NULL, '{1}', NULL, 'ok', NULL);
     INSERT INTO sample (id) VALUES (5);
+    CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+    ALTER TABLE sample ADD loose text COLLATE caseless;
+    UPDATE sample SET loose = ci;
+    CREATE TABLE parent (id int PRIMARY KEY);
+    CREATE TABLE child (PRIMARY KEY (id)) INHERITS (parent);
+    INSERT INTO parent VALUES (1);
+    INSERT INTO child VALUES (2);
     CREATE TABLE odd (id int PRIMARY KEY, day date, "Mixed Case" int, cash money, i int);
     INSERT INTO odd VALUES (1, 'infinity', 1, 10), (2, '2026-01-01', 2, 0.05)"""
 
@@ -46,7 +53,7 @@ def lake(cluster, tmp_path_factory):
     db = cluster.create_database("functions")
     db.sql(SAMPLE)
     wd = Waldelta(db, tmp_path_factory.mktemp("functions"))
-    wd.config["tables"] = [{"name": "sample"}, {"name": "odd", "exclude_columns": ["i"]}]
+    wd.config["tables"] = [{"name": "odd", "exclude_columns": ["i"]}, {"name": "public.*"}]
     wd.once()
     wd.run("teardown", "--yes")
     yield wd
@@ -102,6 +109,11 @@ REFUSED = {
     "SELECT id FROM sample ORDER BY mood": "an enum cannot be sorted",
     "SELECT max(mood) FROM sample": "an enum cannot be sorted",
     "SELECT id FROM sample WHERE ci = 'ann'": "citext",
+    "SELECT id FROM sample WHERE loose = 'ann'": "nondeterministic collation",
+    "SELECT DISTINCT loose::text FROM sample": "nondeterministic collation",
+    "SELECT concat(loose) FROM sample": "nondeterministic collation",
+    "SELECT max(loose) FROM sample": "nondeterministic collation",
+    "SELECT count(*) FROM parent": "Write ONLY parent",
     "SELECT DISTINCT doc FROM sample": "jsonb cannot be compared",
     "SELECT free::text FROM sample": "decimal places",
     "SELECT (n / 3) || '%' FROM sample": "decimal places",

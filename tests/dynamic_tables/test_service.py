@@ -10,7 +10,10 @@ from harness import duck, dynamic
 from harness.commit_log import CommitLog
 from harness.dynamic import assert_answers, define, statuses
 from harness.operating import Endpoints, lake_files, reload, source_objects
+from harness.proxies import commits, delay
 from harness.system import eventually
+
+pytest_plugins = ["harness.store_fixtures"]
 
 TOTALS = "SELECT k, count(*) AS n, sum(v) AS total FROM t GROUP BY k"
 
@@ -151,6 +154,32 @@ def test_a_slow_table_delays_no_other_and_sighup_replaces_it(wd):
     wd.sync()
     assert_answers(wd)
     service.stop()
+
+
+def test_a_table_with_a_slow_input_is_not_starved_by_its_quick_parent(wd, proxy):
+    define(wd, "totals", TOTALS)
+    define(wd, "both_sums", "SELECT sum(total) AS total, (SELECT sum(v) FROM u) AS steps FROM totals")
+    wd.start()
+    wd.sync()
+    proxy.on(commits("u", "batch"), delay(2))
+    both, steps = dynamic.location(wd, "both_sums"), set()
+
+    def has_followed_twice():
+        wd.db.sql("UPDATE t SET v = v + 1 WHERE id = 1; UPDATE u SET v = v + 1")
+        (row,) = both.read().to_pylist()
+        assert row["total"] == 5050 + row["steps"]
+        steps.add(row["steps"])
+        return len(steps) > 2
+
+    eventually("the table that reads both follows", has_followed_twice, timeout=90)
+
+
+def test_a_table_fails_once_another_inherits_from_its_input(wd):
+    define(wd, "totals", TOTALS)
+    wd.once()
+    wd.db.sql("CREATE TABLE heir () INHERITS (t); INSERT INTO heir VALUES (1, 1, 1); DELETE FROM ONLY t")
+    wd.run("run", "--once", code=None)
+    assert "Write ONLY t" in statuses(wd)["totals"]["reason"] and total(wd, "totals") == 5050
 
 
 def test_a_table_can_be_removed_and_added_again_by_reloads(wd):

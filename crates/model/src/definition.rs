@@ -1,6 +1,8 @@
 //! A source table as the catalog describes it. The checkpoint stores this as the table's
 //! fingerprint, so it holds whatever can show that rows changed without the stream saying so.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{ColumnType, RowKey, TableName};
@@ -89,6 +91,22 @@ pub struct Partition {
     /// Opaque, and empty where the partition is published through an ancestor.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub membership: String,
+}
+
+/// What changes the answer of a query on a table, though it changes no row.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Semantics {
+    /// The attribute numbers of the columns under whose collation different texts can be equal.
+    pub collated: BTreeSet<i16>,
+    /// Whether tables inherit from it, whose rows the lake does not have as its own.
+    pub has_children: bool,
+}
+
+impl Semantics {
+    pub fn is_plain(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 impl TableDef {

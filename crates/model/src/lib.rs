@@ -14,7 +14,7 @@ mod severity;
 
 pub use binary::Binary;
 pub use cell::Cell;
-pub use definition::{ColumnDef, EnumLabel, Oid, Partition, Storage, TableDef};
+pub use definition::{ColumnDef, EnumLabel, Oid, Partition, Semantics, Storage, TableDef};
 pub use dynamic::{DynamicTable, RefreshMode, SqlLimits, TargetLag};
 pub use layout::{find_column, layout_of};
 pub use lsn::{InvalidLsn, Lsn, LsnRange};

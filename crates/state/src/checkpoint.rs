@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use waldelta_model::{Lsn, Oid, Selection, Shaping, TableDef, TableName, Target};
+use waldelta_model::{Lsn, Oid, Selection, Semantics, Shaping, TableDef, TableName, Target};
 use waldelta_wal_reader::SystemIdentity;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -123,6 +123,8 @@ pub struct TargetRecord {
     pub last_covered: Option<Arc<TableDef>>,
     #[serde(default, skip_serializing_if = "Retained::is_empty")]
     pub retained: Retained,
+    #[serde(default, skip_serializing_if = "Semantics::is_plain")]
+    pub semantics: Semantics,
     pub status: Status,
 }
 

@@ -207,8 +207,9 @@ impl Publications {
     /// Whether `pg_restore` is connected to the database. A dump has our publications too, and its
     /// restore fails if they, or their tables, are there before it makes them.
     pub async fn is_being_restored(sql: &Sql) -> Result<bool, SourceError> {
-        let query = "SELECT EXISTS (SELECT FROM pg_stat_activity
-                     WHERE datname = current_database() AND application_name = 'pg_restore')";
+        // The view pg_stat_activity takes several times as long to plan, and this runs at each start.
+        let query = "SELECT EXISTS (SELECT FROM pg_stat_get_activity(NULL) WHERE application_name = 'pg_restore'
+                     AND datid = (SELECT oid FROM pg_database WHERE datname = current_database()))";
         sql.value(query, &[]).await
     }
 

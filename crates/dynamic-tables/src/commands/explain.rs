@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Serialize;
-use waldelta_model::{TableDef, TableSchema, Target};
+use waldelta_model::{Semantics, TableDef, TableSchema, Target};
 use waldelta_writer::check_ownership;
 
 use crate::engine::{Engine, Shared};
@@ -17,7 +17,7 @@ use crate::service::locate;
 use crate::sql::{Reference, Table};
 
 /// The replicated tables as the source now has them, which the lake may not yet.
-pub type Upcoming = BTreeMap<Target, (Arc<TableSchema>, TableDef)>;
+pub type Upcoming = BTreeMap<Target, (Arc<TableSchema>, TableDef, Semantics)>;
 
 #[derive(Serialize)]
 pub struct Explanation {
@@ -34,7 +34,7 @@ pub struct Explanation {
 }
 
 fn input(shared: &Shared, reference: &Reference, upcoming: &Upcoming) -> Result<Table> {
-    if let Some((target, (schema, definition))) =
+    if let Some((target, (schema, definition, semantics))) =
         reference.targets().iter().find_map(|target| upcoming.get_key_value(target))
     {
         let mut columns =
@@ -49,7 +49,7 @@ fn input(shared: &Shared, reference: &Reference, upcoming: &Upcoming) -> Result<
                 .filter(|old| columns.iter().all(|new| new.name != old.name));
             columns.extend(Vec::from_iter(lost));
         }
-        return Ok(lake::describe(target, &columns, schema.mode, Some(definition)));
+        return Ok(lake::describe(target, &columns, schema.mode, Some(definition), semantics));
     }
     let located = locate(shared, super::checkpoint(shared)?.as_deref(), reference)?
         .ok_or_else(|| reference.not_found())?;

@@ -77,6 +77,10 @@ fn searching(name: &str, left: &Scalar, right: &Scalar) -> Result<Scalar> {
         "array_position" => Scalar::strict(name, Type::Int4, args, |c| {
             Ok(c[0].list().iter().position(|it| c[1].list().contains(it)).map(|at| at + 1))
         }),
+        "array_positions" => Scalar::strict(name, Type::Int4.array(), args, |c| {
+            let found = c[0].list().iter().zip(1..).filter(|(it, _)| c[1].list().contains(it));
+            Ok(Vec::from_iter(found.map(|(_, at)| Cell::Int(at))))
+        }),
         _ => Scalar::strict(name, args[0].ty.clone(), args, |c| {
             Ok(Vec::from_iter(c[0].list().iter().filter(|it| !c[1].list().contains(it)).cloned()))
         }),
@@ -97,6 +101,17 @@ pub(super) fn special(name: &str, args: &[Scalar]) -> Result<Option<Scalar>> {
                 Ok(Some(c[0].list().len()).filter(|&length| length > 0 && c[1].int() == 1))
             })
         }
+        ("array_ndims", [_]) => {
+            Scalar::strict(name, Type::Int4, args, |c| Ok(c[0].list().first().map(|_| 1_i64)))
+        }
+        ("array_replace", [array, old, new]) if starts_with_array => {
+            let args = unify(name, [alike(array, old, true)?, alike(array, new, true)?].concat())?;
+            equality_key(args[0].clone())?;
+            Scalar::strict(name, args[0].ty.clone(), [0, 1, 3].map(|at| args[at].clone()), |c| {
+                let replaced = |it| if c[1].list().contains(it) { &c[2].list()[0] } else { it };
+                Ok(Vec::from_iter(c[0].list().iter().map(replaced).cloned()))
+            })
+        }
         ("||" | "array_cat" | "array_append" | "array_prepend", [left, right]) => {
             let args = alike(left, right, name.ends_with("pend"))?;
             Scalar::lenient(name, args[0].ty.clone(), args, |c| match c {
@@ -105,7 +120,9 @@ pub(super) fn special(name: &str, args: &[Scalar]) -> Result<Option<Scalar>> {
             })
         }
         ("@>" | "<@" | "&&", [left, right]) => searching(name, left, right)?,
-        ("array_position" | "array_remove" | "= any", [left, right]) if starts_with_array => {
+        ("array_position" | "array_positions" | "array_remove" | "= any", [left, right])
+            if starts_with_array =>
+        {
             searching(name, left, right)?
         }
         ("array_to_string", [array, separator]) if starts_with_array => {

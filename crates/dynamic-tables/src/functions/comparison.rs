@@ -49,6 +49,7 @@ pub(crate) fn unify(place: &str, values: Vec<Scalar>) -> Result<Vec<Scalar>> {
 pub(crate) fn equality_key(value: Scalar) -> Result<Scalar> {
     let ty = value.ty.clone();
     Ok(match ty {
+        Type::Collated => return value.cast(&Type::Text),
         _ if !ty.has_equality() => {
             return Err(Error::sql(format!(
                 "values of {ty} cannot be compared or grouped as Postgres would. Cast them with \

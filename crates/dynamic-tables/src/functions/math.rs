@@ -26,13 +26,15 @@ pub(super) fn signatures() -> Vec<Signature> {
         "round": round_ties_even, "trunc": trunc, "ceil": ceil, "ceiling": ceil, "floor": floor,
         "sqrt": sqrt, "cbrt": cbrt, "exp": exp, "ln": ln, "log": log10, "log10": log10,
         "sin": sin, "cos": cos, "tan": tan, "asin": asin, "acos": acos, "atan": atan,
-        "sinh": sinh, "cosh": cosh, "tanh": tanh, "degrees": to_degrees, "radians": to_radians
+        "sinh": sinh, "cosh": cosh, "tanh": tanh, "asinh": asinh, "acosh": acosh, "atanh": atanh,
+        "degrees": to_degrees, "radians": to_radians
     );
     all.extend([
         signature("pi", &[], Float8, |_| Ok(std::f64::consts::PI.into())),
         signature("power", &[Float8, Float8], Float8, |c| {
             finite(c[0].float().powf(c[1].float()), c)
         }),
+        signature("cot", &[Float8], Float8, |c| Ok(c[0].float().tan().recip().into())),
         signature("atan2", &[Float8, Float8], Float8, |c| {
             Ok(c[0].float().atan2(c[1].float()).into())
         }),
@@ -69,7 +71,10 @@ fn round(name: &str, value: &Scalar, from: Numeric, places: i64) -> Result<Scala
 /// A numeric function that is computed in floats.
 fn by_float(name: &str, args: &[Scalar]) -> Result<Scalar> {
     let floats = args.iter().map(|arg| arg.clone().cast(&Type::Float8));
-    let result = super::call(name, floats.collect::<Result<_>>()?)?;
+    as_numeric(super::call(name, floats.collect::<Result<_>>()?)?)
+}
+
+fn as_numeric(result: Scalar) -> Result<Scalar> {
     let checked = Scalar::strict("small", Type::Float8, [result], |c| match c[0].float() {
         small if small.abs() < LARGEST_BY_FLOAT => Ok(small),
         _ => Err(Error::data(
@@ -148,6 +153,23 @@ pub(super) fn special(name: &str, args: &[Scalar]) -> Result<Option<Scalar>> {
             if args.iter().any(is_numeric) && args.iter().all(|it| !it.ty.is_float()) =>
         {
             by_float(name, args)?
+        }
+        ("log", [base, value]) if args.iter().all(|it| it.ty.exact().is_some()) => {
+            let quotient = |c: &[Cell<'_>]| match c[0].float() {
+                ..=0.0 => Err(Error::data("cannot take logarithm to a base that is not positive")),
+                base => finite(c[1].float().log(base), c),
+            };
+            let args = [base.clone().cast(&Type::Float8)?, value.clone().cast(&Type::Float8)?];
+            as_numeric(Scalar::strict(name, Type::Float8, args, quotient))?
+        }
+        ("factorial", [value]) if value.ty.is_integer() => {
+            Scalar::strict(name, Type::Numeric(Numeric::widest(0, Form::Fixed)), args, |c| match c
+                [0]
+            .int()
+            {
+                count @ 0..=33 => Ok((1..=i128::from(count)).product::<i128>()),
+                _ => Err(Error::data("factorial takes a number from 0 to 33")),
+            })
         }
         ("round" | "trunc", [value, places]) if places.ty.is_integer() => match value.ty.exact() {
             Some(from) => round(name, value, from, constant(name, places)?.int())?,

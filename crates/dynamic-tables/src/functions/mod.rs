@@ -4,6 +4,7 @@
 mod arithmetic;
 mod arrays;
 mod comparison;
+mod encodings;
 mod json;
 mod math;
 mod text;
@@ -36,7 +37,13 @@ fn signature(name: &'static str, takes: &[Type], gives: Type, body: Body) -> Sig
 
 /// Of those with one name, the first that fits is taken.
 static SIGNATURES: LazyLock<Vec<Signature>> = LazyLock::new(|| {
-    let all = [math::signatures(), text::signatures(), time::signatures(), json::signatures()];
+    let all = [
+        math::signatures(),
+        text::signatures(),
+        time::signatures(),
+        json::signatures(),
+        encodings::signatures(),
+    ];
     all.into_iter().flatten().collect()
 });
 

@@ -4,12 +4,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::compute::kernels::comparison;
-use openssl::hash::{MessageDigest, hash};
 use regex::{Captures, Regex, RegexBuilder};
 
 use super::{Signature, no_such_function, signature};
 use crate::error::{Error, Result};
-use crate::values::cast::{check_printable, format, hex};
+use crate::values::cast::{check_printable, format};
 use crate::values::{Cell, Scalar, Type};
 
 const LONGEST_TEXT: i64 = 16 << 20;
@@ -68,9 +67,14 @@ fn split<'a>(text: &'a str, delimiter: &'a str) -> Vec<&'a str> {
     if delimiter.is_empty() { vec![text] } else { text.split(delimiter).collect() }
 }
 
-fn digest(kind: MessageDigest, cell: &Cell<'_>) -> Result<Vec<u8>> {
-    let digest = hash(kind, cell.bytes()).map_err(|error| Error::Engine(error.to_string()))?;
-    Ok(digest.to_vec())
+fn overlay(c: &[Cell<'_>], count: i64) -> Result<Cell<'static>> {
+    let (text, start) = (c[0].text(), c[2].int() - 1);
+    match start {
+        ..0 => Err(Error::data("negative substring length not allowed")),
+        _ => {
+            Ok((slice(text, 0, start) + c[1].text() + &slice(text, start + count, i64::MAX)).into())
+        }
+    }
 }
 
 pub(super) fn signatures() -> Vec<Signature> {
@@ -159,15 +163,9 @@ pub(super) fn signatures() -> Vec<Signature> {
             None | Some('\0') => Err(Error::data("chr was given a number that is no character")),
             Some(character) => Ok(character.to_string().into()),
         }),
-        signature("md5", &[Text], Text, |c| Ok(hex(&digest(MessageDigest::md5(), &c[0])?).into())),
-        signature("md5", &[Bytea], Text, |c| Ok(hex(&digest(MessageDigest::md5(), &c[0])?).into())),
-        signature("sha256", &[Bytea], Bytea, |c| {
-            Ok(Cell::Bytes(digest(MessageDigest::sha256(), &c[0])?.into()))
-        }),
-        signature("encode", &[Bytea, Text], Text, |c| match c[1].text() {
-            "hex" => Ok(hex(c[0].bytes()).into()),
-            _ => Err(Error::data("encode has only the format 'hex'")),
-        }),
+        signature("overlay", &[Text, Text, Int4], Text, |c| overlay(c, length(c[1].text()))),
+        signature("overlay", &[Text, Text, Int4, Int4], Text, |c| overlay(c, c[3].int())),
+        signature("bit_length", &[Text], Int4, |c| Ok((c[0].text().len() * 8).into())),
     ]
 }
 
@@ -283,6 +281,7 @@ fn expand(replacement: &str, captures: &Captures<'_>) -> String {
 fn regular(name: &str, args: &[Scalar], own_flags: &'static str) -> Result<Scalar> {
     let ty = match name {
         "regexp_like" => Type::Bool,
+        "regexp_count" => Type::Int4,
         "regexp_match" | "regexp_split_to_array" => Type::Text.array(),
         _ => Type::Text,
     };
@@ -308,6 +307,7 @@ fn regular(name: &str, args: &[Scalar], own_flags: &'static str) -> Result<Scala
                     "a regular expression that is repeated must not match nothing",
                 ));
             }
+            "regexp_count" => regex.find_iter(text).count().into(),
             "regexp_split_to_array" => Vec::from_iter(regex.split(text).map(Cell::from)).into(),
             _ => {
                 let limit = usize::from(!flags.contains('g'));
@@ -352,6 +352,9 @@ pub(super) fn special(name: &str, args: &[Scalar]) -> Result<Option<Scalar>> {
             regular(name, &[value.clone().cast(&Type::Text)?, pattern.clone()], "")?
         }
         ("substring", _) => super::call("substr", args.into())?,
+        ("regexp_count", [value, pattern]) if is_text(value) => {
+            regular(name, &[value.clone().cast(&Type::Text)?, pattern.clone()], "")?
+        }
         ("~", [_, _]) => regular("regexp_like", args, "")?,
         ("~*", [_, _]) => regular("regexp_like", args, "i")?,
         ("!~" | "!~*", [_, _]) => super::call(&name[1..], args.into())?.negated(),

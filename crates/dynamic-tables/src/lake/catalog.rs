@@ -13,11 +13,14 @@ use super::description::{TYPES_PROPERTY, describe, describe_dynamic};
 use crate::error::{Error, Result};
 use crate::sql::Table;
 
+/// A collation or an inheriting table can come without a commit to the Delta table.
+const DESCRIBE_EVERY: Duration = Duration::from_secs(10);
+
 #[derive(Default)]
 struct Known {
     own: Option<(Instant, Option<Arc<Checkpoint>>)>,
-    /// By table id, with the version at which it got that shape.
-    tables: HashMap<String, (u64, Table)>,
+    /// By table id, with the version at which it got that shape, and when it was described.
+    tables: HashMap<String, (u64, Instant, Table)>,
 }
 
 pub(crate) struct Catalog {
@@ -45,9 +48,13 @@ impl Catalog {
         Ok(self.known().own.insert((Instant::now(), checkpoint)).1.clone())
     }
 
-    async fn checkpoint_of(&self, version: &Version) -> Result<Option<Arc<Checkpoint>>> {
+    async fn checkpoint_of(
+        &self,
+        version: &Version,
+        age: Duration,
+    ) -> Result<Option<Arc<Checkpoint>>> {
         let is_writer = |checkpoint: &Checkpoint| Some(checkpoint.pipeline) == version.pipeline();
-        if let Some(own) = self.own(Duration::ZERO).await?.filter(|it| is_writer(it)) {
+        if let Some(own) = self.own(age).await?.filter(|it| is_writer(it)) {
             return Ok(Some(own));
         }
         for state in self.state.neighbours().await? {
@@ -62,11 +69,19 @@ impl Catalog {
 
     /// Call on a blocking thread.
     pub(crate) fn describe(&self, target: &Target, version: &Version) -> Result<Table> {
-        if let Some((_, table)) =
-            self.known().tables.get(version.table_id()).filter(|it| it.0 == version.shaped_at)
-        {
-            return Ok(table.clone());
-        }
+        let known = self
+            .known()
+            .tables
+            .get(version.table_id())
+            .filter(|it| it.0 == version.shaped_at)
+            .cloned();
+        let age = match known {
+            Some((_, described, table)) if described.elapsed() < DESCRIBE_EVERY => {
+                return Ok(table);
+            }
+            Some(_) => DESCRIBE_EVERY,
+            None => Duration::ZERO,
+        };
         let columns = version.columns()?;
         let table = match version.property(TYPES_PROPERTY) {
             Some(types) => {
@@ -82,7 +97,7 @@ impl Catalog {
                 )
             }
             None => {
-                let checkpoint = Handle::current().block_on(self.checkpoint_of(version))?;
+                let checkpoint = Handle::current().block_on(self.checkpoint_of(version, age))?;
                 let record =
                     checkpoint.as_ref().and_then(|checkpoint| checkpoint.targets.get(target));
                 // A table commits before its checkpoint says what the columns have become.
@@ -97,10 +112,13 @@ impl Catalog {
                 let definition = record.and_then(|it| {
                     it.last_known().map(|known| &known.definition).or(it.last_covered.as_ref())
                 });
-                describe(target, &columns, version.mode(), definition.map(Arc::as_ref))
+                let semantics = record.map(|it| it.semantics.clone()).unwrap_or_default();
+                describe(target, &columns, version.mode(), definition.map(Arc::as_ref), &semantics)
             }
         };
-        self.known().tables.insert(version.table_id().into(), (version.shaped_at, table.clone()));
+        self.known()
+            .tables
+            .insert(version.table_id().into(), (version.shaped_at, Instant::now(), table.clone()));
         Ok(table)
     }
 }

@@ -2,10 +2,11 @@
 //! say what each of those is.
 
 use waldelta_model::{
-    Column, ColumnDef, ColumnType, Mode, RESCUED, Role, RowKey, TableDef, Target,
+    Column, ColumnDef, ColumnType, Mode, RESCUED, Role, RowKey, Semantics, Storage, TableDef,
+    Target,
 };
 
-use crate::sql::{Table, TableColumn};
+use crate::sql::{Descendants, Table, TableColumn};
 use crate::values::{Form, Numeric, Type};
 
 /// The table property in which a dynamic table has its columns' types in SQL.
@@ -83,12 +84,20 @@ fn plain(name: &str, stored_name: &str, ty: Type, is_in_star: bool) -> TableColu
     }
 }
 
+fn collated(ty: Type) -> Type {
+    match ty {
+        Type::Array(element) => collated(*element).array(),
+        _ => Type::Collated,
+    }
+}
+
 /// A replicated table. Without its `definition`, its strings can only be passed on or cast.
 pub(crate) fn describe(
     target: &Target,
     columns: &[Column],
     mode: Mode,
     definition: Option<&TableDef>,
+    semantics: &Semantics,
 ) -> Table {
     let column = |column: &Column| {
         let mut column = column.clone();
@@ -103,6 +112,10 @@ pub(crate) fn describe(
         let mut ty = sql_type(&column.column_type, &column, source);
         if is_derived && ty == Type::Opaque {
             ty = Type::Text;
+        }
+        if column.mask.is_none() && source.is_some_and(|it| semantics.collated.contains(&it.attnum))
+        {
+            ty = collated(ty);
         }
         let key = definition.map(|table| &table.key).filter(|_| mode.is_mirror());
         let name = if column.role == Role::Source { &column.source_name } else { &column.name };
@@ -126,7 +139,12 @@ pub(crate) fn describe(
     if columns.iter().all(|column| column.name != RESCUED) {
         columns.push(plain(RESCUED, RESCUED, Type::Json, false));
     }
-    Table { target: target.clone(), columns, is_partial }
+    let descendants = match definition.map(|table| &table.storage) {
+        _ if semantics.has_children => Descendants::LeftOut,
+        Some(Storage::Partitioned(_)) => Descendants::Included,
+        _ => Descendants::None,
+    };
+    Table { target: target.clone(), columns, is_partial, descendants }
 }
 
 /// A dynamic table, whose `types` are those of its first columns. The others are derived partition columns.
@@ -148,5 +166,6 @@ pub(crate) fn describe_dynamic(target: &Target, columns: &[Column], types: &[Typ
         target: target.clone(),
         columns: columns.iter().enumerate().map(column).collect(),
         is_partial: false,
+        descendants: Descendants::None,
     }
 }

@@ -35,7 +35,12 @@ fn compile(sql: &str, integers: &[&str]) -> Compiled {
         is_in_key: false,
     };
     let target = "public/t".to_owned().try_into().unwrap();
-    let table = Table { target, columns: columns.map(column).collect(), is_partial: false };
+    let table = Table {
+        target,
+        columns: columns.map(column).collect(),
+        is_partial: false,
+        descendants: crate::sql::Descendants::None,
+    };
     let tables = Tables::from([(vec!["t".into()], table)]);
     let statement = Statement::parse(sql).unwrap();
     Compiled::new(&definition("result", sql), &statement, &tables, FIRST_SCALE).unwrap()

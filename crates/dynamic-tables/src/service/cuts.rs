@@ -27,7 +27,16 @@ impl Cuts {
         };
         self.0.retain(|known| !is_same(known));
         self.0.insert(self.0.partition_point(|known| age(known) <= age(&cut)), cut);
-        self.0.drain(..self.0.len().saturating_sub(KEPT));
+        if self.0.len() > KEPT {
+            // The only cut that has a slow table is the last to go.
+            let is_outdone = |at: &usize| {
+                let has_all = |newer: &Arc<Cut>| {
+                    self.0[*at].versions.keys().all(|it| newer.versions.contains_key(it))
+                };
+                self.0[at + 1..].iter().any(has_all)
+            };
+            self.0.remove((0..KEPT).find(is_outdone).unwrap_or(0));
+        }
     }
 
     /// Adds the newest recorded ones.

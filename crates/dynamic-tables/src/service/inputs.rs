@@ -139,7 +139,10 @@ impl Inputs {
     /// What it means for a dynamic table that a cut lacks this input. None if the input is only slow.
     pub(super) fn hindrance(&self, target: &Target) -> Option<Condition> {
         Some(match self.checkpoint.as_ref()?.targets.get(target).map(|record| &record.status) {
-            Some(Status::Streaming(_)) => return None,
+            Some(Status::Streaming(covered)) => Condition::Waiting(format!(
+                "its input {target} is stalled: {}",
+                covered.stalled.as_ref()?
+            )),
             Some(Status::Copying { .. }) => {
                 Condition::Waiting(format!("it waits for {target} to be copied"))
             }

@@ -141,6 +141,7 @@ impl<'a> Rounds<'a> {
     /// Starts the tables that are due. Returns when the next one will be.
     pub(super) fn start_due(&mut self) -> Option<i64> {
         let (mut due, mut next) = (BTreeMap::<_, (_, Vec<Target>)>::new(), None::<i64>);
+        let mut outrun = Vec::new();
         for target in self.graph.nodes.iter().map(|node| node.target()) {
             let cut = self.cut_for(target);
             let origins = cut.as_ref().ok().and_then(|&cut| self.origins(target, cut));
@@ -149,7 +150,10 @@ impl<'a> Rounds<'a> {
             match (cut, origins) {
                 (Ok(cut), Some(origins)) => {
                     tracker.note_inputs(&origins, self.now);
-                    match tracker.due(&origins).filter(|_| is_usable) {
+                    match tracker.due(&origins) {
+                        Some(time) if time <= self.now && !is_usable => {
+                            outrun.extend(tracker.note_outrun(self.now).then_some(target))
+                        }
                         Some(time) if time <= self.now => due
                             .entry(cut.map(|cut| age(cut)))
                             .or_insert((cut, Vec::new()))
@@ -162,7 +166,11 @@ impl<'a> Rounds<'a> {
                 _ => {}
             }
         }
-        for (cut, targets) in due.into_values() {
+        // Ancestors that kept running ahead of a slow input would starve the table that reads both.
+        let held = self.graph.with_ancestors(outrun);
+        let is_held = |node: &Arc<Node>| held.iter().any(|it| it.target() == node.target());
+        for (cut, mut targets) in due.into_values() {
+            targets.retain(|target| !self.graph.with_ancestors([target]).into_iter().any(is_held));
             self.start(&targets, cut, None);
         }
         next

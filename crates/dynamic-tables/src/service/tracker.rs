@@ -33,6 +33,8 @@ pub(super) struct Tracker {
     faults: Option<(u32, i64)>,
     /// When a change was first seen that its last job lacks.
     newer_since: Option<i64>,
+    /// Since when it has been due, and its ancestors past the newest cut that has all its inputs.
+    outrun_since: Option<i64>,
     /// Its own condition, while the record shows what an input keeps it from.
     unhindered: Option<Condition>,
 }
@@ -58,6 +60,7 @@ impl Tracker {
             took: 0,
             faults: None,
             newer_since: None,
+            outrun_since: None,
             unhindered: None,
         }
     }
@@ -132,10 +135,17 @@ impl Tracker {
         )
     }
 
+    /// Call when it is due, and its ancestors are past the newest cut that it could use. Returns whether they
+    /// must wait for a later one. They do so only now and then, since none may come.
+    pub(super) fn note_outrun(&mut self, now: i64) -> bool {
+        let waited = now - *self.outrun_since.get_or_insert(now);
+        (5 * SECOND..15 * SECOND).contains(&(waited % (60 * SECOND)))
+    }
+
     pub(super) fn note_start(&mut self, origins: Origins, cut: Option<Age>, now: i64) {
         self.end_hindrance();
         (self.attempted, self.cut) = (Some(origins), cut.unwrap_or(self.cut));
-        (self.started, self.newer_since) = (Some(now), None);
+        (self.started, self.newer_since, self.outrun_since) = (Some(now), None, None);
         self.pending += 1;
         if self.record.condition == Condition::New
             || self.record.version.is_none()

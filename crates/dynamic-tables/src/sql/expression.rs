@@ -364,10 +364,20 @@ impl<'a> Expressions<'a> {
             Expr::Interval(interval) => literals::interval(interval)?,
             Expr::Array(array) => array_of(self.all(&array.elem)?)?,
             Expr::Nested(inner) => self.bind(inner)?,
+            Expr::Overlay { expr, overlay_what, overlay_from, overlay_for } => {
+                let args = [expr, overlay_what, overlay_from].into_iter().chain(overlay_for);
+                call("overlay", self.all(args.map(|it| &**it))?)?
+            }
             Expr::Collate { expr, collation }
                 if matches!(parts_of(collation).pop().as_deref(), Some("C" | "POSIX")) =>
             {
-                self.bind(expr)?
+                match self.bind(expr)? {
+                    value if value.ty == Type::Collated => Scalar { ty: Type::Text, ..value },
+                    value if value.ty == Type::Collated.array() => {
+                        Scalar { ty: Type::Text.array(), ..value }
+                    }
+                    value => value,
+                }
             }
             Expr::Cast {
                 kind: CastKind::Cast | CastKind::DoubleColon,

@@ -9,7 +9,7 @@ use super::calls::{function_name, plain_arguments};
 use super::expression::Expressions;
 use super::parse::{name_of, parts_of, placed};
 use super::scope::{Name, Scope};
-use super::{Binder, Relation, query, unsupported};
+use super::{Binder, Descendants, Relation, query, unsupported};
 use crate::error::{Error, Result};
 use crate::functions::{call, compare, set_returning, unify};
 use crate::plan::{self, Ids, Input, JoinKind, Rel, Scan, SortKey};
@@ -247,6 +247,15 @@ fn table(binder: &Binder<'_>, name: &ObjectName, scope: &Scope<'_>) -> Result<So
     }
     let table = (binder.tables)(&parts)
         .ok_or_else(|| Error::sql(format!("the lake has no table {:?}", parts.join("."))))?;
+    match (table.descendants, binder.only.borrow().contains(&name.span().start)) {
+        (Descendants::LeftOut, false) => {
+            return Err(Error::sql(format!(
+                "other tables inherit from {name}, and the lake has only its own rows. Write ONLY {name}"
+            )));
+        }
+        (Descendants::Included, true) => return unsupported("ONLY on a table that has parts"),
+        _ => {}
+    }
     let qualifier = if parts.len() == 1 { [vec!["public".into()], parts].concat() } else { parts };
     let vars = Vec::from_iter(table.columns.iter().map(|column| match column.has_free_scale {
         true => binder.ids.var(with_scale(&column.ty, binder.free_scale)),

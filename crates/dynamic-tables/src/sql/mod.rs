@@ -18,10 +18,12 @@ mod set_operations;
 mod subqueries;
 mod windows;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 
 use waldelta_model::Target;
+
+use sqlparser::tokenizer::Location;
 
 pub(crate) use self::parse::{Reference, Statement};
 use self::scope::Scope;
@@ -40,6 +42,15 @@ pub(crate) struct Table {
     pub(crate) columns: Vec<TableColumn>,
     /// Whether its source has columns that the lake lacks.
     pub(crate) is_partial: bool,
+    pub(crate) descendants: Descendants,
+}
+
+/// Whether the lake's table has the rows of the partitions or inheriting tables of its source.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Descendants {
+    None,
+    Included,
+    LeftOut,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -105,6 +116,8 @@ pub(crate) struct Binder<'a> {
     depth: Cell<usize>,
     /// How many recursive queries there have been.
     recursions: Cell<usize>,
+    /// Where the names start that follow `ONLY`.
+    only: RefCell<Vec<Location>>,
 }
 
 impl<'a> Binder<'a> {
@@ -113,10 +126,12 @@ impl<'a> Binder<'a> {
         ids: &'a Ids,
         free_scale: u8,
     ) -> Self {
-        Self { tables, ids, free_scale, depth: Cell::new(0), recursions: Cell::new(0) }
+        let (depth, recursions, only) = Default::default();
+        Self { tables, ids, free_scale, depth, recursions, only }
     }
 
     pub(crate) fn bind(&self, statement: &Statement) -> Result<Relation> {
+        self.only.replace(statement.only.clone());
         let relation = query::bind(self, &statement.query, &Scope::default())?;
         relation.refuse_repeated_volatile_calls()?;
         Ok(relation)

@@ -5,8 +5,9 @@ use std::ops::ControlFlow;
 use sqlparser::ast::{
     self, Ident, ObjectName, Query, SetExpr, Spanned, TableFactor, Visit, Visitor,
 };
+use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
-use sqlparser::tokenizer::{Span, Token, Tokenizer};
+use sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Tokenizer};
 use waldelta_model::{TableName, Target};
 
 use super::dialect::Postgres;
@@ -22,6 +23,8 @@ const PLACE: &str = " (line ";
 pub(crate) struct Statement {
     pub(super) query: Box<Query>,
     pub(crate) references: Vec<Reference>,
+    /// Where the names start that follow `ONLY`.
+    pub(super) only: Vec<Location>,
 }
 
 /// A table's name in the SQL.
@@ -103,6 +106,33 @@ fn syntax_error(error: ParserError) -> Error {
     }
 }
 
+/// Removes each `ONLY` before a table's name, which the parser lacks. Returns where those names start.
+fn take_only(tokens: &mut Vec<TokenWithSpan>) -> Vec<Location> {
+    let keyword = |it: &TokenWithSpan| {
+        if let Token::Word(word) = &it.token { Some(word.keyword) } else { None }
+    };
+    let is_only = |[before, word, name]: &[TokenWithSpan; 3]| {
+        let starts_table = matches!(before.token, Token::Comma | Token::LParen)
+            || matches!(keyword(before), Some(Keyword::FROM | Keyword::JOIN));
+        starts_table && keyword(word) == Some(Keyword::ONLY) && keyword(name).is_some()
+    };
+    let found = tokens.array_windows().filter(|it| is_only(it));
+    let (words, names): (Vec<_>, Vec<_>) =
+        found.map(|[_, word, name]| (word.span, name.span.start)).unzip();
+    tokens.retain(|it| !words.contains(&it.span));
+    names
+}
+
+/// Postgres reads `->>-1` as an operator and a sign.
+fn split_sign(token: TokenWithSpan) -> Vec<TokenWithSpan> {
+    let operator = match &token.token {
+        Token::CustomBinaryOperator(text) if text == "->-" => Token::Arrow,
+        Token::CustomBinaryOperator(text) if text == "->>-" => Token::LongArrow,
+        _ => return vec![token],
+    };
+    [operator, Token::Minus].map(|part| TokenWithSpan::new(part, token.span)).into()
+}
+
 impl Statement {
     pub(crate) fn parse(sql: &str) -> Result<Self> {
         let dialect = Postgres::default();
@@ -110,12 +140,13 @@ impl Statement {
             return Err(Error::sql("the SQL is longer than the limit of 256 KiB"));
         }
         let tokens = Tokenizer::new(&dialect, sql).tokenize_with_location();
-        let tokens = tokens.map_err(|error| syntax_error(error.into()))?;
-        if tokens.iter().filter(|it| !matches!(it.token, Token::Whitespace(_))).count()
-            > MOST_TOKENS
-        {
+        let tokens = tokens.map_err(|error| syntax_error(error.into()))?.into_iter();
+        let tokens = tokens.filter(|it| !matches!(it.token, Token::Whitespace(_)));
+        let mut tokens = Vec::from_iter(tokens.flat_map(split_sign));
+        if tokens.len() > MOST_TOKENS {
             return Err(Error::sql(format!("the SQL has more than {MOST_TOKENS} words and signs")));
         }
+        let only = take_only(&mut tokens);
         let mut parser = Parser::new(&dialect)
             .with_recursion_limit(DEEPEST_PARSE)
             .with_tokens_with_locations(tokens);
@@ -130,7 +161,7 @@ impl Statement {
         let mut finder = Finder::default();
         match query.visit(&mut finder) {
             ControlFlow::Break(error) => Err(error),
-            ControlFlow::Continue(()) => Ok(Self { query, references: finder.found }),
+            ControlFlow::Continue(()) => Ok(Self { query, references: finder.found, only }),
         }
     }
 }

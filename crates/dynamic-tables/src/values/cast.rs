@@ -103,7 +103,9 @@ pub(crate) fn parse(text: &str, ty: &Type) -> Result<Cell<'static>> {
         Type::Json => json::check(text).map(|_| text)?.into(),
         Type::Jsonb => json::canonical(text)?.into(),
         Type::Array(element) => parse_array(text, element)?,
-        Type::Unknown | Type::Text | Type::Varchar | Type::Enum | Type::Opaque => text.into(),
+        Type::Unknown | Type::Text | Type::Varchar | Type::Enum | Type::Opaque | Type::Collated => {
+            text.into()
+        }
     })
 }
 
@@ -157,6 +159,10 @@ pub(crate) fn format(cell: &Cell<'_>, ty: &Type) -> Result<String> {
 pub(crate) fn check_printable(ty: &Type) -> Result<()> {
     match ty {
         Type::Array(element) => check_printable(element),
+        Type::Collated => Err(Error::sql(
+            "this text has a nondeterministic collation, whose rules waldelta does not have. To go by \
+             its bytes, write COLLATE \"C\" after the column",
+        )),
         Type::Numeric(numeric) if numeric.form != Form::Fixed => Err(Error::sql(
             "this numeric has no fixed number of decimal places, so its text would differ from \
              Postgres's. Write round(…, 2), or cast it to numeric(18,2), first",
@@ -169,7 +175,7 @@ fn exists(from: &Type, to: &Type) -> bool {
     use Type::*;
     match (from, to) {
         (Array(from), Array(to)) => exists(from, to),
-        (Opaque, _) => to.is_text() || to == from,
+        (Opaque | Collated, _) => to.is_text() || to == from,
         _ if from == to || *from == Unknown || from.is_text() || to.is_text() => true,
         (Bool, Int4) | (Int4, Bool) | (Json, Jsonb) | (Jsonb, Json | Bool) => true,
         (Timestamp | TimestampTz, Time) | (Time, Interval) => true,

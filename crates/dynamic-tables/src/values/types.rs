@@ -72,6 +72,8 @@ pub(crate) enum Type {
     Enum,
     /// The lake has its text, and not its rules for equality or order.
     Opaque,
+    /// Text under a collation by which different bytes can be equal. A cast would keep that collation.
+    Collated,
     Array(Box<Type>),
 }
 
@@ -138,7 +140,7 @@ impl Type {
     /// Whether equal values can be told from others as Postgres would.
     pub(crate) fn has_equality(&self) -> bool {
         match self {
-            Self::Json | Self::Jsonb | Self::Opaque => false,
+            Self::Json | Self::Jsonb | Self::Opaque | Self::Collated => false,
             Self::Array(element) => element.is_equal_by_bytes(),
             _ => true,
         }
@@ -225,6 +227,7 @@ impl fmt::Display for Type {
             Self::Jsonb => "jsonb",
             Self::Enum => "an enum",
             Self::Opaque => "a type that the lake has only as text",
+            Self::Collated => "text with a nondeterministic collation",
             Self::Array(element) => return write!(f, "{element}[]"),
         })
     }

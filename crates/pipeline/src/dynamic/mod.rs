@@ -136,11 +136,9 @@ impl DynamicTables {
         let selected = async { check_options(context, &context.connect().await.ok()?).await.ok() };
         let selected = timeout(ASK_SOURCE_WITHIN, selected).await.ok()??.into_iter();
         let shaped = selected.filter_map(|it| {
-            let definition = it.table.ok()?.definition;
-            Some((
-                it.target,
-                (settings.shape(&definition, &it.wanted.options).ok()?.schema, definition),
-            ))
+            let table = it.table.ok()?;
+            let schema = settings.shape(&table.definition, &it.wanted.options).ok()?.schema;
+            Some((it.target, (schema, table.definition, table.semantics)))
         });
         Some(shaped.collect())
     }

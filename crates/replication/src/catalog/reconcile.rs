@@ -75,7 +75,10 @@ impl Reconciler<'_> {
     }
 
     async fn follow(&mut self, table: &Arc<Table>, shape: Shape) -> Result<(), Error> {
-        let known = self.tables.update(self.id, |target| target.described.replace(table.clone()));
+        let known = self.tables.update(self.id, |target| {
+            target.semantics = table.semantics.clone();
+            target.described.replace(table.clone())
+        });
         let definition = Arc::new(table.definition.clone());
         self.step(Event::Seen(definition.clone()));
         let target = &self.tables[self.id];

@@ -38,6 +38,7 @@ fn urgency(old: Option<&TargetRecord>, new: Option<&TargetRecord>) -> Urgency {
         {
             Urgency::Now
         }
+        _ if old.semantics != new.semantics => Urgency::Now,
         (Status::Streaming(old), Status::Streaming(new)) if old.stalled == new.stalled => {
             Urgency::WithBatch
         }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use uuid::Uuid;
-use waldelta_model::{Lsn, Oid, Partition, Storage, TableDef, Target};
+use waldelta_model::{Lsn, Oid, Partition, Semantics, Storage, TableDef, Target};
 use waldelta_state::{ColumnRange, Hidden, Lapse, Retained, Status, TargetRecord};
 use waldelta_wal_reader::{Operations, Table};
 use waldelta_writer::Destination;
@@ -49,6 +49,7 @@ pub(crate) struct TargetTable {
     /// The source table as the catalog last showed it, if it can be replicated.
     pub(crate) described: Option<Arc<Table>>,
     pub(crate) hidden: Option<Hidden>,
+    pub(crate) semantics: Semantics,
     /// Attached partitions, and an LSN by which they were. Only Postgres 14 needs it.
     pub(crate) attached_by: Option<(Vec<Partition>, Lsn)>,
     pub(crate) contents: Contents,
@@ -69,6 +70,7 @@ impl TargetTable {
             source,
             described: None,
             hidden: None,
+            semantics: Semantics::default(),
             attached_by: None,
             contents: Contents::default(),
             copy: None,
@@ -83,7 +85,8 @@ impl TargetTable {
     /// The same target, as the checkpoint has it.
     pub(crate) fn restored(self, record: &TargetRecord) -> Self {
         let (contents, life) = (Contents::stored(record), Lifecycle::stored(record));
-        Self { hidden: record.hidden.clone(), contents, life, ..self }
+        let (hidden, semantics) = (record.hidden.clone(), record.semantics.clone());
+        Self { hidden, semantics, contents, life, ..self }
     }
 
     pub(crate) fn life(&self) -> &Lifecycle {
@@ -281,6 +284,7 @@ impl TargetTable {
                 expiry_due: contents.expiry_due,
                 late_rows: contents.late_rows,
             },
+            semantics: self.semantics.clone(),
             status,
         }
     }

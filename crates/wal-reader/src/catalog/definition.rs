@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use waldelta_model::{ColumnDef, Oid, Partition, RowKey, Storage, TableDef, quote_identifier};
+use waldelta_model::{
+    ColumnDef, Oid, Partition, RowKey, Semantics, Storage, TableDef, quote_identifier,
+};
 
 use super::rows::{Attribute, Listing, PublicationRow, RelationRow};
 use super::types::Types;
@@ -146,6 +148,14 @@ impl<'a> Tree<'a> {
             via_root,
             condition: None,
             inheriting_table: self.root.inheriting_table.clone(),
+            semantics: Semantics {
+                collated: replicated
+                    .iter()
+                    .filter(|it| it.is_collated)
+                    .map(|it| it.attnum)
+                    .collect(),
+                has_children: self.root.inheriting_table.is_some(),
+            },
             may_select_ctid: self.root.may_select,
             to_publish: to_publish
                 .iter()

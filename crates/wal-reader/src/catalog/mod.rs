@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
-use waldelta_model::{Oid, TableDef, TableName};
+use waldelta_model::{Oid, Semantics, TableDef, TableName};
 
 use self::definition::{Context, Tree};
 use self::rows::{PublicationRow, RelationRow};
@@ -103,6 +103,7 @@ pub struct Table {
     pub left_out: Vec<String>,
     /// One of the tables that inherit from it. Their rows are not its own.
     pub inheriting_table: Option<TableName>,
+    pub semantics: Semantics,
 }
 
 pub type Described = BTreeMap<Oid, Result<Table, Unfit>>;

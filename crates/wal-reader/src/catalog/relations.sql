@@ -31,6 +31,8 @@ SELECT t.root::int8, c.oid::int8, t.parent::int8, t.attached, n.nspname AS schem
             'attnum', attnum, 'name', attname, 'type_oid', atttypid::int8, 'typmod', atttypmod,
             'xmin', xmin::text::int8, 'is_dropped', attisdropped, 'has_missing', atthasmissing,
             'generated', attgenerated,
+            'is_collated', attcollation > 100
+                AND NOT (SELECT collisdeterministic FROM pg_collation WHERE oid = attcollation),
             'may_select', coalesce(has_column_privilege(c.oid, attnum, 'SELECT'), true)) ORDER BY attnum), '[]')
         FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0) AS attributes,
     (SELECT coalesce(json_agg(json_build_object(

@@ -27,6 +27,7 @@ pub(super) struct Attribute {
     pub(super) has_missing: bool,
     /// Empty, "s" for stored or "v" for virtual.
     pub(super) generated: String,
+    pub(super) is_collated: bool,
     pub(super) may_select: bool,
 }
 

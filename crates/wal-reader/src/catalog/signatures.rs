@@ -39,6 +39,14 @@ impl Catalog<'_> {
             ..15 => "NULL",
             _ => "(SELECT string_agg(oid::text, ' ' ORDER BY oid) FROM pg_publication_namespace)",
         };
+        // Most sources have no type that can be altered, and planning this part is most of a start's first poll.
+        let described = match types {
+            [] => "cardinality($1::oid[])".into(),
+            _ => format!(
+                "(SELECT string_agg(t::text, ' ' ORDER BY t.oid) FROM ({}) t)",
+                include_str!("types.sql")
+            ),
+        };
         let query = format!(
             "SELECT md5(concat_ws('/', {schemas},
                 (SELECT string_agg(concat(oid, rolsuper, rolbypassrls), ' ' ORDER BY oid) FROM pg_roles
@@ -46,11 +54,10 @@ impl Catalog<'_> {
                 (SELECT string_agg(oid || '.' || xmin, ' ' ORDER BY oid) FROM pg_publication WHERE pubname = ANY ($2::text[]::name[])),
                 (SELECT sum(hashoidextended(objid, refobjid::int8)) FROM pg_depend WHERE refclassid = 'pg_extension'::regclass
                     AND deptype = 'e' AND classid IN ('pg_class'::regclass, 'pg_namespace'::regclass)))),
-            md5(concat_ws('/', (SELECT string_agg(t::text, ' ' ORDER BY t.oid) FROM ({}) t),
+            md5(concat_ws('/', {described},
                 (SELECT sum(hashoidextended(oid, xmin::text::int8)) FROM pg_enum))),
             (SELECT concat(sum(hashoidextended(r.oid, 0))) FROM pg_publication_rel r
-                WHERE r.prpubid = ANY (ARRAY(SELECT oid FROM pg_publication WHERE pubname = ANY ($2::text[]::name[]))))",
-            include_str!("types.sql")
+                WHERE r.prpubid = ANY (ARRAY(SELECT oid FROM pg_publication WHERE pubname = ANY ($2::text[]::name[]))))"
         );
         let rows = self.sql.query(&query, &[&types, &self.publications.names()]).await?;
         let row = rows.first().ok_or(SourceError::Malformed("a result has no row"))?;
