@@ -20,7 +20,7 @@ unit: setup
 
 # ARGS go to pytest, as in: make e2e ARGS='-k toast'
 e2e: build
-	scripts/setup locales pooler repack stores pg18
+	scripts/setup locales pooler extensions stores pg18
 	$(PYTEST) $(ARGS)
 
 # The system's Postgres, then the oldest and the newest that waldelta supports.

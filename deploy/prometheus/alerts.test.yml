@@ -163,6 +163,20 @@ tests:
             exp_annotations:
               summary: public/t has failed. waldelta status has the fix.
 
+  - name: a partition cannot be published
+    interval: 1m
+    input_series:
+      - series: waldelta_table_left_out_parts{job="j", instance="a", pipeline="shop", target="public/t"}
+        values: 0x2 1x10
+    alert_rule_test:
+      - {alertname: WaldeltaTableLacksParts, eval_time: 6m}
+      - alertname: WaldeltaTableLacksParts
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {job: j, pipeline: shop, target: public/t, severity: critical}
+            exp_annotations:
+              summary: public/t lacks a partition or a tenant. waldelta status has the fix.
+
   - name: a lock keeps a table without a key published
     interval: 1m
     input_series:

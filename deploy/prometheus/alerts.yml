@@ -75,6 +75,13 @@ groups:
         annotations:
           summary: "{{ $labels.target }} has failed. waldelta status has the fix."
 
+      - alert: WaldeltaTableLacksParts
+        expr: max by (job, pipeline, target) (waldelta_table_left_out_parts) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.target }} lacks a partition or a tenant. waldelta status has the fix."
+
       - alert: WaldeltaCannotUnpublish
         expr: max by (job, pipeline) (waldelta_unpublish_blocked_tables) > 0
         labels: {severity: critical}

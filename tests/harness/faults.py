@@ -105,3 +105,11 @@ def spawn_for_full_disk(wd: Waldelta, *args: str) -> Process:
 def limit_files(process: Process, size: int = resource.RLIM_INFINITY) -> None:
     """A full disk that needs no privilege: writes past `size` bytes of any file fail."""
     resource.prlimit(process.popen.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+
+def restart_on_a_new_timeline(db: Database) -> None:
+    db.close()
+    db.cluster.stop()
+    (db.cluster.data / "standby.signal").touch()
+    db.cluster.start()
+    assert db.value("SELECT pg_promote()")

@@ -44,8 +44,12 @@ class Restart(enum.Enum):
     STOP = "stop cleanly, and start again"
     LOSE_CACHE = "kill -9, delete the cache, and start again"
     STAY_DOWN = "kill -9, and stay down for the rest of the round"
+    KILL_AT_WORK = "kill -9 as soon as it follows some DDL, and start again"
+    COPY_SLOWLY = "kill -9, and have all tables copied again slowly"
+    KILL_COPY = "kill -9 once a copy has recorded some pages, and start again"
 
 
+ANY_TIME = [Restart.KILL, Restart.STOP, Restart.LOSE_CACHE, Restart.STAY_DOWN]
 Step = str | Restart
 
 
@@ -85,7 +89,7 @@ class Generator:
         for _ in range(self.random.randint(6, 14)):
             draw = self.random.random()
             if draw < 0.12:
-                yield self.random.choice(list(Restart))
+                yield self.random.choice(ANY_TIME)
             elif draw < 0.2:
                 yield self.lone_statement()
             elif draw < 0.25:
@@ -124,10 +128,19 @@ class Generator:
     def tag(self, table: Table) -> str:
         if table.tag_type == "text" and self.chance(0.3):
             return "big(7, 70)"
+        return self.small_tag(table)
+
+    def small_tag(self, table: Table) -> str:
         return self.random.choice(VALUES[table.tag_type])
 
     def part(self, table: Table) -> int:
         return self.random.choice(list(table.leaves or PARTS))
+
+    def layout(self) -> str:
+        return "PARTITION BY LIST (part)"
+
+    def bound(self, part: int) -> str:
+        return f"FOR VALUES IN ({part})"
 
     def some_rows(self) -> str:
         modulus = self.random.choice([1, 2, 3, 5, 11])
@@ -191,7 +204,7 @@ class Generator:
         if keyed:
             keys = ["id, part", "tag, part, id"] + ([] if partitioned else ["id", "id"])
             definitions.append(f"PRIMARY KEY ({self.random.choice(keys)})")
-        layout = "PARTITION BY LIST (part)" if partitioned else ""
+        layout = self.layout() if partitioned else ""
         statements = [f"CREATE TABLE {table.name} ({', '.join(definitions)}) {layout}"]
         if partitioned:
             statements += [self.add_leaf(table) for _ in range(2)]
@@ -213,12 +226,12 @@ class Generator:
         table.leaves[part] = leaf
         identity = f"ALTER TABLE {leaf} REPLICA IDENTITY {table.identity}"
         if self.chance(0.5):
-            return f"CREATE TABLE {leaf} PARTITION OF {table.name} FOR VALUES IN ({part}); {identity}"
+            return f"CREATE TABLE {leaf} PARTITION OF {table.name} {self.bound(part)}; {identity}"
         definitions = self.definitions(table)
         self.random.shuffle(definitions)
         return f"""CREATE TABLE {leaf} ({", ".join(definitions)}); {identity};
                    {self.insert_new(table, (part, leaf))};
-                   ALTER TABLE {table.name} ATTACH PARTITION {leaf} FOR VALUES IN ({part})"""
+                   ALTER TABLE {table.name} ATTACH PARTITION {leaf} {self.bound(part)}"""
 
     def migration(self) -> str:
         table = self.random.choice(self.tables)
@@ -304,7 +317,7 @@ class Generator:
                 return f"TRUNCATE {leaf}"
             case _:
                 return f"""{detach}; UPDATE {leaf} SET id = -id WHERE {self.some_rows()};
-                           ALTER TABLE {table.name} ATTACH PARTITION {leaf} FOR VALUES IN ({part})"""
+                           ALTER TABLE {table.name} ATTACH PARTITION {leaf} {self.bound(part)}"""
 
     def change_tables(self, table: Table) -> str:
         other, old = self.random.choice(self.tables), table.name

@@ -1,7 +1,9 @@
 """Building blocks of scenarios about tables: what to create, and what to ask of server and lake."""
 
 import json
+import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from harness import oracle
@@ -61,6 +63,24 @@ def copiers(db: Database) -> int:
 
 def wait_for_copy(db: Database) -> None:
     eventually("a copy is under way", lambda: copiers(db))
+
+
+def records_of_copies(wd: Waldelta) -> list[Path]:
+    """Of the unfinished copies in a local lake."""
+    return [file for file in wd.lake.glob("_waldelta/*/copies/*.json") if "-" not in file.name]
+
+
+def has_recorded_pages(wd: Waldelta) -> bool:
+    try:
+        return any('"pages":[[' in file.read_text() for file in records_of_copies(wd))
+    except FileNotFoundError:
+        return False
+
+
+def assert_nothing_was_mended(wd: Waldelta) -> None:
+    for process in wd.processes:
+        healed = re.search("the lake lacks|not as it was left|missing or damaged", process.log())
+        assert not healed, f"a rebuild mended what should not have gone wrong: {process.log_file}"
 
 
 def published(db: Database) -> set[str]:

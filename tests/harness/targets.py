@@ -112,7 +112,7 @@ def assert_targets_equal(wd: Waldelta, readers: tuple[str, ...] = ()) -> None:
     """Syncs, and compares each target from `configure` with the source. Reports all that differ."""
     wd.sync()
     failures = []
-    for entry in wd.config["tables"]:
+    for entry in (entry for entry in wd.config["tables"] if not entry.get("merge")):
         wanted = expected_rows(wd, entry)
         try:
             for reader in readers or wd.location(entry["target"]).readers:

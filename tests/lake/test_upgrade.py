@@ -103,6 +103,15 @@ def test_every_mode_of_format_2_streams_on_with_no_rebuild(db, wd, format_2):
     assert json.loads(checkpoint(wd).read_text())["format"] == 2
 
 
+def test_an_old_mirror_is_migrated_without_a_copy(db, wd, format_2):
+    db.sql("ALTER TABLE pages RENAME v TO w; ALTER TABLE pages ADD n int DEFAULT 7")
+    db.sql("UPDATE pages SET n = 8 WHERE id = 1")
+
+    wd.assert_equal("pages")
+
+    assert wd.copies("pages") == 1
+
+
 def test_maintain_rewrites_the_files_that_readers_misread_and_no_others(wd, format_2):
     before, sound = contents(wd), wd.location("plain").open().file_uris()
 

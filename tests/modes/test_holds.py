@@ -54,7 +54,7 @@ def test_full_spool_disk_under_a_hold_is_retried_with_pauses(db, wd):
     configure(wd, "t", mode="changelog")
     wd.once()
     db.sql(
-        """ALTER TABLE t RENAME v TO w;
+        """ALTER TABLE t ALTER id TYPE bigint;
            INSERT INTO t SELECT g, repeat(md5(g::text), 32) FROM generate_series(10, 1000) g"""
     )
     service = spawn_for_full_disk(wd, "run")

@@ -139,7 +139,8 @@ def test_old_rows_take_the_new_shape_and_changes_around_ddl_are_all_recorded(db,
     db.sql("ALTER TABLE t ADD gone text; INSERT INTO t (id, gone) VALUES (7, 'g7')")
     wd.sync()
     for target in TARGETS:
-        assert rows_of(wd, target, 2, "gone") | rows_of(wd, target, 7, "gone") == {("g2",), ("g7",)}, target
+        earlier = "gone" if target == "t_append" else "gone_dropped"
+        assert rows_of(wd, target, 2, earlier) | rows_of(wd, target, 7, "gone") == {("g2",), ("g7",)}, target
     wd.run("verify")
 
 

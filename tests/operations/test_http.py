@@ -104,6 +104,8 @@ def test_each_metric_has_its_value_and_its_row_in_the_manual(new_cluster, new_wa
     eventually("index_bytes is the size of the index", index_is_measured, timeout=30)
 
     documented = manual.rows(manual.section(ROOT / "docs/operating.md", "Metrics"))
+    # These exist only during a copy, and `test_resumed_copies.py` checks them.
+    documented = [row for row in documented if not row[0].startswith("`copy_")]
     assert {name.strip("`"): kind for name, kind, *_ in documented} == metrics.types
     for name, _, labels, _ in documented:
         listed = set(manual.code_spans(labels)) | ({"table", "target"} if "T" in labels else set())

@@ -13,6 +13,7 @@ from harness.faults import (
     create_tables,
     lsn,
     refuse,
+    restart_on_a_new_timeline,
     set_wal_sender_timeout,
     slot_position,
     versions,
@@ -60,14 +61,6 @@ def standby_of(primary, new_cluster, *options):
     source = primary.database().url()
     standby.program("pg_basebackup", "-D", standby.data, "-d", source, "-R", "-c", "fast", "-N", *options)
     return standby.start()
-
-
-def restart_on_a_new_timeline(db):
-    db.close()
-    db.cluster.stop()
-    (db.cluster.data / "standby.signal").touch()
-    db.cluster.start()
-    assert db.value("SELECT pg_promote()")
 
 
 @pytest.mark.parametrize("remedy", ["resync", "on_gap"])

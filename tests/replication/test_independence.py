@@ -125,7 +125,8 @@ def test_rebuild_of_a_history_that_is_slow_to_read_delays_no_other_table(db, wd,
 
 
 @pytest.mark.parametrize(
-    "cause", ["ALTER TABLE t ALTER v TYPE text USING v || ''", "ALTER TABLE t ADD n int DEFAULT 7", None]
+    "cause",
+    ["ALTER TABLE t ALTER v TYPE text USING v || ''", "ALTER TABLE t ADD n float8 DEFAULT random()", None],
 )
 @pytest.mark.parametrize(("width", "connections"), [(50, 1), (3600, 2)], ids=["in memory", "too large"])
 def test_rebuild_reads_the_stream_again_only_for_changes_that_memory_lacks(db, wd, cause, width, connections):

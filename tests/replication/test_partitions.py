@@ -183,7 +183,7 @@ def test_a_new_leaf_of_a_keyless_root_is_writable_at_once(db, wd):
     wd.sync()
     db.sql("CREATE TABLE p_c PARTITION OF p DEFAULT; INSERT INTO p VALUES (201); UPDATE p SET n = 0")
     wd.sync()
-    assert "p_c" in reason(wd, "p", "skipped")
+    assert "p_c" in str(wd.table("p")["left_out"])
     db.sql("UPDATE p SET n = 1; ALTER TABLE p_c REPLICA IDENTITY FULL")
     wd.assert_equal("p")
 
@@ -212,7 +212,7 @@ def test_on_partition_drop_keep_holds_the_rows_until_resync(db, wd, removal, run
     kept = [2, 3, 4, 101, 102, 103]
     assert column(wd, "p") == kept
     wd.run("verify")
-    db.sql("ALTER TABLE p DROP v")
+    db.sql("ALTER TABLE p ALTER n TYPE bigint")
     wd.once(code=3)
     assert "resync" in reason(wd, "p", "failed")
     assert column(wd, "p") == kept

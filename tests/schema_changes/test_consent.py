@@ -43,7 +43,7 @@ def test_hidden_column_that_was_renamed_stays_hidden(db, wd, command):
 def test_kept_rows_outlast_a_rebuild_that_does_not_name_their_table(db, wd, keeping, command):
     db.sql("DROP TABLE p1")
     wd.once()
-    db.sql("ALTER TABLE t ADD n int DEFAULT 1")
+    db.sql("ALTER TABLE t ADD n serial")
 
     wd.run(*command, code=None)
 
@@ -83,7 +83,7 @@ def test_partition_that_leaves_just_before_a_rebuild_is_kept(db, wd, keeping, ca
         wd.once()
         keeping["paused"] = False
     elif cause == "ddl":
-        db.sql("ALTER TABLE t ADD n int DEFAULT 1")
+        db.sql("ALTER TABLE t ADD n serial")
     else:
         keeping["change_feed"] = True
 

@@ -5,21 +5,28 @@ import os
 import pytest
 
 from harness.generator import Generator
+from harness.parts_generator import PartsGenerator
 from harness.play import play
 
 
-def seeds():
+def seeds(*usual):
     if not os.environ.get("SEEDS"):
-        # Those that sum a change feed meet, between them, every kind of DDL that the generator has.
-        return [1, 2, 3, 4, 5, 12, 15, 24, 45, 57, 78]
+        return usual
     first, _, last = os.environ["SEEDS"].partition("..")
     return range(int(first), int(last or first) + 1)
 
 
-@pytest.mark.parametrize("seed", seeds())
+# Those that sum a change feed meet, between them, every kind of DDL that the generator has.
+@pytest.mark.parametrize("seed", seeds(1, 2, 3, 4, 5, 12, 15, 24, 45, 57, 78))
 def test_the_lake_equals_the_source_after_each_random_round(wd, seed):
     print(f"the steps are in {wd.home / 'steps.sql'}")
     play(wd, seed)
+
+
+@pytest.mark.parametrize("seed", seeds(1, 3, 4, 5, 6))
+def test_so_it_does_with_tenants_and_interrupted_copies(wd, seed):
+    print(f"the steps are in {wd.home / 'steps.sql'}")
+    play(wd, seed, kind=PartsGenerator)
 
 
 def test_a_seed_always_gives_the_same_steps():

@@ -224,7 +224,7 @@ def test_backlog_of_a_dropped_money_column_is_rescued(db, wd):
     table = "CREATE TABLE t (id int PRIMARY KEY, price money); INSERT INTO t VALUES (1, 12)"
     replicate(wd, table, mode="append")
 
-    db.sql("INSERT INTO t VALUES (2, 12); ALTER TABLE t DROP price")
+    db.sql("INSERT INTO t VALUES (2, 12); ALTER TABLE t DROP price, ALTER id TYPE bigint")
     wd.once()
 
     assert column(wd, "t", "price") == [Decimal(12), None]

@@ -7,7 +7,6 @@ import argparse
 import faulthandler
 import json
 import random
-import re
 import shutil
 import tempfile
 import threading
@@ -23,11 +22,13 @@ import psycopg
 from harness import audit, modes
 from harness.faults import limit_files, spawn_for_full_disk
 from harness.postgres import Cluster, Database
+from harness.scenarios import assert_nothing_was_mended
 from harness.service import Process, Waldelta
 from harness.stores import Minio
 from harness.system import eventually
 from harness.targets import Replica, assert_targets_equal, configure
 from tools.diamond import Diamond
+from tools.estate import Estate
 
 ACCOUNTS, BALANCE = 5000, 1000
 # Kills keep compaction from ending, and Python's readers can hang on some 500 files with deletion vectors.
@@ -130,6 +131,7 @@ class Soak:
         self.sampled = self.cuts = 0
         self.needs_compaction = False
         self.diamond = Diamond(wd, ACCOUNTS * BALANCE)
+        self.estate = Estate(wd, seed)
         self.versions = dict.fromkeys([name for name in ALL if table_of(name) == "accounts"], -1)
         self.replicas = {
             name: Replica(wd.location(name)) for name, options in ALL.items() if "change_feed" in options
@@ -187,6 +189,26 @@ class Soak:
         self.watch(process, lambda: "copying" in process.log())
         self.pause(0.15)
 
+    def during_a_migration(self) -> None:
+        self.estate.change()
+        process = self.wd.spawn("run")
+        self.watch(process, lambda: "streaming from" in process.log())
+        self.pause(0.3)
+
+    def during_a_slow_copy(self) -> None:
+        """The rounds that follow resume it."""
+        self.wd.once()
+        self.estate.check_bulk()
+        self.wd.run("resync", "public.bulk")
+        self.wd.config["copy"] = {"max_rate": "512KiB/s"}
+        process = self.streaming()
+        del self.wd.config["copy"]
+        self.watch(process, lambda: "copying" in process.log())
+        for _ in range(10):
+            self.estate.write()
+            time.sleep(0.25)
+        self.pause(1)
+
     def during_maintenance(self) -> None:
         self.next_write(self.wd.spawn("maintain"))
         self.pause(0.1)
@@ -222,7 +244,7 @@ class Soak:
             *[self.while_starting] * 4, *[self.while_streaming] * 12, *[self.after_a_data_file] * 7,
             *[self.after_a_log_entry] * 7, *[self.during_a_copy] * 3, *[self.during_maintenance] * 3,
             self.after_a_postgres_crash, self.around_a_store_outage, *[self.after_catching_up] * 2,
-            *[self.during_a_copy_of_a_range] * 2,
+            *[self.during_a_copy_of_a_range] * 2, *[self.during_a_migration] * 8, self.during_a_slow_copy,
         ]  # fmt: skip
         while self.kills.total() < kills:
             for moment in self.random.sample(deck, len(deck))[: kills - self.kills.total()]:
@@ -288,6 +310,7 @@ class Soak:
         self.sample()
         self.check_a_cut()
         self.diamond.check_the_end()
+        self.estate.check_the_end()
         audit.assert_all_recorded(self.wd)
         for replica in self.replicas.values():
             replica.assert_is_the_table()
@@ -296,8 +319,7 @@ class Soak:
         for process in self.wd.processes:
             copies = [line for line in process.log().splitlines() if "copying" in line and "ledger" in line]
             assert not copies, f"a fault caused a rebuild of the ledger: {process.log_file}"
-            healed = re.search("the lake lacks|not as it was left|missing or damaged", process.log())
-            assert not healed, f"a rebuild mended what should not have gone wrong: {process.log_file}"
+        assert_nothing_was_mended(self.wd)
 
 
 def listing(counts: Counter[str]) -> str:
@@ -353,6 +375,7 @@ def main() -> None:
     print(f"commits to accounts: {listing(soak.kinds)}")
     print(f"all {soak.sampled} sampled versions held the total, also in {soak.cuts} cuts")
     print(f"both sides of the diamond agreed in all {soak.diamond.checked} versions of the dynamic table")
+    print(f"copies were resumed {sum('resuming a copy' in it.log() for it in wd.processes)} times")
     print("each target and feed equals the source; no entry, version or appended row is lost or repeated")
     shutil.rmtree(home)
 

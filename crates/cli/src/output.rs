@@ -1,14 +1,15 @@
 //! Results on stdout, for people or as JSON.
 
 use std::io::{IsTerminal, Write};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::Serialize;
 use serde_json::json;
 use waldelta_model::{Lsn, Target, escape_controls};
 use waldelta_pipeline::{
-    CheckReport, CutReport, Difference, DifferenceKind, Finding, Level, Maintained, StatusReport,
-    TableComparison, TableStatus, Teardown, VerifyReport,
+    CheckReport, Cost, CutReport, Difference, DifferenceKind, Finding, Level, Maintained,
+    StatusReport, TableComparison, TableStatus, Teardown, VerifyReport,
 };
 
 use crate::arguments::Format;
@@ -78,7 +79,22 @@ fn notes(table: &TableStatus) -> Vec<String> {
         .consumers
         .iter()
         .map(|c| format!("Consumer {} of {target} is {} versions behind.", c.name, c.lag_versions));
+    let left_out = table
+        .left_out
+        .iter()
+        .map(|reason| format!("PROBLEM: {target} lacks the rows of a part: {reason}."));
+    let progress = table.progress.map(|it| {
+        let left =
+            it.seconds_left.map(|seconds| humantime::format_duration(Duration::from_secs(seconds)));
+        let left = left.map(|left| format!(", and needs about {left} more")).unwrap_or_default();
+        format!(
+            "The copy of {target} has read {} of about {} rows{left}.",
+            it.rows, it.expected_rows
+        )
+    });
     hold.into_iter()
+        .chain(progress)
+        .chain(left_out)
         .chain(gaps)
         .chain(differs)
         .chain(late)
@@ -178,8 +194,14 @@ pub(crate) fn check(report: &CheckReport, format: Format) {
                 .chain(fix.iter().map(|fix| format!("{:8} {fix}", "")))
                 .collect::<Vec<_>>()
         };
-        let rebuilds = report.rebuilds.iter().map(|rebuild| {
-            format!("The next run rebuilds {}: {}.", rebuild.target, rebuild.reason)
+        let changes = report.changes.iter().map(|change| {
+            let (does, how) = match change.cost {
+                Cost::Nothing => ("updates", " with no rewrite and no copy"),
+                Cost::Rewrite => ("rewrites", " in the lake, with no copy"),
+                Cost::PartialCopy => ("copies a part of", ""),
+                Cost::Copy => ("rebuilds", ""),
+            };
+            format!("The next run {does} {}{how}: {}.", change.target, change.reason)
         });
         let count = |level| findings.iter().filter(|finding| finding.level == level).count();
         let verdict = if report.ok { "Ready to run" } else { "Not ready" };
@@ -193,7 +215,7 @@ pub(crate) fn check(report: &CheckReport, format: Format) {
             .copied()
             .flat_map(lines)
             .chain([String::new()])
-            .chain(rebuilds)
+            .chain(changes)
             .chain([summary])
             .collect()
     });

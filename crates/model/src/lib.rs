@@ -9,6 +9,7 @@ mod lsn;
 mod mode;
 mod names;
 mod options;
+mod parts;
 mod schema;
 mod severity;
 
@@ -27,6 +28,7 @@ pub use options::{
     Dedupe, Mask, NewTables, OnPartitionDrop, OnSchemaChange, PartitionBy, Selection, Shaping,
     Shard, TableOptions, TableRule, TypeOverride,
 };
+pub use parts::{Bound, BoundValues, Limit, Region, SOURCE_ATTNUM, SOURCE_COLUMN};
 pub use schema::{
     Column, ColumnType, Origin, Partitioning, RESCUED, Role, RowKey, TableLayout, TableSchema,
     TimeUnit, Window,

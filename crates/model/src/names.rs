@@ -74,6 +74,14 @@ impl Target {
         Target(format!("{}/{}", folder_name(&name.schema), folder_name(&name.table)))
     }
 
+    /// `template` with the folders' names of a schema and a table in place of `{schema}` and `{table}`.
+    pub fn from_template(template: &str, name: &TableName) -> Result<Target, String> {
+        let path = template
+            .replace("{schema}", &folder_name(&name.schema))
+            .replace("{table}", &folder_name(&name.table));
+        Target::try_from(path)
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -92,14 +100,14 @@ impl TryFrom<String> for Target {
             !part.is_empty()
                 && !part.starts_with('.')
                 && !RESERVED_FOLDERS.contains(&part)
-                && part.chars().all(|c| is_plain(c) || c == '.')
+                && part.chars().all(|c| is_plain(c) || c.is_alphanumeric() || c == '.')
         };
         let trimmed = path.trim_end_matches('/');
         if trimmed.split('/').all(valid) {
             return Ok(Target(trimmed.to_owned()));
         }
         Err(format!(
-            "target {path:?} is not a folder inside the lake: join names of A-Z, a-z, 0-9, `_`, `-` \
+            "target {path:?} is not a folder inside the lake: join names of letters, digits, `_`, `-` \
              and `.` with `/`, such as \"sales/orders\""
         ))
     }

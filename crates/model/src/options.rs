@@ -118,6 +118,15 @@ pub struct Shaping {
     pub sync_columns: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dedupe: Option<Dedupe>,
+    /// Whether all the tables that a rule sends to one target feed it together.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub merge: bool,
+    /// Whether the rows of inheriting tables count as their parent's.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub children: bool,
+    /// A rule's target, if that has `{schema}` or `{table}` in it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub target_template: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,8 +146,18 @@ impl Shaping {
                 && !self.leaves_out(&column.name)
         };
         let numeric = |shaping: &Shaping| shaping.numeric.unwrap_or(TypeOverride::String);
-        *self == Shaping { numeric: self.numeric, ..other.clone() }
+        *self
+            == Shaping {
+                numeric: self.numeric,
+                target_template: self.target_template.clone(),
+                ..other.clone()
+            }
             && (numeric(self) == numeric(other) || !table.columns.iter().any(is_concerned))
+    }
+
+    /// Whether it has an option that a release with only checkpoint format 2 would pass over.
+    pub fn needs_format_3(&self) -> bool {
+        self.numeric.is_some() || self.merge || self.children || self.target_template.is_some()
     }
 
     /// Whether rows carry their transaction's LSN.

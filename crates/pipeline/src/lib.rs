@@ -8,9 +8,9 @@ mod pipeline;
 mod service;
 
 pub use commands::{
-    Bound, ChangesQuery, CheckReport, CutReport, Maintained, Maintenance, Moment, StatusReport,
-    TableComparison, TableState, TableStatus, Teardown, VerifyReport, has_numbers_as_text,
-    list_tables, setup_script,
+    Bound, ChangesQuery, CheckReport, Cost, CutReport, Maintained, Maintenance, Moment,
+    StatusReport, TableComparison, TableState, TableStatus, Teardown, VerifyReport,
+    has_numbers_as_text, list_tables, setup_script,
 };
 #[cfg(feature = "dynamic-tables")]
 pub use dynamic::{DynamicState, DynamicStatus, DynamicTables, Explained, Refreshed, Validated};

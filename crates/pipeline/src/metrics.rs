@@ -115,6 +115,32 @@ impl<'a> Page<'a> {
             &own,
             count(table.gaps.len() as u64 + table.earlier_gaps),
         );
+        self.put(
+            "table_left_out_parts",
+            "Partitions or merged tables that are not replicated",
+            &own,
+            count(table.left_out.len() as u64),
+        );
+        if let Some(progress) = table.progress {
+            self.put(
+                "copy_rows",
+                "Rows that its unfinished copy has read",
+                &own,
+                count(progress.rows),
+            );
+            self.put(
+                "copy_expected_rows",
+                "Rows that this copy is expected to read in all",
+                &own,
+                count(progress.expected_rows),
+            );
+            self.put(
+                "copy_remaining_seconds",
+                "How long that will take at the pace so far",
+                &own,
+                progress.seconds_left.and_then(count),
+            );
+        }
         let Counts { copied, inserted, updated, deleted, truncates, rescued_values } = counts;
         for (operation, rows) in [
             ("copy", copied),

@@ -71,6 +71,11 @@ impl Context {
         })
     }
 
+    /// Where unfinished copies keep their records.
+    pub(crate) fn copies_folder(&self) -> Folder {
+        self.lake.child("_waldelta").child(&self.settings.name).child("copies")
+    }
+
     /// Takes the spare connection, if there is one that is still open.
     pub async fn connect(&self) -> Result<Sql, Error> {
         match self.replace_spare(None).filter(|sql| !sql.is_closed()) {

@@ -20,6 +20,7 @@ mod stream;
 mod tables;
 mod transform;
 
+pub use catalog::{Follower, Plan};
 pub use context::{Context, Marker};
 pub use copy::{copy_server, decode_rows, range_of};
 pub use error::{Error, Gap};

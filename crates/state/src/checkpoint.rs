@@ -6,6 +6,8 @@ use uuid::Uuid;
 use waldelta_model::{Lsn, Oid, Selection, Semantics, Shaping, TableDef, TableName, Target};
 use waldelta_wal_reader::SystemIdentity;
 
+use crate::Parts;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     /// Marks the tables and publications that belong to this pipeline.
@@ -64,11 +66,17 @@ impl Checkpoint {
     }
 
     /// A release that knows only format 1 would let the slot pass a hold, or rebuild a history as a mirror.
-    /// One that knows no format 3 would pass over `numeric`, and rebuild its columns as strings.
+    /// One that knows no format 3 would pass over `numeric`, and rebuild its columns as strings. It would
+    /// also give NULL for a default to the changes from before a migration, and forget the parts that are pending.
     pub(crate) fn format(&self) -> u64 {
         let covered = self.targets.values().filter_map(TargetRecord::last_known);
         let wanted = self.selection.rules.iter().map(|rule| &rule.options.shaping);
-        if wanted.chain(covered.map(|covered| &covered.shaping)).any(|it| it.numeric.is_some()) {
+        if wanted.chain(covered.map(|covered| &covered.shaping)).any(Shaping::needs_format_3)
+            || self
+                .targets
+                .values()
+                .any(|record| record.earlier.is_some() || record.parts.has_work())
+        {
             return 3;
         }
         let retains = |record: &TargetRecord| {
@@ -125,6 +133,13 @@ pub struct TargetRecord {
     pub retained: Retained,
     #[serde(default, skip_serializing_if = "Semantics::is_plain")]
     pub semantics: Semantics,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier: Option<Earlier>,
+    #[serde(default, skip_serializing_if = "Parts::is_empty")]
+    pub parts: Parts,
+    /// Of a copy that has been under way for a while.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copied: Option<CopyProgress>,
     pub status: Status,
 }
 
@@ -137,11 +152,36 @@ impl TargetRecord {
         }
     }
 
+    /// The table that the lake's rows are of, if that is known.
+    pub fn stored_definition(&self) -> Option<&TableDef> {
+        self.last_known()
+            .map(|known| &known.definition)
+            .or(self.last_covered.as_ref())
+            .map(Arc::as_ref)
+    }
+
     /// Whether it streams, and has rows of kept partitions that a rebuild would discard.
     pub fn has_kept_rows(&self) -> bool {
         !self.kept_partitions.is_empty()
             && matches!(&self.status, Status::Streaming(covered) if !covered.shaping.mode.retains())
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CopyProgress {
+    pub rows: u64,
+    /// An estimate.
+    pub expected_rows: u64,
+    /// At the pace so far. None until there is one.
+    pub seconds_left: Option<u64>,
+}
+
+/// The table as it was before DDL that the catalog shows, and that the stream may have yet to pass.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Earlier {
+    pub definition: Arc<TableDef>,
+    /// A transaction that ends after this has the table's present columns.
+    pub until: Lsn,
 }
 
 /// What there is to know only of a target that retains what its source no longer has.

@@ -7,6 +7,7 @@ mod cut_log;
 mod envelope;
 mod error;
 mod lake;
+mod parts;
 mod postgres;
 mod records;
 mod request;
@@ -16,12 +17,13 @@ mod store;
 
 pub use backend::Revision;
 pub use checkpoint::{
-    Checkpoint, Consent, Covered, Hidden, Hold, Lapse, Retained, Retry, Source, Status,
-    TargetRecord, Transaction, Unwritten,
+    Checkpoint, Consent, CopyProgress, Covered, Earlier, Hidden, Hold, Lapse, Retained, Retry,
+    Source, Status, TargetRecord, Transaction, Unwritten,
 };
 pub use cut_log::{Announcement, CutLog};
 pub use envelope::{open, seal};
 pub use error::StateError;
+pub use parts::{Leaving, Parts, Unread};
 pub use records::{Consumer, Cut, CutId, Verification};
 pub use request::{Answer, Ask, ColumnRange, Erasure, Request};
 pub use shelf::Shelf;

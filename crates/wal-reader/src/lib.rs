@@ -16,11 +16,13 @@ mod slot;
 mod stream;
 
 pub use catalog::{
-    Catalog, Described, DescribedFor, Listed, NamePattern, Purpose, SharedSignature, Signature,
-    Table, Unfit,
+    Catalog, Described, DescribedFor, DroppedColumn, Listed, MERGED, NamePattern, Purpose,
+    SharedSignature, Signature, Table, Unfit, merge,
 };
 pub use connection::{Address, Server, Sql};
-pub use copy::{CopyLimits, Progress, RowReader, Snapshot, Throttle, split_binary_row, split_row};
+pub use copy::{
+    CopyLimits, Extent, Progress, RowReader, Snapshot, Task, Throttle, split_binary_row, split_row,
+};
 pub use diagnosis::{Finding, Level};
 pub use error::{ServerError, SourceError};
 pub use publication::{Operations, Publications};

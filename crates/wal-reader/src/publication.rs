@@ -29,7 +29,7 @@ pub struct Publications {
 }
 
 /// Which changes of a table are needed. Inserts alone ask for no replica identity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Operations {
     All,
     Inserts,

@@ -158,7 +158,8 @@ impl Publications {
             attributes.push("-- Only a member of a role can hand a publication over to it.".into());
             attributes.extend(join_owner(name, &self.publisher(), &database, version));
         }
-        let oids: Vec<Oid> = tables.iter().map(|(_, table)| table.definition.oid).collect();
+        let members = || tables.iter().flat_map(|(_, table)| &table.members);
+        let oids: Vec<Oid> = members().map(|(oid, _)| *oid).collect();
         if sql
             .value(
                 "SELECT EXISTS (SELECT FROM pg_class WHERE oid = ANY ($1) AND relrowsecurity)",
@@ -174,7 +175,7 @@ impl Publications {
         }
 
         let create = if self.is_own { ", CREATE" } else { "" };
-        let names = || tables.iter().map(|(_, table)| &table.definition.name);
+        let names = || members().map(|(_, name)| name);
         let schemas = BTreeSet::from_iter(names().map(|name| {
             format!("GRANT USAGE ON SCHEMA {} TO {role};", printable_identifier(&name.schema))
         }));

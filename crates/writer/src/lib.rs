@@ -5,7 +5,7 @@
 //! alternative, `MERGE`, scans and rewrites data files.
 //!
 //! The modules are layers. Each imports only from those before it in this list: `error`, `threads`,
-//! `destination`, `rows`, `log`, `index`, `files`, `versions`, `changes`, `schema`, `feed`, `modes`, `maintenance`,
+//! `destination`, `rows`, `log`, `index`, `files`, `versions`, `schema`, `changes`, `feed`, `modes`, `maintenance`,
 //! `verify`, `table`, `postgres`. Start reading at `table`. Only `postgres` knows how a source encodes
 //! its values.
 //!
@@ -32,7 +32,10 @@ mod versions;
 #[cfg(test)]
 mod tests;
 
-pub use changes::{ArrowChanges, CopyStamper, Counts, Operation, RangeBackfill, StagedCopy};
+pub use changes::{
+    ArrowChanges, Assembly, CopyStamper, Counts, FolderListing, Operation, PartReplacement,
+    RangeBackfill, SavedFile, StagedCopy,
+};
 pub use destination::{Activity, Destination, Lineage, Owner};
 pub use error::{WriterError, catch_panic};
 pub use feed::{ChangeLog, ExportError, ExportFormat, Extent, Sink};
@@ -47,7 +50,7 @@ pub use log::{
 pub use maintenance::{Compacted, Compaction, Effort, Removal, RowsToDelete, TableView, Vacuum};
 pub use postgres::{Changes, RowBuilder};
 pub use rows::{Rows, TextFormat};
-pub use schema::{RebuildPlan, Reshaping};
-pub use table::{CommittedCopy, Head, TableWriter, committed_copy};
+pub use schema::{Migration, RebuildPlan, Reshaping};
+pub use table::{CommittedCopy, Head, Preparation, TableWriter, committed_copy};
 pub use verify::{Difference, DifferenceKind, KeySet, Sample, TableVersion, Tally};
 pub use versions::{FileChange, LiveFile, Step, Version};

@@ -52,7 +52,7 @@ pub struct FileChange {
 #[derive(Default)]
 pub struct Step {
     pub changes: Vec<FileChange>,
-    /// Whether a copy replaced the table, after which its files' columns may mean something else.
+    /// Whether a copy or a migration replaced the table, after which its files' columns may mean something else.
     pub is_rebuilt: bool,
 }
 
@@ -128,7 +128,8 @@ impl Version {
                 changes_rows = commit.changes_rows;
             }
             (next.number, next.digest) = (next.number + 1, commit.digest);
-            let is_copy = commit.provenance.is_some_and(|own| own.kind == CommitKind::Copy);
+            let is_copy =
+                commit.provenance.is_some_and(|own| own.kind == CommitKind::Copy || own.migrated);
             step.is_rebuilt |= is_copy;
             if is_copy || commit.metadata.is_some() {
                 next.shaped_at = next.number;

@@ -1,8 +1,11 @@
 //! A table's location, in the form that an engine takes.
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use waldelta_pipeline::Site;
 
 use super::Dialect;
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/');
 
 /// What follows the bucket or container in a URL.
 fn path(location: &str) -> &str {
@@ -25,6 +28,10 @@ impl Dialect {
             }
             (Site::Azure { container, host, .. }, _) => {
                 format!("abfss://{container}@{host}/{path}")
+            }
+            // DuckDB looks for the files elsewhere if a plain path has other letters than ASCII's.
+            (Site::Disk, Self::Duckdb) if !location.is_ascii() => {
+                format!("file://{}", utf8_percent_encode(location, ESCAPED))
             }
             (Site::Disk | Site::Gcs { .. }, _) => location.into(),
         }

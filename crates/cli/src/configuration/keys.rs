@@ -158,6 +158,8 @@ pub(super) struct Table {
     pub(super) keep: Option<String>,
     pub(super) dedupe: Option<Dedupe>,
     pub(super) paused: Option<bool>,
+    pub(super) merge: Option<bool>,
+    pub(super) children: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]

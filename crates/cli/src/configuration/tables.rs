@@ -1,7 +1,7 @@
 //! Which tables are replicated, and how each one's options combine with `[defaults]`.
 
 use waldelta_model::{
-    Dedupe, Mask, Mode, PartitionBy, Selection, Shaping, TableOptions, TableRule, Target,
+    Dedupe, Mask, Mode, PartitionBy, Selection, Shaping, TableName, TableOptions, TableRule, Target,
 };
 use waldelta_pipeline::MaskKey;
 
@@ -19,6 +19,11 @@ const DEDUPE_MODES: &[Mode] = &[Mode::Append];
 
 pub(super) fn selection(root: &Root, key: Option<&MaskKey>) -> Result<Selection, ConfigError> {
     let defaults = Section { name: "defaults", keys: &root.defaults };
+    if root.defaults.merge.is_some() {
+        return Err(
+            defaults.invalid("merge", "it is for an entry of [[tables]], with its `target`")
+        );
+    }
     // Mistakes in the defaults are reported even if every table overrides them.
     let default_options = Layers { own: defaults, defaults }.options(key)?;
     if root.tables.len() > MOST_ENTRIES {
@@ -134,15 +139,28 @@ impl<'a> Layers<'a> {
             let problem = "each [[tables]] needs one, such as \"public.orders\"";
             return Err(self.own.invalid("name", problem));
         };
-        let target =
-            self.own.keys.target.as_ref().map(|path| Target::try_from(path.trim().to_owned()));
+        let (mut options, path) =
+            (self.options(key)?, self.own.keys.target.as_deref().map(str::trim));
+        let template = path.filter(|path| path.contains("{schema}") || path.contains("{table}"));
+        let example = TableName { schema: "schema".into(), table: "table".into() };
+        let target = path.map(|path| Target::from_template(path, &example));
         let target = target.transpose().map_err(|problem| self.own.invalid("target", problem))?;
         let is_glob = name.contains(['*', '?']) && !name.contains('"');
-        if target.is_some() && is_glob {
-            let problem = format!("a target holds one table, and {name:?} is a glob");
+        options.shaping.merge = self.own.keys.merge == Some(true);
+        if options.shaping.merge && target.is_none() {
+            return Err(self.own.invalid(
+                "merge",
+                "it needs a `target`, such as \"all/invoices\" or \"all/{table}\"",
+            ));
+        }
+        if target.is_some() && is_glob && template.is_none() && !options.shaping.merge {
+            let problem = format!(
+                "a target holds one table, and {name:?} is a glob. Set merge = true, or put {{schema}} and {{table}} in the target"
+            );
             return Err(self.own.invalid("target", problem));
         }
-        Ok(TableRule { name, target, options: self.options(key)? })
+        options.shaping.target_template = template.map(Into::into);
+        Ok(TableRule { name, target: target.filter(|_| template.is_none()), options })
     }
 
     fn options(&self, key: Option<&MaskKey>) -> Result<TableOptions, ConfigError> {
@@ -188,6 +206,7 @@ impl<'a> Layers<'a> {
             filter: self.get(|table| &table.filter).map(|filter| filter.0.clone()),
             partition_by: partition_by.iter().map(|text| PartitionBy::parse(text)).collect(),
             copy_on_write: self.get(|table| &table.deletion_vectors) == Some(&false),
+            children: self.is_on(|table| &table.children),
             change_feed: self.is_on(|table| &table.change_feed),
             ..Shaping::default()
         };

@@ -5,30 +5,37 @@ use std::io::Write;
 
 use serde::Serialize;
 use uuid::Uuid;
-use waldelta_model::{OnSchemaChange, Target};
-use waldelta_state::{Ask, Checkpoint, Covered, Retry, Status, TargetRecord, Unwritten};
-use waldelta_wal_reader::{Catalog, Finding, Level, Replication, Server, SourceError, Sql, Table};
-use waldelta_writer::WriterError;
+use waldelta_model::Target;
+use waldelta_state::{Ask, Checkpoint, Unwritten};
+use waldelta_wal_reader::{Catalog, Finding, Level, Replication, Server, SourceError, Sql};
 
+use super::next_step::{Cost, Pending, copy};
 use crate::{Error, OnGap, Pipeline};
 use waldelta_replication::Attempt;
 use waldelta_replication::copy_server;
-use waldelta_replication::fingerprint::{Verdict, compare, was_streamed};
-use waldelta_replication::hidden_columns;
+use waldelta_replication::selection::Selector;
 use waldelta_replication::selection::advice;
 use waldelta_replication::selection::check_folders;
 use waldelta_replication::selection::departures;
 use waldelta_replication::selection::still_in_lake;
 use waldelta_replication::selection::{Problem, SelectedTable, describe_resolved, resolve};
-use waldelta_replication::selection::{Selector, Wanted};
-use waldelta_replication::{stopped_by_schema_change, would_discard_partitions};
 
 #[derive(Debug, Default, Serialize)]
 pub struct CheckReport {
     /// Whether there is no error.
     pub ok: bool,
     pub findings: Vec<Finding>,
+    /// Those of `changes` that cost a whole copy.
     pub rebuilds: Vec<Rebuild>,
+    pub changes: Vec<PendingChange>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PendingChange {
+    pub name: String,
+    pub target: Target,
+    pub cost: Cost,
+    pub reason: String,
 }
 
 #[derive(Debug, Serialize)]
@@ -36,6 +43,19 @@ pub struct Rebuild {
     pub name: String,
     pub target: Target,
     pub reason: String,
+}
+
+impl CheckReport {
+    pub(crate) fn add_change(&mut self, change: PendingChange) {
+        if let PendingChange { name, target, cost: Cost::Copy, reason } = &change {
+            self.rebuilds.push(Rebuild {
+                name: name.clone(),
+                target: target.clone(),
+                reason: reason.clone(),
+            });
+        }
+        self.changes.push(change);
+    }
 }
 
 /// Our messages give the cause in their first sentence, and the fix in the others.
@@ -57,84 +77,6 @@ fn finding<T>(
     match result {
         Ok(_) => Finding::ok(subject, otherwise),
         Err(error) => problem(subject, Level::Error, error.to_string()),
-    }
-}
-
-/// Why the next run would rebuild a covered target. The error says why it would fail it.
-fn change_since(
-    covered: &Covered,
-    wanted: &Wanted,
-    table: &Table,
-) -> Result<Option<String>, String> {
-    let (options, mode) = (&wanted.options, covered.shaping.mode);
-    let altered = match compare(&covered.definition, &table.definition, mode) {
-        _ if !covered.shaping.is_same_for(&options.shaping, &covered.definition) => {
-            return Ok(Some("its options changed".into()));
-        }
-        Verdict::Unpublished => {
-            return Ok(Some("it was out of the publication for a while".into()));
-        }
-        Verdict::Altered(reason) => reason,
-        Verdict::InPlace { removed, .. } if !removed.is_empty() && !options.keeps_partitions() => {
-            "a partition was dropped or detached".into()
-        }
-        Verdict::InPlace { .. } if !was_streamed(&covered.definition, table) => {
-            "a partition that may hold rows was attached".into()
-        }
-        Verdict::InPlace { .. } => return Ok(None),
-    };
-    rebuild_or_stop(wanted, altered)
-}
-
-fn rebuild_or_stop(wanted: &Wanted, altered: String) -> Result<Option<String>, String> {
-    match wanted.options.on_schema_change {
-        OnSchemaChange::Rebuild => Ok(Some(altered)),
-        OnSchemaChange::Stop => Err(stopped_by_schema_change(&altered)),
-    }
-}
-
-fn next_step(
-    record: &TargetRecord,
-    wanted: &Wanted,
-    table: &Table,
-) -> Result<Option<String>, String> {
-    hidden_columns(&table.definition, &wanted.options.shaping, record.hidden.as_ref())?;
-    let mode = wanted.options.shaping.mode;
-    if let Some(stored) = record
-        .last_known()
-        .map(|covered| covered.shaping.mode)
-        .filter(|&stored| stored.retains() && stored != mode)
-    {
-        return Err(
-            WriterError::WouldDiscard { stored: stored.name(), wanted: mode.name() }.to_string()
-        );
-    }
-    let step = match (&record.status, &record.retained.hold) {
-        (Status::Ignored, _) => Ok(None),
-        (Status::Failed { reason, retry: Retry::Never | Retry::WithMissingRows }, _) => {
-            Err(reason.clone())
-        }
-        (Status::Failed { reason, retry: Retry::WhenRebuildsAreAllowed }, _)
-            if wanted.options.on_schema_change == OnSchemaChange::Stop =>
-        {
-            Err(reason.clone())
-        }
-        _ if wanted.options.paused => Ok(None),
-        (Status::Streaming(covered), _) => change_since(covered, wanted, table),
-        (_, Some(hold)) if !hold.needs_copy => change_since(&hold.covered, wanted, table),
-        (Status::Copying { reason }, _) => Ok(Some(reason.clone())),
-        (Status::Failed { .. } | Status::Skipped { .. }, _) => {
-            match record.last_covered.as_ref().map(|last| compare(last, &table.definition, mode)) {
-                Some(Verdict::Altered(reason)) => rebuild_or_stop(wanted, reason),
-                _ => Ok(Some("it has been skipped or has failed".into())),
-            }
-        }
-    };
-    match step? {
-        Some(reason) if !mode.retains() && !record.kept_partitions.is_empty() => {
-            Err(would_discard_partitions(&reason))
-        }
-        step => Ok(step),
     }
 }
 
@@ -243,8 +185,9 @@ impl Pipeline {
         }
 
         attempt.check_shard(&checkpoint)?;
-        let (catalog, selector) =
+        let (catalog, mut selector) =
             (Catalog::new(&sql, &publications), Selector::new(&self.context.settings.selection));
+        selector.keep_targets_for(checkpoint.targets.values().map(|record| &record.name));
         let resolved = resolve(&selector, catalog).await?;
         let departed = departures(&checkpoint, &selector, &resolved).into_iter();
         let departed = departed.map(|departure| (departure.target, departure.record));
@@ -253,7 +196,8 @@ impl Pipeline {
         {
             report.findings.push(problem(name, Level::Warning, reason));
         }
-        let tables = describe_resolved(&self.context.settings, catalog, resolved).await?;
+        let tables =
+            describe_resolved(&self.context.settings, catalog, resolved, Some(&checkpoint)).await?;
         let targets = tables
             .iter()
             .filter(|_| has_lake && stored.is_some())
@@ -269,15 +213,27 @@ impl Pipeline {
                 (Err(Problem::Skipped(reason)), _) => Err((Level::Warning, reason.clone())),
                 (Err(problem), _) => Err((Level::Error, problem.reason().to_owned())),
                 (_, Some(Err(error))) => Err((Level::Error, error.to_string())),
-                _ if asked.contains_key(&target) => Ok(asked.remove(&target)),
-                (Ok(table), _) => record
-                    .map_or(Ok(None), |record| next_step(record, &wanted, table))
-                    .map_err(|reason| (Level::Error, reason)),
+                (Ok(table), _) => {
+                    let (settings, version) = (&self.context.settings, server.version);
+                    let pending = record.map(|record| Pending {
+                        settings,
+                        version,
+                        record,
+                        wanted: &wanted,
+                        table,
+                    });
+                    let step =
+                        asked.remove(&target).map(copy).or_else(|| Some(pending?.next_step()));
+                    step.unwrap_or(Ok(None)).map_err(|reason| (Level::Error, reason))
+                }
             };
             let warnings =
                 table.iter().flat_map(|table| advice::all(table, &wanted.options.shaping));
             let mut findings =
                 Vec::from_iter(warnings.map(|text| problem(&name, Level::Warning, text)));
+            let left_out = table.iter().flat_map(|table| &table.left_out_parts);
+            findings
+                .extend(left_out.map(|(_, unfit)| problem(&name, Level::Error, unfit.reason())));
             match &step {
                 Ok(_) if !findings.is_empty() => {}
                 Ok(_) => {
@@ -286,11 +242,9 @@ impl Pipeline {
                 Err((level, reason)) => findings.push(problem(&name, *level, reason)),
             }
             report.findings.extend(findings);
-            report.rebuilds.extend(step.ok().flatten().map(|reason| Rebuild {
-                name,
-                target,
-                reason,
-            }));
+            if let Ok(Some((cost, reason))) = step {
+                report.add_change(PendingChange { name, target, cost, reason });
+            }
         }
         Ok(())
     }

@@ -1,6 +1,8 @@
 use serde::Serialize;
 use waldelta_model::{Lsn, TableName, Target};
-use waldelta_state::{Checkpoint, Consumer, Status, TargetRecord, Unwritten, Verification};
+use waldelta_state::{
+    Checkpoint, Consumer, CopyProgress, Status, TargetRecord, Unwritten, Verification,
+};
 use waldelta_wal_reader::{Slot, Sql};
 
 use crate::{Error, Gap, Pipeline};
@@ -70,6 +72,12 @@ pub struct TableStatus {
     pub rescued_values: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub verified: Option<Verified>,
+    /// Of a copy that has been under way for a while.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<CopyProgress>,
+    /// For each part that is not replicated, why.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub left_out: Vec<String>,
     #[serde(skip)]
     pub source: TableName,
 }
@@ -267,6 +275,8 @@ impl Pipeline {
                     millis: last.time,
                 }
             }),
+            progress: record.copied,
+            left_out: record.parts.left_out,
             source: record.name,
             name,
             target,

@@ -24,8 +24,8 @@ use waldelta_replication::decode_rows;
 use waldelta_replication::fingerprint::{Verdict, compare};
 use waldelta_replication::runtime::blocking;
 use waldelta_replication::runtime::now_millis;
-use waldelta_replication::selection::Selector;
 use waldelta_replication::selection::advice;
+use waldelta_replication::selection::{Members, Selector, describe_wanted};
 use waldelta_replication::{Marker, PIN_PATIENCE};
 
 const LISTED_DIFFERENCES: usize = 100;
@@ -308,7 +308,7 @@ impl Pipeline {
         target: &Target,
         pinned: Option<u64>,
     ) -> Result<TableComparison, Error> {
-        let TargetRecord { name, status, version, kept_partitions, .. } =
+        let record @ TargetRecord { name, status, version, kept_partitions, .. } =
             checkpoint.targets.get(target).ok_or(SourceError::TableChanged)?;
         let stopped = match status {
             Status::Failed { reason, .. } | Status::Skipped { reason } => Some(reason.clone()),
@@ -325,20 +325,23 @@ impl Pipeline {
         }
         let publications = self.context.settings.publications();
         let catalog = Catalog::new(&snapshot.sql, &publications);
-        let listed = catalog.list(&[NamePattern::Exact(name.clone())]).await?;
-        let wanted =
-            Selector::new(&self.context.settings.selection).resolve(&listed).wanted.remove(target);
-        let ((oid, operations), options) = wanted
-            .and_then(|wanted| Some((wanted.source()?, wanted.options)))
-            .ok_or_else(cannot)?;
-        let table = catalog
-            .describe(&[oid], operations)
-            .await?
-            .remove(&oid)
-            .and_then(Result::ok)
-            .ok_or_else(cannot)?;
+        let selector = Selector::new(&self.context.settings.selection);
+        let is_merged =
+            selector.options_at(target, name).is_some_and(|options| options.shaping.merge);
+        let listed = catalog
+            .list(&if is_merged {
+                selector.patterns()
+            } else {
+                vec![NamePattern::Exact(name.clone())]
+            })
+            .await?;
+        let wanted = selector.resolve(&listed).wanted.remove(target).ok_or_else(cannot)?;
+        let (asked, options) = ([(&wanted, record.stored_definition())], &wanted.options);
+        let found =
+            describe_wanted(catalog, &asked, &mut Members::default()).await?.pop().flatten();
+        let table = found.and_then(Result::ok).ok_or_else(cannot)?;
         let shape =
-            self.context.settings.shape(&table.definition, &options).map_err(|_| cannot())?;
+            self.context.settings.shape(&table.definition, options).map_err(|_| cannot())?;
         for warning in advice::missing_from_target(&table) {
             tracing::warn!(table = name.to_string(), "{}", warning.replace(char::is_control, " "));
         }
@@ -395,7 +398,10 @@ impl Pipeline {
         if !report.equal {
             let sql = server.sql().await?;
             let now =
-                Catalog::new(&sql, &publications).describe(&[oid], operations).await?.remove(&oid);
+                describe_wanted(Catalog::new(&sql, &publications), &asked, &mut Members::default())
+                    .await?
+                    .pop()
+                    .flatten();
             let unchanged = Verdict::InPlace { added: Vec::new(), removed: Default::default() };
             let is_same = |now: &Table| {
                 compare(&table.definition, &now.definition, mode) == unchanged

@@ -10,7 +10,7 @@ use waldelta_model::{DynamicTable, Lsn, Target, TargetLag};
 
 use super::requests::{Manner, micros};
 use super::{DynamicTables, convert};
-use crate::commands::{Rebuild, problem};
+use crate::commands::{Cost, PendingChange, problem};
 use crate::{CheckReport, CutReport, Error, Finding, Level, Moment, TableComparison, VerifyReport};
 
 #[derive(Serialize)]
@@ -81,11 +81,14 @@ impl DynamicTables {
                             ),
                         });
                         let reason = "its SQL, its options or its inputs' columns changed".into();
-                        report.rebuilds.extend(plan.is_rebuilt.then_some(Rebuild {
-                            name,
-                            target,
-                            reason,
-                        }));
+                        if plan.is_rebuilt {
+                            report.add_change(PendingChange {
+                                name,
+                                target,
+                                cost: Cost::Copy,
+                                reason,
+                            });
+                        }
                     }
                 },
             ),

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use waldelta_model::{Lsn, Oid, Storage};
-use waldelta_wal_reader::{Catalog, NamePattern, Operations, Publications, Sql, Table, Unfit};
+use waldelta_wal_reader::{Catalog, NamePattern, Operations, Publications, Sql, Table};
 
 use super::reconcile::Reconciler;
 use crate::error::Error;
 use crate::monitor::Warnings;
-use crate::selection::Selector;
+use crate::selection::{Found, Members, Selector, Wanted, describe_wanted};
 use crate::settings::Settings;
 use crate::tables::{TableId, Tables};
 
@@ -18,8 +18,6 @@ use crate::tables::{TableId, Tables};
 const FIRST_USER_OID: Oid = 16384;
 /// `money` and its array, whose meaning depends on a setting.
 const MONEY: [Oid; 2] = [790, 791];
-
-type Found = Option<Result<Table, Unfit>>;
 
 pub(crate) struct Inspector {
     settings: Arc<Settings>,
@@ -39,6 +37,7 @@ pub(crate) struct Inspector {
     /// signature will be as it was, so the next poll has them described whatever it finds.
     unconfirmed: BTreeSet<TableId>,
     wants_poll: bool,
+    members: Members,
     pub(super) warnings: Warnings,
 }
 
@@ -61,6 +60,7 @@ impl Inspector {
             alterable_types: BTreeSet::new(),
             unconfirmed: BTreeSet::new(),
             wants_poll: false,
+            members: Members::default(),
             warnings: Warnings::default(),
         }
     }
@@ -181,19 +181,13 @@ impl Inspector {
         self.alterable_types.extend(new.into_iter().flat_map(alterable_types));
     }
 
-    /// None for a table that has gone, or has another name.
-    async fn describe(&self, tables: &Tables, ids: &[TableId]) -> Result<Vec<Found>, Error> {
-        let source = |&id: &TableId| Some((tables[id].source.oid?, tables[id].operations()));
-        let described =
-            self.catalog().describe_each(Vec::from_iter(ids.iter().filter_map(source))).await?;
-        let found = |id: &TableId| {
-            let is_renamed = |table: &Table| table.definition.name != tables[*id].source.name;
-            described
-                .get(&source(id)?)
-                .filter(|found| !found.as_ref().is_ok_and(is_renamed))
-                .cloned()
-        };
-        Ok(ids.iter().map(found).collect())
+    async fn describe(&mut self, tables: &Tables, ids: &[TableId]) -> Result<Vec<Found>, Error> {
+        let sources = Vec::from_iter(ids.iter().map(|&id| tables[id].published_source()));
+        let asked =
+            sources.iter().zip(ids).map(|(source, &id)| (&**source, tables[id].numbering()));
+        let asked: Vec<(&Wanted, _)> = asked.collect();
+        Ok(describe_wanted(Catalog::new(&self.sql, &self.publications), &asked, &mut self.members)
+            .await?)
     }
 
     /// Another table may have taken the name since the last poll.

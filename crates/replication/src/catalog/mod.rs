@@ -8,6 +8,7 @@
 mod attached;
 mod inspector;
 mod partitions;
+mod plan;
 mod poll;
 mod publisher;
 mod reconcile;
@@ -17,5 +18,6 @@ mod watch;
 pub(crate) use self::attached::{doubtful_partitions, is_attachment_unseen, needs_later_stream};
 pub(crate) use self::inspector::Inspector;
 pub(crate) use self::partitions::{check_leaf, look_for_lost_partition, look_for_partitions};
+pub use self::plan::{Follower, Plan};
 pub(crate) use self::poll::await_restore;
 pub(crate) use self::watch::{CatalogWatch, PollNumber};

@@ -68,6 +68,7 @@ pub(crate) async fn look_for_lost_partition(
     let may_be_root = tables.each_in(Group::Partitioned).filter(|(id, table)| {
         let hold = table.life().retained_wal();
         table.source.options.shaping.mode.retains()
+            && !table.source.is_merged()
             && table.contents.version.is_some()
             && table.last_seen().is_some_and(has_its_columns)
             && !hold.map_or(tables.checkpoint(), |hold| hold.lsn).includes_commit_at(commit.start)

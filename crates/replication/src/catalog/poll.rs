@@ -161,6 +161,7 @@ impl Poller {
             .extend(changed.map(|(target, table)| (target.clone(), Some(table.clone()))));
         findings.targets.extend(gone.map(|target| (target.clone(), None)));
         findings.conflicts.clone_from(&resolved.conflicts);
+        self.selector.keep_targets_for(new.values().map(|table| &table.name));
         self.resolved = resolved;
     }
 }

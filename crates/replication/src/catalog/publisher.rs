@@ -88,10 +88,8 @@ impl Publisher {
             for (oid, name) in &table.to_publish {
                 kept.insert((operations, *oid));
                 if is_wanted && !table.is_published && !self.members.contains(&(operations, *oid)) {
-                    actions.insert(
-                        (operations, *oid),
-                        Action::Add { root: table.definition.oid, name: name.clone() },
-                    );
+                    let root = if table.is_merged { *oid } else { table.definition.oid };
+                    actions.insert((operations, *oid), Action::Add { root, name: name.clone() });
                 }
             }
         }

@@ -4,21 +4,28 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use waldelta_model::{Mode, Oid, TableDef};
-use waldelta_state::Lapse;
+use waldelta_model::{Mode, Oid, OnSchemaChange, TableDef};
+use waldelta_state::{Earlier, Lapse, Leaving, Unread};
 use waldelta_wal_reader::{Catalog, Table, Unfit};
 
 use super::attached::forgets_attachments;
+use super::plan::{Follower, Plan};
+use crate::context::Marker;
 use crate::error::Error;
-use crate::fingerprint::{Verdict, compare, refiled_leaves};
-use crate::lifecycle::{Event, VANISHED};
+use crate::fingerprint::{
+    Verdict, compare, have_changed, is_under_default, partition, refiled_leaves,
+};
+use crate::lifecycle::{Event, Remedy, State, VANISHED};
 use crate::monitor::Warnings;
-use crate::selection::advice;
+use crate::selection::{advice, check_left_out_parts};
 use crate::settings::Settings;
-use crate::tables::{TableId, Tables};
+use crate::tables::{TableId, Tables, Upcoming};
 use crate::transform::{Shape, hidden_columns};
 
 const UNLOGGED: &str = "a partition was rewritten, and may have taken in rows while it was UNLOGGED. If it did, run `waldelta resync` on it";
+const UNPUBLISHED: &str = "it, or a partition of it, was out of the publication for a while";
+const PASSED_OVER: &str =
+    "a part of the table was copied, since the stream had not shown all its changes";
 
 pub(super) struct Reconciler<'a> {
     pub(super) settings: &'a Settings,
@@ -38,17 +45,22 @@ impl Reconciler<'_> {
             if target.source.is_named { "it does not exist in the source" } else { VANISHED };
         let found = found.unwrap_or_else(|| Err(Unfit::Unsupported(missing.into())));
         if let (Ok(table), Some(known), Some(own)) =
-            (&found, &target.described, target.definition())
+            (&found, &target.described, target.next_definition())
             && (table, &table.definition, table.is_published) == (&**known, &**own, true)
             && target.life().retained_wal().is_none()
         {
+            self.tables.deliver(self.id, |target| {
+                target.feed.as_mut().map(|feed| feed.table.layouts().confirm())
+            });
             return Ok(());
         }
         match found
+            .and_then(|table| check_left_out_parts(table, target.stored_definition()))
             .and_then(|table| Ok((self.shape(&table.definition).map_err(Unfit::Blocked)?, table)))
         {
             Ok((shape, table)) => {
                 let table = Arc::new(table);
+                self.note_seen(&table);
                 self.follow(&table, shape).await?;
                 self.note_departures(&table.definition).await
             }
@@ -74,67 +86,277 @@ impl Reconciler<'_> {
         })
     }
 
-    async fn follow(&mut self, table: &Arc<Table>, shape: Shape) -> Result<(), Error> {
+    fn note_seen(&mut self, table: &Arc<Table>) {
         let known = self.tables.update(self.id, |target| {
             target.semantics = table.semantics.clone();
+            let left_out = Vec::from_iter(
+                table.left_out_parts.iter().map(|(_, unfit)| unfit.reason().to_owned()),
+            );
+            for reason in left_out.iter().filter(|it| !target.parts.left_out.contains(it)) {
+                tracing::error!(
+                    table = target.source.name.to_string(),
+                    reason,
+                    "a part of the table is left out"
+                );
+            }
+            target.parts.left_out = left_out;
             target.described.replace(table.clone())
         });
-        let definition = Arc::new(table.definition.clone());
-        self.step(Event::Seen(definition.clone()));
-        let target = &self.tables[self.id];
+        self.step(Event::Seen(Arc::new(table.definition.clone())));
+        let source = &self.tables[self.id].source;
         if known.as_ref() != Some(table) {
-            for warning in advice::all(table, &target.source.options.shaping) {
-                self.warnings.warn(format!("{}: {warning}", target.source.name));
+            for warning in advice::all(table, &source.options.shaping) {
+                self.warnings.warn(format!("{}: {warning}", source.name));
             }
         }
+    }
+
+    async fn follow(&mut self, table: &Arc<Table>, shape: Shape) -> Result<(), Error> {
+        let (target, new) = (&self.tables[self.id], &table.definition);
         let Some(old) = target.definition().cloned() else {
-            if target.copy.as_ref().is_some_and(|copy| copy.table.definition.oid != definition.oid)
-            {
+            if target.copy.as_ref().is_some_and(|copy| copy.table.definition.oid != new.oid) {
                 self.step(Event::NeedsRebuild("another table has taken its name".into()));
             }
             return Ok(());
         };
-        match compare(&old, &definition, shape.schema.mode) {
-            _ if old == definition && table.is_published => {}
-            Verdict::Altered(reason) => self.step(Event::SchemaChanged(reason)),
-            Verdict::InPlace { added, removed } if table.is_published => {
-                if let Some(reason) = self.partition_change(table, &added, &removed).await? {
-                    self.step(Event::SchemaChanged(reason.into()));
-                    self.step(Event::Doubted);
-                    return Ok(());
-                }
-                self.note_unlogged(&old, &definition).await?;
-                self.keep_partitions(removed).await?;
-                self.adopt(definition, shape);
+        if *old == *new && table.is_published {
+            self.tables.update(self.id, |target| target.note_bounds(table));
+            return Ok(());
+        }
+        let whole = self.whole_partitions(&old, table).await?;
+        let rebuild = self.need_for_rebuild(&old, table, &whole);
+        let target = &self.tables[self.id];
+        let follower = Follower {
+            definition: &old,
+            options: &target.source.options,
+            parts: &target.parts,
+            has_kept_rows: !target.life().kept_partitions().is_empty(),
+            version: self.version,
+        };
+        let plan = follower.plan(table, &shape, |oid| whole.contains(&oid));
+        let stops = target.source.options.on_schema_change == OnSchemaChange::Stop
+            && matches!(rebuild, Some(Event::SchemaChanged(_)));
+        let may_migrate = target.life().retained_wal().is_none() && !stops;
+        match (target.state(), plan, rebuild) {
+            // The next connection finds the same, and has a writer to follow it with.
+            (State::Stalled(_), Ok(_), _) if may_migrate => {}
+            (State::Streaming(_), Ok(plan), _) if may_migrate => {
+                self.carry_out(&old, table, shape, plan).await?
             }
-            _ => self.step(Event::NeedsRebuild(
-                "it, or a partition of it, was out of the publication for a while".into(),
-            )),
+            (_, Ok(plan), None) if plan.leaving.is_empty() && plan.unread.is_empty() => {
+                self.carry_out(&old, table, shape, plan).await?
+            }
+            (_, plan, rebuild) => {
+                let is_doubted = !table
+                    .definition
+                    .partitions()
+                    .iter()
+                    .all(|it| partition(&old, it.oid).is_some() || whole.contains(&it.oid));
+                let event = match (rebuild, plan) {
+                    (Some(Event::SchemaChanged(_)) | None, Err(reason)) if !stops => {
+                        Event::SchemaChanged(reason)
+                    }
+                    (Some(Event::NeedsRebuild(_)), Err(reason)) if table.is_merged => {
+                        Event::NeedsRebuild(reason)
+                    }
+                    (rebuild, _) => rebuild.unwrap_or(Event::NeedsRebuild(UNPUBLISHED.into())),
+                };
+                self.step(event);
+                if is_doubted {
+                    self.step(Event::Doubted);
+                }
+            }
         }
         Ok(())
     }
 
-    fn adopt(&mut self, definition: Arc<TableDef>, shape: Shape) {
-        let covered = self.tables[self.id].state().covered();
-        let has_same_columns =
-            covered.is_some_and(|it| it.definition.columns.len() == definition.columns.len());
-        self.tables.update_feed(self.id, |feed| {
-            let has_new_schema = feed.table.shape().schema != shape.schema;
-            feed.table.adopt(definition.clone(), shape);
-            // The checkpoint has a new column only once a commit has added it.
-            if has_new_schema || !has_same_columns {
-                feed.progress.forget_versions();
-                feed.demand_commit();
-            }
-        });
-        if has_same_columns {
-            self.step(Event::Redefined(definition));
+    /// The new partitions that have held no row outside the table, nor one that the stream passed over.
+    async fn whole_partitions(
+        &self,
+        old: &TableDef,
+        table: &Table,
+    ) -> Result<BTreeSet<Oid>, Error> {
+        let kept = self.tables[self.id].life().kept_partitions();
+        let added = table
+            .definition
+            .partitions()
+            .iter()
+            .map(|it| it.oid)
+            .filter(|&oid| partition(old, oid).is_none());
+        let trusted = added.filter(|oid| !self.unrouted.contains(oid) && !kept.contains_key(oid));
+        let (mut whole, attached): (BTreeSet<_>, BTreeSet<_>) =
+            trusted.partition(|oid| table.born_attached.contains(oid));
+        // A leaf that was born into a partition is no proof, if that partition was attached later.
+        let all = Vec::from_iter(whole.iter().chain(&attached).copied());
+        if !attached.is_empty()
+            && !forgets_attachments(self.version)
+            && self.catalog.are_pristine(&all).await?
+        {
+            whole.extend(attached);
         }
+        Ok(whole)
     }
 
-    /// Only for `append` is a partition's new file no reason by itself to rebuild, since the source may prune.
-    async fn note_unlogged(&mut self, old: &TableDef, new: &TableDef) -> Result<(), Error> {
-        let (refiled, sql) = (refiled_leaves(old, new), self.catalog.sql);
+    /// What becomes of a target that takes no migration, if it cannot simply go on.
+    fn need_for_rebuild(
+        &self,
+        old: &TableDef,
+        table: &Table,
+        whole: &BTreeSet<Oid>,
+    ) -> Option<Event> {
+        let (target, options) = (&self.tables[self.id], &self.tables[self.id].source.options);
+        let keeps = options.keeps_partitions()
+            && (target.state().is_up_to_date() || options.shaping.mode == Mode::Append);
+        Some(Event::SchemaChanged(match compare(old, &table.definition, options.shaping.mode) {
+            Verdict::Altered(reason) => reason,
+            Verdict::InPlace { .. } if !table.is_published => {
+                return Some(Event::NeedsRebuild(UNPUBLISHED.into()));
+            }
+            Verdict::Unpublished => return Some(Event::NeedsRebuild(UNPUBLISHED.into())),
+            Verdict::InPlace { removed, .. } if !removed.is_empty() && !keeps => {
+                "a partition was dropped or detached".into()
+            }
+            Verdict::InPlace { added, .. } if !added.iter().all(|oid| whole.contains(oid)) => {
+                "a partition that may hold rows was attached".into()
+            }
+            Verdict::InPlace { .. } => return None,
+        }))
+    }
+
+    async fn carry_out(
+        &mut self,
+        old: &Arc<TableDef>,
+        table: &Arc<Table>,
+        shape: Shape,
+        plan: Plan,
+    ) -> Result<(), Error> {
+        let target = &self.tables[self.id];
+        // A change that has been applied may be from after the partition left.
+        let may_follow_departure = |oid: Oid| {
+            is_under_default(&target.parts.bounds, oid)
+                || plan.leaving.iter().any(|(gone, _)| gone.contains(&oid))
+        };
+        if !plan.leaving.is_empty()
+            && target
+                .feed
+                .as_ref()
+                .is_some_and(|feed| feed.table.has_uncommitted_changes_of(may_follow_departure))
+        {
+            let reason = "a partition left among changes that were not yet committed";
+            self.step(Event::WriteFailed(Remedy::Replay, reason.into()));
+            return Ok(());
+        }
+        if target.source.options.shaping.mode == Mode::Append {
+            self.note_unlogged(old, &table.definition, &plan).await?;
+        }
+        self.follow_parts(table, &plan).await?;
+        self.follow_columns(old, table, shape, &plan).await
+    }
+
+    async fn follow_parts(&mut self, table: &Arc<Table>, plan: &Plan) -> Result<(), Error> {
+        let sql = self.catalog.sql;
+        if !plan.kept.is_empty() {
+            let now = sql.inserted_lsn().await?;
+            self.tables.update_feed(self.id, |feed| feed.insert_replaces = true);
+            self.step(Event::PartitionsLeft(Vec::from_iter(plan.kept.iter().copied()), now));
+        }
+        if !plan.leaving.is_empty() || !plan.unread.is_empty() {
+            // The marker also has the stream pass this point if the source is idle.
+            let (by, time) =
+                (Marker::Nudge.emit(sql, &self.settings.name).await?, sql.clock().await?);
+            let (table_name, leaving, unread) =
+                (table.definition.name.to_string(), plan.leaving.len(), plan.unread.len());
+            tracing::info!(table = table_name, leaving, unread, "following a change of its parts");
+            self.tables.update(self.id, |target| {
+                for (relations, region) in plan.leaving.iter().cloned() {
+                    target.add_leaving(Leaving {
+                        relations,
+                        region,
+                        by,
+                        time,
+                        passed_over: Vec::new(),
+                    });
+                }
+                target.add_unread(plan.unread.clone());
+                if target.source.options.shaping.mode.retains()
+                    && plan.unread.values().any(|it| *it == Unread::New)
+                {
+                    target.note_lapse(Lapse { until: by, time, reason: PASSED_OVER.into() });
+                }
+            });
+        }
+        let storage = &table.definition.storage;
+        self.tables.update(self.id, |target| target.note_bounds(table));
+        self.tables.update_feed(self.id, |feed| feed.table.repartition(storage));
+        self.step(Event::Repartitioned(storage.clone()));
+        Ok(())
+    }
+
+    async fn follow_columns(
+        &mut self,
+        old: &Arc<TableDef>,
+        table: &Arc<Table>,
+        shape: Shape,
+        plan: &Plan,
+    ) -> Result<(), Error> {
+        let (target, definition) = (&self.tables[self.id], Arc::new(table.definition.clone()));
+        let Some(feed) = &target.feed else { return Ok(()) };
+        if feed.upcoming.as_ref().is_some_and(|it| !have_changed(&it.definition, &definition)) {
+            self.tables.update_feed(self.id, |feed| {
+                feed.upcoming.as_mut().map(|it| it.definition = definition)
+            });
+            return Ok(());
+        }
+        if !have_changed(old, &definition) {
+            self.tables.update_feed(self.id, |feed| feed.table.layouts().confirm());
+            return Ok(());
+        }
+        let (is_streaming, has_same_schema) = (
+            matches!(target.state(), State::Streaming(_)),
+            feed.table.shape().schema == shape.schema,
+        );
+        let is_committed =
+            target.state().covered().is_some_and(|it| !have_changed(&it.definition, old));
+        let before = target.earlier.as_ref().map_or(old, |earlier| &earlier.definition).clone();
+        let earlier = Earlier { definition: before, until: self.catalog.sql.inserted_lsn().await? };
+        let is_confirmed = self.tables.update(self.id, |target| {
+            let earlier = target.earlier.insert(earlier);
+            target.feed.as_mut().is_some_and(|feed| feed.table.layouts().confirm_by(table, earlier))
+        });
+        if !is_confirmed {
+            let reason =
+                "changes were read under columns or a key that the table no longer had".into();
+            // Nothing of them is committed, and the next connection reads them by the table as it is now.
+            self.step(if is_streaming {
+                Event::WriteFailed(Remedy::Replay, reason)
+            } else {
+                Event::SchemaChanged(reason)
+            });
+        } else if is_streaming && !(has_same_schema && plan.columns.reasons.is_empty()) {
+            let reason = plan.columns.reasons.join(", ");
+            tracing::info!(table = definition.name.to_string(), reason, "migrating");
+            self.tables.update_feed(self.id, |feed| {
+                feed.expect(Upcoming::new(definition, shape, &plan.columns))
+            });
+        } else {
+            self.tables.update_feed(self.id, |feed| feed.adopt(definition.clone(), shape));
+            // The checkpoint has new columns only once a commit has them.
+            if is_committed && has_same_schema {
+                self.step(Event::Redefined(definition));
+            }
+        }
+        Ok(())
+    }
+
+    /// Only for `append` is a partition's new file no reason by itself to read it, since the source may prune.
+    async fn note_unlogged(
+        &mut self,
+        old: &TableDef,
+        new: &TableDef,
+        plan: &Plan,
+    ) -> Result<(), Error> {
+        let (mut refiled, sql) = (refiled_leaves(old, new), self.catalog.sql);
+        refiled.retain(|leaf| !plan.unread.contains_key(leaf));
         if !refiled.is_empty() && !self.catalog.are_empty(&refiled).await? {
             let lapse = Lapse {
                 until: sql.inserted_lsn().await?,
@@ -142,39 +364,6 @@ impl Reconciler<'_> {
                 reason: UNLOGGED.into(),
             };
             self.tables.update(self.id, |target| target.note_lapse(lapse));
-        }
-        Ok(())
-    }
-
-    /// Why these partitions' coming and going needs a rebuild, if it does.
-    async fn partition_change(
-        &self,
-        table: &Table,
-        added: &[Oid],
-        removed: &BTreeSet<Oid>,
-    ) -> Result<Option<&'static str>, Error> {
-        let (target, options) = (&self.tables[self.id], &self.tables[self.id].source.options);
-        let keeps = options.keeps_partitions()
-            && (target.state().is_up_to_date() || options.shaping.mode == Mode::Append);
-        if !removed.is_empty() && !keeps {
-            return Ok(Some("a partition was dropped or detached"));
-        }
-        // A leaf that was born into a partition is no proof, if that partition was attached later.
-        let all_born = added.iter().all(|oid| table.born_attached.contains(oid));
-        let is_suspect = added.iter().any(|oid| {
-            self.unrouted.contains(oid) || target.life().kept_partitions().contains_key(oid)
-        });
-        let is_whole = !is_suspect
-            && (all_born
-                || !forgets_attachments(self.version) && self.catalog.are_pristine(added).await?);
-        Ok((!is_whole).then_some("a partition that may hold rows was attached"))
-    }
-
-    async fn keep_partitions(&mut self, removed: BTreeSet<Oid>) -> Result<(), Error> {
-        if !removed.is_empty() {
-            let now = self.catalog.sql.inserted_lsn().await?;
-            self.tables.update_feed(self.id, |feed| feed.insert_replaces = true);
-            self.step(Event::PartitionsLeft(Vec::from_iter(removed), now));
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 use waldelta_model::{NewTables, Oid, Selection};
+use waldelta_state::Checkpoint;
 use waldelta_wal_reader::{Server, SourceError, Sql};
 
 use super::Inspector;
@@ -16,7 +17,7 @@ use crate::lifecycle::Event;
 use crate::monitor::Monitor;
 use crate::selection::{Resolved, Selector};
 use crate::settings::Settings;
-use crate::tables::{TableId, Tables};
+use crate::tables::{Group, TableId, Tables};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// A turn of the loop describes no more, so that the stream gets its turn too.
@@ -61,10 +62,17 @@ pub(crate) struct CatalogWatch {
 
 impl CatalogWatch {
     /// `sql` is a connection of its own.
-    pub(crate) fn new(settings: &Settings, server: &Server, sql: Sql, pipeline: String) -> Self {
+    pub(crate) fn new(
+        settings: &Settings,
+        server: &Server,
+        sql: Sql,
+        checkpoint: &Checkpoint,
+    ) -> Self {
         let publications = settings.publications();
+        let mut selector = Selector::new(&settings.selection);
+        selector.keep_targets_for(checkpoint.targets.values().map(|record| &record.name));
         let poller =
-            Poller::new(sql, publications.clone(), pipeline, Selector::new(&settings.selection));
+            Poller::new(sql, publications.clone(), checkpoint.pipeline.to_string(), selector);
         Self {
             poller: Some(poller.into()),
             running: JoinSet::new(),
@@ -183,9 +191,9 @@ impl CatalogWatch {
 
     fn enqueue(&mut self, oids: &BTreeSet<Oid>, tables: &Tables) {
         if !oids.is_empty() {
-            let concerned = tables
-                .iter()
-                .filter(|(_, table)| table.source.oid.is_some_and(|oid| oids.contains(&oid)));
+            let concerned = tables.iter().filter(|(_, table)| {
+                table.source.is_merged() || table.source.oid.is_some_and(|oid| oids.contains(&oid))
+            });
             self.queue.extend(concerned.map(|(id, _)| id));
         }
     }
@@ -208,7 +216,7 @@ impl CatalogWatch {
                 (Some(id), source) => {
                     tables.update(id, |table| match source {
                         Some(source) => table.source = source,
-                        None => table.source.oid = None,
+                        None => (table.source.oid, table.source.members) = (None, Vec::new()),
                     });
                     self.queue.insert(id);
                 }
@@ -233,6 +241,11 @@ impl CatalogWatch {
             });
             self.queue.extend(concerned.map(|(id, _)| id));
         }
+        // No signature covers the tables that inherit, nor the types of all that are merged.
+        let merged = tables
+            .each_in(Group::Merged)
+            .filter(|(_, it)| it.source.options.shaping.children || findings.has_other_types);
+        self.queue.extend(merged.map(|(id, _)| id));
         self.queue.append(&mut self.unconfirmed);
         self.needs_plan |= !self.queue.is_empty();
     }

@@ -17,9 +17,12 @@ use super::table::copy_table;
 use super::{Copied, CopyId, CopyRequest, snapshot};
 use crate::context::Context;
 use crate::error::Error;
+use crate::selection::{Members, describe_wanted};
 
 /// An old snapshot holds back vacuum, so a group stays small.
 const GROUP_PAGES: u64 = 1 << 17;
+/// A table with a key goes on at another snapshot after this long, once smaller tables have had their turn.
+const SNAPSHOT_LIFE: Duration = Duration::from_secs(120);
 const GROUP_TABLES: usize = 100;
 /// The most that the second group copies.
 const SMALL_PAGES: u64 = 1 << 13;
@@ -58,7 +61,8 @@ impl Room {
 pub(crate) enum Report {
     /// The snapshot of these copies holds, or will hold, all that ends at or before the LSN.
     NotBefore(Arc<[CopyId]>, Lsn),
-    Finished(CopyId, Result<Box<Copied>, Arc<Error>>),
+    /// With None, it is to go on at another snapshot. The flag says whether it has recorded any progress.
+    Finished(CopyId, Result<Option<Box<Copied>>, Arc<Error>>, bool),
     /// The group has ended. Any of these that has not finished was cancelled or has died.
     Ended(Arc<[CopyId]>),
 }
@@ -130,29 +134,47 @@ impl CopyJobs {
             let guard = guard;
             let report = |report| drop(guard.0.send(report));
             let not_before = |lsn| report(Report::NotBefore(guard.1.clone(), lsn));
-            let sources = Vec::from_iter(requests.iter().map(CopyRequest::source));
             let prepare = async {
+                let started = Instant::now();
                 let snapshot =
                     snapshot::take(&settings, &primary, workers, throttle, not_before).await?;
-                let tables = Catalog::new(&snapshot.sql, &settings.publications())
-                    .describe_each(sources)
-                    .await?;
-                Ok((snapshot, tables))
+                // The transactions that it waited for hold back vacuum for that long anyway.
+                let deadline = Instant::now() + SNAPSHOT_LIFE.max(started.elapsed() * 4);
+                let asked = Vec::from_iter(
+                    requests.iter().map(|it| (&it.source, Some(&it.planned.definition))),
+                );
+                let (publications, members) = (settings.publications(), &mut Members::default());
+                let found =
+                    describe_wanted(Catalog::new(&snapshot.sql, &publications), &asked, members)
+                        .await?;
+                let snapshot = Arc::new(snapshot);
+                Ok(Vec::from_iter(
+                    found.into_iter().map(|found| Ok(((snapshot.clone(), deadline), found))),
+                ))
             };
-            let prepared: Result<_, Arc<Error>> = prepare.await.map_err(Arc::new);
-            let copy = |request: CopyRequest| async {
-                let (id, cancelled) = (request.id.clone(), request.cancelled.clone());
+            let prepared = prepare
+                .await
+                .unwrap_or_else(|error: Error| vec![Err(Arc::new(error)); requests.len()]);
+            let copy = |(request, prepared): (CopyRequest, Result<_, Arc<Error>>)| async {
+                let (id, cancelled, progress) =
+                    (request.id.clone(), request.cancelled.clone(), request.progress.clone());
+                let pieces =
+                    || progress.as_ref().map_or(0, |it| it.state().manifest.record.pieces.len());
+                let before = pieces();
                 let copy = async {
-                    let (snapshot, tables) = prepared.as_ref().map_err(Arc::clone)?;
-                    let progress = monitor.start_task(format!("copying {}", request.name));
-                    let copied = copy_table(&settings, snapshot, tables, request.into(), &progress);
-                    copied.await.map(Box::new).map_err(Arc::new)
+                    let (snapshot, found) = prepared?;
+                    let meter = monitor.start_task(format!("copying {}", request.source.name));
+                    request.meter.watch(&meter);
+                    let copied = copy_table(&settings, snapshot, found, request.into(), &meter);
+                    copied.await.map(|copied| copied.map(Box::new)).map_err(Arc::new)
                 };
                 if let Some(result) = cancelled.run_until_cancelled(copy).await {
-                    report(Report::Finished(id, result));
+                    report(Report::Finished(id, result, pieces() > before));
                 }
             };
-            stream::iter(requests).for_each_concurrent(workers, copy).await;
+            stream::iter(requests.into_iter().zip(prepared))
+                .for_each_concurrent(workers, copy)
+                .await;
         });
         let job = Some(Job { ids, started: Instant::now(), task: AbortOnDropHandle::new(task) });
         match room {

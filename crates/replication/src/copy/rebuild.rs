@@ -55,7 +55,7 @@ impl Rebuild {
         shape: &Shape,
     ) -> Result<(TableWriter, Option<StagedCopy>), WriterError> {
         let Self { request, copy, retains, lapse, base } = self;
-        let shaping = &request.options.shaping;
+        let shaping = &request.source.options.shaping;
         let source =
             CopySource { definition: definition.clone(), shaping: shaping.clone(), lapse, retains };
         let source = serde_json::to_string(&source).unwrap_or_default();

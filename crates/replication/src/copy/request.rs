@@ -1,16 +1,20 @@
 //! What a copy is asked for, and whether a target that retains rows needs the source's at all.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
-use waldelta_model::{Mode, Oid, Shaping, TableDef, TableName, TableOptions, Target};
+use waldelta_model::{Mode, Oid, Shaping, TableDef, Target};
 use waldelta_state::{ColumnRange, Consent, Covered, Hidden, Hold};
-use waldelta_wal_reader::{Operations, Table};
+use waldelta_wal_reader::Table;
 use waldelta_writer::{Destination, RebuildPlan, Reshaping};
 
+use super::Pace;
+use super::progress::Progress;
 use crate::error::Error;
 use crate::fingerprint::{keeps_text, was_streamed};
+use crate::selection::Wanted;
 use crate::transform::{Filter, Shape};
 
 /// Tells one attempt at a copy from another, also across connections.
@@ -20,18 +24,26 @@ pub(crate) struct CopyId {
     pub(crate) attempt: Uuid,
 }
 
+pub(crate) enum Scope {
+    Table,
+    Range(ColumnRange),
+    Parts(BTreeSet<Oid>),
+}
+
 pub(crate) struct CopyRequest {
     pub(crate) id: CopyId,
-    pub(crate) oid: Oid,
-    pub(crate) name: TableName,
-    pub(crate) options: TableOptions,
+    pub(crate) source: Wanted,
+    /// As the loop had it when the copy was asked for.
+    pub(crate) planned: Arc<Table>,
     pub(crate) hidden: Option<Hidden>,
     pub(crate) hold: Option<Hold>,
     /// The table as the lake has it, if that is known.
     pub(crate) last_covered: Option<Arc<TableDef>>,
     pub(crate) consent: Option<Consent>,
-    /// None for the whole table.
-    pub(crate) range: Option<ColumnRange>,
+    pub(crate) scope: Scope,
+    /// Set if it can go on from an earlier attempt.
+    pub(crate) progress: Option<Arc<Progress>>,
+    pub(crate) meter: Arc<Pace>,
     pub(crate) destination: Destination,
     pub(crate) cancelled: CancellationToken,
 }
@@ -50,12 +62,12 @@ fn filters_on_other_columns(before: &Covered, table: &TableDef, shaping: &Shapin
 }
 
 impl CopyRequest {
-    pub(super) fn source(&self) -> (Oid, Operations) {
-        (self.oid, Operations::of(self.options.shaping.mode))
-    }
-
     pub(super) fn reshaping(&self, table: &TableDef, shape: &Shape) -> Reshaping {
-        shape.reshaping(table, &self.options.shaping, self.hold.as_ref().map(|hold| &hold.covered))
+        shape.reshaping(
+            table,
+            &self.source.options.shaping,
+            self.hold.as_ref().map(|hold| &hold.covered),
+        )
     }
 
     /// For a target whose rows stay: whether it needs the source's, and why changes may have gone unrecorded.
@@ -73,7 +85,7 @@ impl CopyRequest {
                 if filters_on_other_columns(
                     &hold.covered,
                     &table.definition,
-                    &self.options.shaping,
+                    &self.source.options.shaping,
                 ) =>
             {
                 (
@@ -85,7 +97,8 @@ impl CopyRequest {
             }
             Some(hold) => (
                 None,
-                hold.may_lack_rows || hold.covered.shaping.filter != self.options.shaping.filter,
+                hold.may_lack_rows
+                    || hold.covered.shaping.filter != self.source.options.shaping.filter,
             ),
         };
         match (plan.stored_mode, may_lack_rows) {

@@ -1,82 +1,31 @@
-//! Reads one table, or a range of it, into files that no commit names yet.
+//! Reads one table, or a range or some parts of it, into files that no commit names yet.
 
 use std::sync::Arc;
 
-use waldelta_model::{Binary, Cell, Stamp};
+use tokio::time::Instant;
+use waldelta_model::{Mode, Stamp};
 use waldelta_state::{Consent, Lapse};
-use waldelta_wal_reader::{DescribedFor, Progress, RowReader, Snapshot, SourceError};
-use waldelta_writer::{
-    CopyStamper, FileWriter, RebuildPlan, RowBuilder, Rows, StagedCopy, WriterError, catch_panic,
-};
+use waldelta_wal_reader::{Progress, Snapshot, SourceError, Table};
+use waldelta_writer::{RebuildPlan, WriterError};
 
-use super::{Copied, CopiedRows, CopyRequest, Rebuild, range_of};
+use super::assembling::Read;
+use super::reading::Reading;
+use super::{Copied, CopiedRows, CopyRequest, Rebuild, Scope, range_of};
 use crate::error::Error;
 use crate::runtime::blocking;
+use crate::selection::{Found, check_left_out_parts};
 use crate::settings::Settings;
 use crate::transform::{Shape, hidden_columns};
 
-const ROWS_BYTES: usize = 2 << 20;
-
-/// Decodes a worker's rows, and passes them on a few at a time. Returns how many values were rescued.
-pub fn decode_rows(
-    reader: &mut RowReader,
+/// For a target that has a Delta table: whether its rows stay, whether it needs the source's, and why changes
+/// may have gone unrecorded.
+async fn need(
+    request: &CopyRequest,
+    table: &Table,
     shape: &Shape,
-    binary_forms: Option<&[Binary]>,
-    mut consume: impl FnMut(&Rows) -> Result<(), WriterError>,
-) -> Result<u64, Error> {
-    let mut rows = RowBuilder::new(&shape.schema.columns);
-    let push = |rows: &mut RowBuilder, cells: &[Cell<'_>]| {
-        if shape.admits(cells) {
-            shape.project(cells, |cells| {
-                rows.push(|column| cells.get(column).copied().unwrap_or(Cell::Null))
-            });
-        }
-    };
-    let (mut scratch, mut fits) = (Vec::new(), true);
-    while match binary_forms {
-        Some(forms) => {
-            reader.read_binary(|values| fits &= rows.push_binary(forms, values, &mut scratch))?
-        }
-        None => reader.read(|cells| push(&mut rows, cells))?,
-    } {
-        // Since the snapshot, a column of another type has taken the name.
-        if !fits {
-            return Err(SourceError::TableChanged.into());
-        }
-        if rows.bytes() >= ROWS_BYTES {
-            consume(&rows.finish()?)?;
-        }
-    }
-    consume(&rows.finish()?)?;
-    Ok(rows.rescued_values())
-}
-
-pub(super) async fn copy_table(
-    settings: &Settings,
-    snapshot: &Snapshot,
-    tables: &DescribedFor,
-    request: Arc<CopyRequest>,
-    progress: &Arc<Progress>,
-) -> Result<Copied, Error> {
-    let table = tables.get(&request.source()).and_then(|table| table.as_ref().ok());
-    let table = table.filter(|table| table.is_published && table.definition.name == request.name);
-    let mut table = table.ok_or(SourceError::TableChanged)?.clone();
-    // The next catalog poll finds the same misfit, and explains it.
-    let (definition, misfit) = (&table.definition, |_| SourceError::TableChanged);
-    hidden_columns(definition, &request.options.shaping, request.hidden.as_ref())
-        .map_err(misfit)?;
-    let shape = settings.shape(definition, &request.options).map_err(misfit)?;
-
-    let backfill;
-    (backfill, table.condition) = request
-        .range
-        .as_ref()
-        .map(|range| range_of(definition, &shape, range))
-        .transpose()
-        .map_err(misfit)?
-        .unzip();
+) -> Result<(bool, bool, Option<&'static str>), Error> {
     let (destination, wanted) = (request.destination.clone(), shape.schema.mode);
-    let (schema, reshaping) = (shape.schema.clone(), request.reshaping(&table.definition, &shape));
+    let (schema, reshaping) = (shape.schema.clone(), request.reshaping(&table.definition, shape));
     let stored = blocking(move || RebuildPlan::of(&destination, &schema, reshaping)).await?;
     let retained = stored.filter(|table| {
         table.stored_mode.retains() && request.consent != Some(Consent::DiscardHistory)
@@ -89,46 +38,73 @@ pub(super) async fn copy_table(
             }
             .into());
         }
-        Some(plan) if backfill.is_none() => request.need(&table, plan)?,
-        Some(plan) if !plan.has_comparable_keys => return Err(Error::AppendWithoutKey),
+        Some(plan) if matches!(request.scope, Scope::Table) => request.need(table, plan)?,
+        Some(plan) if wanted == Mode::Append && !plan.has_comparable_keys => {
+            return Err(Error::AppendWithoutKey);
+        }
         _ => (true, request.hold.as_ref().map(|_| "the Delta table was gone")),
     };
+    Ok((retained.is_some(), needs_rows, lapse))
+}
 
-    tracing::info!(table = request.name.to_string(), snapshot = %snapshot.lsn, "copying");
-    let stamp = Stamp { lsn: snapshot.lsn, time: snapshot.time };
-    let mut copy = StagedCopy { files: Vec::new(), snapshot: stamp, rescued_values: 0 };
-    let (destination, for_workers, stamper) =
-        (request.destination.clone(), shape.clone(), CopyStamper::new(shape.schema.clone(), stamp));
-    let forms = shape.binary_forms(&table.definition);
-    let work = move |reader: &mut RowReader| {
-        let mut files = FileWriter::for_copy(&destination, &for_workers.schema);
-        catch_panic(|| {
-            let rescued = decode_rows(reader, &for_workers, forms.as_deref(), |rows| {
-                files.write(&stamper.stamp(rows)?)
-            })?;
-            Ok::<_, Error>((files.finish()?, rescued))
-        })
-    };
-    for (files, rescued) in
-        if needs_rows { snapshot.read(&table, progress, work).await? } else { Vec::new() }
-    {
-        copy.files.extend(files);
-        copy.rescued_values += rescued;
+/// `found` is the table at the snapshot. None if the time is up at `deadline`, and the copy is to go on at another.
+pub(super) async fn copy_table(
+    settings: &Settings,
+    (snapshot, deadline): (Arc<Snapshot>, Instant),
+    found: Found,
+    request: Arc<CopyRequest>,
+    meter: &Arc<Progress>,
+) -> Result<Option<Copied>, Error> {
+    let table = found.and_then(|found| {
+        check_left_out_parts(found.ok()?, Some(&request.planned.definition)).ok()
+    });
+    let mut table = table.filter(|table| table.is_published).ok_or(SourceError::TableChanged)?;
+    // The next catalog poll finds the same misfit, and explains it.
+    let (options, misfit) = (&request.source.options, |_| SourceError::TableChanged);
+    hidden_columns(&table.definition, &options.shaping, request.hidden.as_ref()).map_err(misfit)?;
+    let shape = settings.shape(&table.definition, options).map_err(misfit)?;
+    let mut backfill = None;
+    if let Scope::Range(range) = &request.scope {
+        (backfill, table.condition) =
+            Some(range_of(&table.definition, &shape, range).map_err(misfit)?).unzip();
     }
+    let (retains, needs_rows, lapse) = need(&request, &table, &shape).await?;
 
-    let rows = match backfill {
-        Some(mut backfill) => {
+    tracing::info!(table = request.source.name.to_string(), snapshot = %snapshot.lsn, "copying");
+    let (stamp, table) = (Stamp { lsn: snapshot.lsn, time: snapshot.time }, Arc::new(table));
+    let reading = Reading {
+        snapshot: &snapshot,
+        table: &table,
+        shape: &shape,
+        request: &request,
+        meter,
+        deadline,
+    };
+    let read = match (&request.scope, &request.progress) {
+        _ if !needs_rows => Some(Read::nothing()),
+        (Scope::Parts(leaves), _) => Some(reading.at_once(Vec::from_iter(leaves.clone())).await?),
+        (Scope::Table, Some(progress)) if table.can_be_read_in_parts() && !table.via_root => {
+            reading.resume(progress).await?
+        }
+        _ => Some(reading.at_once(table.leaves().collect()).await?),
+    };
+    drop(snapshot);
+    let Some(read) = read else { return Ok(None) };
+    let copy = read.assemble(&request, &table, &shape, stamp).await?;
+    let rows = match (backfill, &request.scope) {
+        (Some(mut backfill), _) => {
             backfill.files = copy.files;
             CopiedRows::Range(backfill)
         }
-        None => {
+        (None, Scope::Parts(leaves)) => CopiedRows::Parts(leaves.clone(), copy),
+        (None, _) => {
             let lapse = lapse.map(|reason| Lapse {
                 until: stamp.lsn,
                 time: stamp.time,
                 reason: reason.into(),
             });
-            CopiedRows::Table(Rebuild::new(request, copy, retained.is_some(), lapse))
+            CopiedRows::Table(Rebuild::new(request, copy, retains, lapse))
         }
     };
-    Ok(Copied { snapshot: stamp, table: table.into(), shape, rows })
+    Ok(Some(Copied { snapshot: stamp, table, shape, rows }))
 }

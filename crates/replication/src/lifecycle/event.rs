@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use waldelta_model::{Lsn, Oid, TableDef, TableOptions};
+use waldelta_model::{Lsn, Oid, Storage, TableDef, TableOptions};
 use waldelta_state::{Covered, Retry};
 use waldelta_wal_reader::Unfit;
 use waldelta_writer::WriterError;
@@ -72,11 +72,17 @@ pub(crate) enum Event {
     SchemaChanged(String),
     /// DDL has changed no stored row, and added no column.
     Redefined(Arc<TableDef>),
+    /// The table has other partitions or files, and what that means for its rows is on record.
+    Repartitioned(Storage),
     /// These partitions had left by this LSN, and the lake keeps their rows.
     PartitionsLeft(Vec<Oid>, Lsn),
     PartitionsReturned(Vec<Oid>),
 
     CopyStarted,
+    /// The copy has recorded some progress, so its earlier failures no longer count.
+    CopyAdvanced,
+    /// The copy has given up its snapshot, and is to go on at another.
+    CopyYielded,
     CopyRead,
     CopyStaged,
     CaughtUp,

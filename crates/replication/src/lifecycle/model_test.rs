@@ -219,6 +219,10 @@ impl Model {
                 hidden: None,
                 last_covered: None,
                 retained: Retained { hold: life.retained_wal().cloned(), ..Retained::default() },
+                semantics: Default::default(),
+                earlier: None,
+                parts: Default::default(),
+                copied: None,
                 status: life.status(),
             })
         });

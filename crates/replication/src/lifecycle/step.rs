@@ -58,6 +58,11 @@ impl Transition<'_> {
             (Event::Redefined(definition), _) => {
                 self.amend(|covered| covered.definition = definition)
             }
+            (Event::Repartitioned(storage), _) => self.amend(|covered| {
+                if covered.definition.storage != storage {
+                    Arc::make_mut(&mut covered.definition).storage = storage
+                }
+            }),
             (Event::PartitionsLeft(partitions, by), _) => {
                 for oid in partitions {
                     self.life.kept_partitions.entry(oid).or_insert(by);
@@ -68,6 +73,8 @@ impl Transition<'_> {
             }
 
             (Event::CopyStarted, Waiting { reason }) => self.enter(Copying { reason }),
+            (Event::CopyAdvanced, Copying { .. }) => self.life.attempts = Attempts::default(),
+            (Event::CopyYielded, Copying { reason }) => self.enter(Waiting { reason }),
             (Event::CopyRead, Copying { reason }) => self.enter(Copied { reason }),
             (Event::CopyStaged, Copied { reason }) => self.enter(Replaying { reason }),
             (Event::CaughtUp, Replaying { reason }) => self.enter(Committing { reason }),

@@ -115,7 +115,11 @@ impl Job {
         let mut misread = view.misread_files(|| cancelled.is_cancelled())?;
         if !misread.is_empty() {
             let files = misread.len();
-            tracing::info!(table = self.table, files, "rewriting files that some readers misread");
+            tracing::info!(
+                table = self.table,
+                files,
+                "rewriting files that some readers misread, or that have dropped columns"
+            );
         }
         loop {
             let planned = self.when_clean(writer)?.plan_rewrite(&mut misread)?;

@@ -12,8 +12,8 @@ const NAMED_COLUMNS: usize = 5;
 pub fn missing_from_target(table: &Table) -> Vec<String> {
     let inherited = table.inheriting_table.iter().map(|inheriting_table| {
         format!(
-            "other tables inherit from it, such as {inheriting_table}, and their rows are not in its target. Each of them has a \
-             target of its own: select them too, by name or with a glob such as \"{}.*\", and read all with UNION ALL",
+            "other tables inherit from it, such as {inheriting_table}, and their rows are not in its target. Set \
+             children = true to include them. Or select them too, by name or with a glob such as \"{}.*\", and read all with UNION ALL",
             inheriting_table.schema
         )
     });

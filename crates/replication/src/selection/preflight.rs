@@ -1,12 +1,12 @@
 //! The selected tables as the catalog now has them, and what keeps any from being replicated.
 
 use futures::{StreamExt, stream};
-use waldelta_model::Target;
+use waldelta_model::{TableDef, Target};
 use waldelta_state::Checkpoint;
 use waldelta_wal_reader::{Catalog, Sql, Table, Unfit};
 use waldelta_writer::{Destination, WriterError, check_ownership};
 
-use super::{Resolved, Selector, Wanted};
+use super::{Found, Members, Resolved, Selector, Wanted, check_left_out_parts, describe_wanted};
 use crate::context::Context;
 use crate::error::Error;
 use crate::runtime::blocking;
@@ -41,9 +41,10 @@ pub struct SelectedTable {
 fn fit(
     settings: &Settings,
     wanted: &Wanted,
-    found: Option<&Result<Table, Unfit>>,
+    found: Found,
+    stored: Option<&TableDef>,
 ) -> Result<Table, Problem> {
-    let table = match found.cloned() {
+    let table = match found.map(|found| check_left_out_parts(found?, stored)) {
         None if wanted.is_named => {
             return Err(Problem::Refused(
                 "it does not exist. Check its name and letter case".into(),
@@ -81,30 +82,28 @@ pub async fn describe_selected(
     catalog: Catalog<'_>,
 ) -> Result<Vec<SelectedTable>, Error> {
     let resolved = resolve(&Selector::new(&settings.selection), catalog).await?;
-    describe_resolved(settings, catalog, resolved).await
+    describe_resolved(settings, catalog, resolved, None).await
 }
 
 pub async fn describe_resolved(
     settings: &Settings,
     catalog: Catalog<'_>,
     resolved: Resolved,
+    checkpoint: Option<&Checkpoint>,
 ) -> Result<Vec<SelectedTable>, Error> {
+    let stored = |target: &Target| checkpoint?.targets.get(target)?.stored_definition();
     if let Some(conflict) = resolved.conflicts.into_iter().next() {
         return Err(Error::InvalidSelection(conflict));
     }
-    let tables = catalog
-        .describe_each(Vec::from_iter(resolved.wanted.values().filter_map(Wanted::source)))
-        .await?;
-    let selected = |(target, wanted): (Target, Wanted)| {
-        let table = fit(settings, &wanted, wanted.source().and_then(|source| tables.get(&source)));
+    let mut wanted = resolved.wanted;
+    wanted.retain(|_, wanted| wanted.is_named || !wanted.name.is_own_state());
+    let asked = Vec::from_iter(wanted.iter().map(|(target, wanted)| (wanted, stored(target))));
+    let found = describe_wanted(catalog, &asked, &mut Members::default()).await?;
+    let selected = |((target, wanted), found): ((Target, Wanted), Found)| {
+        let table = fit(settings, &wanted, found, stored(&target));
         SelectedTable { target, wanted, table }
     };
-    Ok(resolved
-        .wanted
-        .into_iter()
-        .filter(|(_, wanted)| wanted.is_named || !wanted.name.is_own_state())
-        .map(selected)
-        .collect())
+    Ok(wanted.into_iter().zip(found).map(selected).collect())
 }
 
 /// Refuses options that do not fit their tables.

@@ -1,6 +1,6 @@
 //! Which source table feeds which target.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use waldelta_model::{Oid, Selection, Shard, TableName, TableOptions, TableRule, Target};
 use waldelta_wal_reader::{Listed, NamePattern, Operations, Purpose};
@@ -104,13 +104,30 @@ pub struct Wanted {
     pub options: TableOptions,
     /// Named exactly, rather than matched by a glob.
     pub is_named: bool,
+    /// Under `merge`: the tables that feed it. `name` then has the rule's glob in it, and `oid` is None.
+    pub members: Vec<(Oid, TableName)>,
 }
 
 impl Wanted {
-    /// What to ask the catalog for.
-    pub fn source(&self) -> Option<(Oid, Operations)> {
-        Some((self.oid?, Operations::of(self.options.shaping.mode)))
+    pub fn operations(&self) -> Operations {
+        Operations::of(self.options.shaping.mode)
     }
+
+    /// Whether its target has the rows of several tables.
+    pub fn is_merged(&self) -> bool {
+        self.options.shaping.merge || self.options.shaping.children
+    }
+}
+
+/// Where a rule sends a table.
+fn target_for(rule: &TableRule, name: &TableName) -> Target {
+    let filled = rule
+        .options
+        .shaping
+        .target_template
+        .as_ref()
+        .and_then(|it| Target::from_template(it, name).ok());
+    filled.or(rule.target.clone()).unwrap_or_else(|| Target::default_for(name))
 }
 
 #[derive(Default)]
@@ -126,6 +143,8 @@ pub struct Selector {
     rules: Vec<(Pattern, TableRule)>,
     exclude: Vec<Pattern>,
     shard: Option<Shard>,
+    /// The tables that have a template's targets. No other can take those from them.
+    owners: BTreeSet<TableName>,
 }
 
 impl Selector {
@@ -138,6 +157,14 @@ impl Selector {
                 .collect(),
             exclude: selection.exclude.iter().map(|text| Pattern::new(text)).collect(),
             shard: selection.shard,
+            owners: BTreeSet::new(),
+        }
+    }
+
+    /// `owners` are the tables that have targets now.
+    pub fn keep_targets_for<'n>(&mut self, owners: impl Iterator<Item = &'n TableName>) {
+        if self.rules.iter().any(|(_, rule)| rule.options.shaping.target_template.is_some()) {
+            self.owners = owners.cloned().collect();
         }
     }
 
@@ -157,10 +184,44 @@ impl Selector {
         let matching = self.rules.iter().filter(|(pattern, _)| pattern.matches(name));
         let (globs, exact): (Vec<_>, Vec<_>) = matching.partition(|(pattern, _)| pattern.is_glob());
         let deciding = if exact.is_empty() { &globs[..globs.len().min(1)] } else { &exact[..] };
-        let leads_there = |rule: &&TableRule| {
-            *target == rule.target.clone().unwrap_or_else(|| Target::default_for(name))
-        };
+        let leads_there = |rule: &&TableRule| *target == target_for(rule, name);
         deciding.iter().map(|(_, rule)| rule).find(leads_there).map(|rule| &rule.options)
+    }
+
+    /// Whether a table of this name would go to `target` without being named for it.
+    pub fn leads_by_itself(&self, target: &Target, name: &TableName) -> bool {
+        let first =
+            self.rules.iter().find(|(pattern, _)| pattern.matches(name)).map(|(_, rule)| rule);
+        *target == Target::default_for(name)
+            || first.is_some_and(|rule| {
+                rule.options.shaping.target_template.is_some() && *target == target_for(rule, name)
+            })
+    }
+
+    /// The name of what a rule merges: its pattern, with what the target takes from a table's name. Rules with
+    /// the same target share the first one's.
+    fn merged_name(&self, rule: &TableRule, table: Option<&TableName>) -> TableName {
+        let template = &rule.options.shaping.target_template;
+        let is_alike = |other: &TableRule| {
+            other.options.shaping.merge
+                && (&other.target, &other.options.shaping.target_template)
+                    == (&rule.target, template)
+        };
+        let first = self
+            .rules
+            .iter()
+            .find(|(_, other)| is_alike(other))
+            .and_then(|(pattern, _)| pattern.names().into_iter().next());
+        let mut name = first.unwrap_or_else(|| TableName { schema: "*".into(), table: "*".into() });
+        if let Some((template, table)) = template.as_ref().zip(table) {
+            if template.contains("{schema}") {
+                name.schema.clone_from(&table.schema);
+            }
+            if template.contains("{table}") {
+                name.table.clone_from(&table.table);
+            }
+        }
+        name
     }
 
     fn is_excluded(&self, name: &TableName) -> bool {
@@ -180,31 +241,65 @@ impl Selector {
             listed.into_iter().map(|table| (&table.name, table)).collect();
         let mut resolved = Resolved::default();
         let mut unnamed = by_name.clone();
-        let wanted = |name: &TableName, rule: &TableRule, is_named| {
-            let (oid, pages) =
-                by_name.get(name).map_or((None, 0), |table| (Some(table.oid), table.pages));
-            Wanted { name: name.clone(), oid, pages, options: rule.options.clone(), is_named }
+        let mut add = |name: Option<&TableName>, rule: &TableRule, is_named| {
+            let (table, options) = (name.and_then(|name| by_name.get(name)), rule.options.clone());
+            let (oid, pages) = (table.map(|table| table.oid), table.map_or(0, |table| table.pages));
+            let wanted = match name.filter(|_| !options.shaping.merge) {
+                Some(name) => Wanted {
+                    name: name.clone(),
+                    oid,
+                    pages,
+                    options,
+                    is_named,
+                    members: Vec::new(),
+                },
+                None => {
+                    let members = Vec::from_iter(oid.zip(name.cloned()));
+                    Wanted {
+                        name: self.merged_name(rule, name),
+                        oid: None,
+                        pages,
+                        options,
+                        is_named: false,
+                        members,
+                    }
+                }
+            };
+            resolved.add(target_for(rule, name.unwrap_or(&wanted.name)), wanted);
         };
+        // Such a target stays on record while no table matches.
+        for (_, rule) in self
+            .rules
+            .iter()
+            .filter(|(_, rule)| rule.options.shaping.merge && rule.target.is_some())
+        {
+            add(None, rule, false);
+        }
         for (pattern, rule) in exact {
             let names = pattern.names();
             let name = names.iter().find(|name| by_name.contains_key(name)).or(names.first());
             if let Some(name) = name.filter(|name| !self.is_excluded(name)) {
                 unnamed.remove(name);
-                resolved.add(rule.target.clone(), wanted(name, rule, true));
+                add(Some(name), rule, true);
             }
         }
-        for (name, table) in unnamed
-            .into_iter()
-            .filter(|(name, table)| !table.is_partition && !self.is_excluded(name))
-        {
+        let mut unnamed = Vec::from_iter(
+            unnamed
+                .into_iter()
+                .filter(|(name, table)| !table.is_partition && !self.is_excluded(name)),
+        );
+        unnamed.sort_by_key(|(name, table)| (!self.owners.contains(name), table.oid));
+        let mut passed_over = BTreeMap::new();
+        for (name, table) in unnamed {
             let matching = || globs.iter().filter(|(pattern, _)| pattern.matches(name));
             match matching().find(|(pattern, _)| pattern.takes(table)) {
-                Some((_, rule)) => resolved.add(rule.target.clone(), wanted(name, rule, false)),
-                None => resolved
-                    .passed_over
-                    .extend(matching().next().map(|_| (name.clone(), table.purpose))),
+                Some((_, rule)) => add(Some(name), rule, false),
+                None => {
+                    passed_over.extend(matching().next().map(|_| (name.clone(), table.purpose)))
+                }
             }
         }
+        resolved.passed_over = passed_over;
         // Only now, since the shards share a lake, and their targets may overlap.
         resolved.wanted.retain(|_, table| self.is_in_shard(&table.name));
         resolved
@@ -212,8 +307,18 @@ impl Selector {
 }
 
 impl Resolved {
-    fn add(&mut self, target: Option<Target>, table: Wanted) {
-        let target = target.unwrap_or_else(|| Target::default_for(&table.name));
+    fn add(&mut self, target: Target, table: Wanted) {
+        let joins = |known: &&mut Wanted| {
+            table.options.shaping.merge
+                && (&known.name, &known.options) == (&table.name, &table.options)
+        };
+        if let Some(known) = self.wanted.get_mut(&target).filter(joins) {
+            let is_new = |member: &(Oid, TableName)| !known.members.contains(member);
+            let new = Vec::from_iter(table.members.into_iter().filter(is_new));
+            known.members.extend(new);
+            known.pages += table.pages;
+            return;
+        }
         let outside =
             target.ancestors().chain([target.clone()]).find_map(|t| self.wanted.get_key_value(&t));
         let alike = self

@@ -48,7 +48,7 @@ fn reason(
         Some(_) if resolved.passed_over.contains_key(name) => {
             ("globs pass over the tables of extensions".into(), true)
         }
-        Some(_) if *target == Target::default_for(name) => return None,
+        Some(_) if selector.leads_by_itself(target, name) => return None,
         Some(_) => ("no [[tables]] entry has that target".into(), true),
     };
     Some((format!("{target} is no longer written, since {cause}. {keep}"), is_surprise))

@@ -38,7 +38,10 @@ fn urgency(old: Option<&TargetRecord>, new: Option<&TargetRecord>) -> Urgency {
         {
             Urgency::Now
         }
-        _ if old.semantics != new.semantics => Urgency::Now,
+        _ if (&old.semantics, &old.parts.left_out) != (&new.semantics, &new.parts.left_out) => {
+            Urgency::Now
+        }
+        _ if new.parts.has_work() && old.parts != new.parts => Urgency::Now,
         (Status::Streaming(old), Status::Streaming(new)) if old.stalled == new.stalled => {
             Urgency::WithBatch
         }

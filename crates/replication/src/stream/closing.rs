@@ -25,7 +25,8 @@ fn pool(tables: &Tables, id: TableId) -> Pool {
 fn can_commit(tables: &Tables, writes: &Writes, id: TableId, closing: Closing) -> bool {
     let may_queue =
         closing == Closing::Exact && !matches!(tables[id].state(), State::Committing { .. });
-    is_direct(tables, id) && (may_queue || !writes.is_busy(id))
+    let is_held = tables[id].feed.as_ref().is_some_and(|feed| feed.holds_commits());
+    is_direct(tables, id) && !is_held && (may_queue || !writes.is_busy(id))
 }
 
 /// Whether an exact batch would leave out no table, and put none more than one commit behind.
@@ -71,7 +72,8 @@ pub(super) fn commit(
         let write = tables.update_feed(id, |feed| {
             feed.progress.owe(batch.number, batch.from);
             feed.is_urgent = true;
-            inspected.binary_search(&id).ok().and_then(|_| feed.commit(batch.number, batch.to))
+            let is_ready = inspected.binary_search(&id).is_ok() && !feed.holds_commits();
+            if is_ready { feed.commit(batch.number, batch.to) } else { None }
         });
         match write.flatten() {
             Some(write) => writes.write_batch(tables.generation(id), pool(tables, id), write),

@@ -10,7 +10,7 @@ use waldelta_writer::WriterError;
 
 use crate::catalog::{Inspector, doubtful_partitions, is_attachment_unseen};
 use crate::context::{Context, Marker, Source};
-use crate::copy::{CopiedRows, CopyId, CopyJobs, Report, Room};
+use crate::copy::{CopiedRows, CopyId, CopyJobs, Journal, Report, Room, Scope};
 use crate::error::Error;
 use crate::lifecycle::{Event, State};
 use crate::spool::SpoolDisk;
@@ -20,6 +20,7 @@ use crate::tables::{Group, Outcome, Pool, TableId, Tables, TargetTable, Writes};
 const MOST_UNCOMMITTED: usize = 2 * Room::MOST_TABLES;
 /// Looking through the waiting tables takes no more than one part in this many of the loop's time.
 const LOOKING_DUTY: u32 = 20;
+const NOTE_PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
 /// What a failed copy means for its target.
 pub(super) fn failure_of_copy(table: &TargetTable, error: &Error) -> Event {
@@ -59,11 +60,29 @@ pub(super) struct CopyScheduler {
     rests_until: Option<Instant>,
     /// When to look again even if nothing else happens.
     deadline: Option<Instant>,
+    /// When the records last got the copies' progress.
+    noted: Option<Instant>,
 }
 
 impl CopyScheduler {
     pub(super) fn deadline(&self) -> Option<Instant> {
         self.deadline
+    }
+
+    /// Puts the progress of the copies into their targets' records, now and then.
+    pub(super) fn note_progress(&mut self, tables: &mut Tables) {
+        if self.noted.is_none_or(|noted| noted.elapsed() >= NOTE_PROGRESS_EVERY)
+            && tables.has_any(Group::Journaled)
+        {
+            self.noted = Some(Instant::now());
+            for id in tables.members(Group::Journaled) {
+                if let Some(progress) =
+                    tables[id].copy.as_ref().and_then(|copy| copy.pace.progress())
+                {
+                    tables.update(id, |table| table.copied = Some(progress));
+                }
+            }
+        }
     }
 
     /// The next group to copy, if there is room for one. While more tables are about to be published, only
@@ -117,7 +136,17 @@ pub(super) fn start_group(
     let mut requests = Vec::new();
     for id in group {
         tables.step(id, Event::CopyStarted);
-        requests.extend(tables.update(id, |table| table.start_copy(None, disk)));
+        let purpose = tables.copy_purpose(id);
+        requests.extend(tables.update(id, |table| {
+            if let Some(journal) = table.journal.take_if(|journal| journal.is_given_up()) {
+                journal.discard();
+            }
+            let journal = table
+                .journal
+                .get_or_insert_with(|| Journal::new(context.copies_folder(), purpose).into());
+            journal.expect(&table.described.as_ref()?.definition);
+            table.start_copy(Scope::Table, disk)
+        }));
         if let Some(table) = &tables[id].described {
             inspector.note_copy(table);
         }
@@ -166,13 +195,20 @@ pub(super) async fn note_report(
                 fail(tables, id, Event::CopyLost(reason.into()), reason.into());
             }
         }
-        Report::Finished(copy, result) => match (awaiting(tables, &copy), result) {
+        Report::Finished(copy, result, has_advanced) => match (awaiting(tables, &copy), result) {
             (None, _) => {}
+            (Some(id), Ok(None)) => {
+                tables.step(id, Event::CopyAdvanced);
+                tables.step(id, Event::CopyYielded);
+            }
             (Some(id), Err(error)) => {
+                if has_advanced {
+                    tables.step(id, Event::CopyAdvanced);
+                }
                 let event = failure_of_copy(&tables[id], &error);
                 fail(tables, id, event, error.to_string());
             }
-            (Some(id), Ok(copied)) => {
+            (Some(id), Ok(Some(copied))) => {
                 let time = copied.snapshot.time;
                 tables
                     .update(id, |table| table.copy.as_mut().map(|it| it.result = Some(Ok(copied))));

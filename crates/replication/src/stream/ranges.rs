@@ -13,7 +13,7 @@ use waldelta_model::Lsn;
 use waldelta_state::ColumnRange;
 
 use crate::catalog::Inspector;
-use crate::copy::{Copied, CopiedRows, CopyRequest};
+use crate::copy::{Copied, CopiedRows, CopyRequest, Scope};
 use crate::error::{COMMAND_ATTEMPTS, Error, backoff};
 use crate::fingerprint::{Verdict, compare};
 use crate::lifecycle::{BatchNumber, Event, State};
@@ -117,6 +117,10 @@ impl Backfills {
         let (State::Streaming(_), Some(feed)) = (table.state(), &table.feed) else {
             return Ok(None);
         };
+        // Its spool, and any copy, are then those of a migration.
+        if feed.is_migrating() || matches!(backfill.stage, Stage::Copying) && !feed.is_direct() {
+            return Ok(None);
+        }
         match (backfill.stage, table.copy.as_ref().and_then(|copy| copy.result.as_ref())) {
             (Stage::Waiting { .. }, _) if !feed.is_direct() => {
                 tables.update(id, |table| table.open(disk))
@@ -125,8 +129,9 @@ impl Backfills {
                 if now.has_room_for_copy && not_before <= Instant::now() =>
             {
                 backfill.stage = Stage::Copying;
-                let request =
-                    tables.update(id, |table| table.start_copy(Some(backfill.range.clone()), disk));
+                let request = tables.update(id, |table| {
+                    table.start_copy(Scope::Range(backfill.range.clone()), disk)
+                });
                 return Ok(request.map(|request| Need::StartCopy(request.into())));
             }
             (Stage::Copying, Some(Ok(copied)))
@@ -134,7 +139,7 @@ impl Backfills {
             (Stage::Copying, None) if table.copy.is_some() => {}
             (Stage::Copying, _) => {
                 inspector.inspect(tables, &[id]).await?;
-                if tables[id].state().is_up_to_date() {
+                if tables[id].feed.as_ref().is_some_and(|feed| !feed.is_migrating()) {
                     match tables.update(id, |table| start_replay(table, now.position)) {
                         Ok(()) => backfill.stage = Stage::Replaying,
                         Err(reason) => backfill.fail(tables, reason),

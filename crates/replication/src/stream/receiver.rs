@@ -369,6 +369,9 @@ impl Receiver {
                 if let Some(spool) = &mut table.spool {
                     spool.forget_relation(oid);
                 }
+                if let Some(journal) = &mut table.journal {
+                    journal.forget_relation(oid);
+                }
             });
         }
         Ok(Flow::GoOn)
@@ -395,6 +398,13 @@ impl Receiver {
             sinks.inspector.note_unrouted(oid);
         }
         while let Some(id) = next {
+            if sinks.tables[id].journal.is_some() {
+                let relation = &self.relations.get(&oid).ok_or(OUT_OF_PLACE)?.relation;
+                let note = |table: &mut TargetTable| {
+                    table.journal.as_mut().map(|it| it.note(relation, change, commit.start))
+                };
+                sinks.tables.deliver(id, note).transpose()?;
+            }
             if !sinks.tables[id].had_left(oid, commit.start)
                 && self.offer(id, commit, Some(change.kind), &[oid], bytes, sinks)
             {

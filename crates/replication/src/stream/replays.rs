@@ -62,11 +62,12 @@ pub(super) fn open_writers(
                 (table.destination.clone(), feed.table.shape().schema.clone());
             let version = table.contents.version.unwrap_or(0);
             writes.run(tables.generation(id), Pool::Openings, move || {
-                let mut writer = TableWriter::resume(&destination, schema, version)?;
+                let (mut writer, is_migrated) =
+                    TableWriter::resume_migrated(&destination, schema, version)?;
                 if announces {
                     writer.refresh_properties()?;
                 }
-                Ok(Outcome::Opened(writer.into()))
+                Ok(Outcome::Opened(writer.into(), is_migrated))
             });
         }
     }
@@ -204,6 +205,7 @@ impl Replayer<'_> {
         if let Some(bytes) = bytes {
             self.batcher.add(bytes);
         }
+        turn.has_more |= self.tables.group(Group::Migrating).contains(&id);
     }
 
     async fn apply(&mut self, id: TableId, records: &Records) -> Result<(), Error> {

@@ -4,19 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::{StreamExt, stream};
-use waldelta_model::{NewTables, Target};
+use waldelta_model::{Lsn, NewTables, Target};
 use waldelta_state::{Checkpoint, Covered, Lapse, Status, TargetRecord};
 use waldelta_writer::{CommittedCopy, committed_copy};
 
 use crate::context::{Context, Marker, Source};
-use crate::copy::CopySource;
+use crate::copy::{CopySource, SavedCopies};
 use crate::error::Error;
 use crate::lifecycle::{Event, Progress, State};
 use crate::runtime::{blocking, now_millis};
 use crate::selection::{Departure, Resolved, Selector, Wanted, departures, still_in_lake};
 use crate::settings::Settings;
 use crate::spool::SpoolDisk;
-use crate::tables::{Feed, Group, Intake, StreamingTable, TableId, Tables, TargetTable};
+use crate::tables::{
+    Feed, Group, Intake, PendingParts, StreamingTable, TableId, Tables, TargetTable,
+};
 use crate::transform::{Backlog, Shape};
 
 const READS_AT_ONCE: usize = 16;
@@ -40,7 +42,7 @@ pub(super) async fn restore_tables(
     let known = checkpoint.targets.iter().filter_map(|(target, record)| {
         // A table that is still selected but has vanished stays on record, with its data.
         let has_vanished =
-            || *target == Target::default_for(&record.name) && !existing.contains(&record.name);
+            || selector.leads_by_itself(target, &record.name) && !existing.contains(&record.name);
         let vanished = || {
             let options = selector.options_of(&record.name).filter(|_| has_vanished())?.clone();
             Some(Wanted {
@@ -49,6 +51,7 @@ pub(super) async fn restore_tables(
                 pages: 0,
                 options,
                 is_named: false,
+                members: Vec::new(),
             })
         };
         let source = resolved.wanted.get(target).cloned().or_else(vanished)?;
@@ -102,6 +105,32 @@ pub(super) async fn restore_tables(
     }
 }
 
+/// Finds how far the unfinished copies had come. The stream starts at `slot`.
+pub(super) async fn resume_copies(
+    context: &Context,
+    checkpoint: &Checkpoint,
+    slot: Lsn,
+    tables: &mut Tables,
+) -> Result<(), Error> {
+    let saved = SavedCopies::list(context.copies_folder()).await?;
+    for id in tables.members(Group::Waiting) {
+        if tables[id].journal.is_none() {
+            let journal =
+                saved.resume(tables.copy_purpose(id), slot, checkpoint.source.forked_at).await?;
+            tables.update(id, |table| table.journal = journal.map(Box::new));
+        }
+    }
+    for id in Vec::from_iter(
+        tables
+            .iter()
+            .filter(|(_, it)| it.copied.is_some() && it.journal.is_none())
+            .map(|(id, _)| id),
+    ) {
+        tables.update(id, |table| table.copied = None);
+    }
+    saved.sweep(tables.each_in(Group::Journaled).map(|(_, table)| &table.target)).await
+}
+
 async fn note_unwritten(
     context: &Context,
     checkpoint: &mut Checkpoint,
@@ -145,6 +174,7 @@ fn after_copy(
         stalled: None,
     }));
     (record.retained.hold, record.retained.consent) = (None, None);
+    (record.earlier, record.parts) = Default::default();
     (table, record)
 }
 
@@ -189,14 +219,32 @@ fn start_feed(tables: &mut Tables, id: TableId, shape: Shape) {
     let position = covered.position.max(hold.map(|hold| hold.lsn).unwrap_or_default());
     let mut streaming = StreamingTable::new(covered.definition.clone(), shape.clone(), position);
     let is_draining = matches!(table.state(), State::Draining { .. });
-    if let Some(hold) = hold.filter(|_| is_draining) {
-        streaming = streaming.with_backlog(Backlog::of_leaving(&hold.covered, &shape), None);
+    let Some(parts) = PendingParts::stored(&table.parts, &covered.definition, &shape) else {
+        return tables.step(
+            id,
+            Event::NeedsRebuild("a partition has left, and its rows can no longer be told".into()),
+        );
+    };
+    if !is_draining {
+        streaming.change_parts(|pending, _, _| *pending = parts);
     }
-    let progress = Progress::at(table.contents.version.unwrap_or(0), covered.position);
+    if let Some(hold) = table.retained_wal().filter(|_| is_draining) {
+        let backlog = Backlog::of_leaving(&hold.covered, &shape)
+            .with_labels(&table.parts, &table.parts.bounds);
+        streaming = streaming.with_backlog(backlog, None);
+    }
+    let progress = match table.parts.has_work() {
+        true => Progress::default(),
+        false => Progress::at(table.contents.version.unwrap_or(0), covered.position),
+    };
     let mut feed = Feed::new(streaming, progress, Intake::Closed);
     // A commit is what lets retained WAL go. After a failover, one takes the version that a writer on the
     // old primary would need.
-    if !is_draining && (hold.is_some() || covered.timeline != tables.timeline()) {
+    if !is_draining
+        && (hold.is_some()
+            || !table.parts.unread.is_empty()
+            || covered.timeline != tables.timeline())
+    {
         feed.demand_commit();
     }
     tables.update(id, |table| table.feed = Some(feed.into()));
@@ -231,10 +279,7 @@ pub(super) async fn expect_retained_changes(
 }
 
 /// The targets whose copies the next connection goes on with. This one has had the transactions up to `position`.
-pub(super) fn unfinished(
-    mut tables: Tables,
-    position: waldelta_model::Lsn,
-) -> BTreeMap<Target, TargetTable> {
+pub(super) fn unfinished(mut tables: Tables, position: Lsn) -> BTreeMap<Target, TargetTable> {
     for id in tables.members(Group::Landing) {
         tables.step(id, Event::Disconnected);
     }

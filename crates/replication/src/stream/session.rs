@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::future::OptionFuture;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use waldelta_model::Target;
+use waldelta_model::{Lsn, Target};
 use waldelta_wal_reader::{Chunk, Stream};
 
 use super::acquire::Acquired;
@@ -16,14 +16,16 @@ use super::checkpointer::Checkpointer;
 use super::closing::Closing;
 use super::commits::{Boundary, Commits};
 use super::copies::{self, CopyScheduler};
+use super::migrations::Migrations;
 use super::operators::{Desk, serve};
+use super::parts::PartCopies;
 use super::ranges::{Backfills, Moment, Need};
 use super::receiver::{Receiver, Sinks};
 use super::recovery::{Recovery, check_patience};
 use super::refill::Refill;
 use super::replays::{self, Replayer};
 use super::requests::Requests;
-use super::restore::{expect_retained_changes, restore_tables, unfinished};
+use super::restore::{expect_retained_changes, restore_tables, resume_copies, unfinished};
 use super::written::note_written;
 use crate::catalog::{CatalogWatch, Inspector};
 use crate::context::{Context, Marker, Source};
@@ -93,6 +95,8 @@ pub(super) struct Session<'a> {
     catalog: CatalogWatch,
     copies: CopyScheduler,
     backfills: Backfills,
+    migrations: Migrations,
+    part_copies: PartCopies,
     maintenance: Maintenance,
     requests: Requests,
     recovery: Recovery,
@@ -157,8 +161,7 @@ impl<'a> Session<'a> {
         };
         sql.limit_patience(stream.silence);
         for_polls.limit_patience(stream.silence);
-        let mut catalog =
-            CatalogWatch::new(settings, &server, for_polls, checkpoint.pipeline.to_string());
+        let mut catalog = CatalogWatch::new(settings, &server, for_polls, &checkpoint);
         let (sql, pipeline_name) = (Arc::new(sql), settings.name.clone());
         let mut inspector = Inspector::new(settings.clone(), sql.clone(), server.version);
         let source = Source { server, sql, stream_start: slot_position, pipeline_name };
@@ -174,13 +177,12 @@ impl<'a> Session<'a> {
         restore_tables(context, &mut checkpoint, first_poll.resolved(), unfinished, &mut tables)
             .await;
         let selections = [&checkpoint.selection, &settings.selection];
-        let restored = match catalog
-            .start(first_poll, selections, &mut tables, &mut inspector)
-            .await
-        {
-            Ok(()) => expect_retained_changes(settings, &source, &mut tables, &carried.disk).await,
-            failed => failed,
+        let restored = async {
+            resume_copies(context, &checkpoint, slot_position, &mut tables).await?;
+            catalog.start(first_poll, selections, &mut tables, &mut inspector).await?;
+            expect_retained_changes(settings, &source, &mut tables, &carried.disk).await
         };
+        let restored = restored.await;
         let has_new_retention = checkpoint.retention_ms != tables.retention_ms();
         (checkpoint.writer, checkpoint.selection) = (context.instance, settings.selection.clone());
         (checkpoint.retention_ms, checkpoint.cut) = (tables.retention_ms(), None);
@@ -197,6 +199,8 @@ impl<'a> Session<'a> {
             catalog,
             copies: CopyScheduler::default(),
             backfills: Backfills::default(),
+            migrations: Migrations::default(),
+            part_copies: PartCopies::default(),
             maintenance: Maintenance::default(),
             requests: Requests::new(),
             recovery: Recovery::default(),
@@ -256,6 +260,7 @@ impl<'a> Session<'a> {
                 let copied_at = copies::note_report(report, &self.source, &mut self.tables, &mut self.inspector).await?;
                 self.commits.checkpointer().note_copy(copied_at.unwrap_or_default());
             }
+            Some(prepared) = self.migrations.next() => prepared.note(&mut self.tables),
             Some(read) = self.requests.finish_read() => read?,
             noted = self.catalog.next(&mut self.tables, &mut self.inspector) => noted?,
             chunk = self.stream.next(), if may_read && !has_unread => self.receive(Some(chunk?)).await?,
@@ -276,7 +281,11 @@ impl<'a> Session<'a> {
         let is_spool_full = self.carried.disk.bytes() > self.context.settings.max_spool
             && (self.carried.copies.is_running()
                 || copies::is_staging(&self.tables, &self.writes)
-                || self.tables.has_any(Group::CatchingUp));
+                || self.tables.has_any(Group::CatchingUp))
+            && !self
+                .tables
+                .each_in(Group::Journaled)
+                .any(|(_, it)| it.journal.as_ref().is_some_and(|it| it.is_awaited()));
         if is_spool_full {
             self.recovery.warn(
                 "the spool is full: reading pauses until the copy is done. See copy.max_spool",
@@ -330,6 +339,16 @@ impl<'a> Session<'a> {
             self;
         context.monitor.note_turn(position, carried.disk.bytes());
         self.catalog.inspect_some(tables, inspector).await?;
+        self.copies.note_progress(tables);
+        self.part_copies.finish(tables, inspector).await?;
+        if !self.receiver.is_auditing() {
+            self.migrations.take_turn(tables, position, &carried.disk);
+            for journal in
+                tables.each_in(Group::Journaled).filter_map(|(_, table)| table.journal.as_ref())
+            {
+                journal.reach(position);
+            }
+        }
         let (settings, batcher) = (&context.settings, commits.batcher());
         let replayed =
             Replayer { settings, tables, writes, inspector, batcher }.take_turn().await?;
@@ -361,6 +380,7 @@ impl<'a> Session<'a> {
             self.catalog.deadline(),
             self.copies.deadline(),
             self.backfills.deadline(),
+            self.part_copies.deadline(),
             self.maintenance.deadline(),
             self.requests.deadline(),
             self.recovery.deadline(&self.tables),
@@ -461,7 +481,10 @@ impl<'a> Session<'a> {
             self.requests.answer(context, request, answer).await?;
         }
         if !self.receiver.is_auditing() {
-            self.stream.confirm(commits.slot_limit());
+            let journals = tables
+                .each_in(Group::Journaled)
+                .filter_map(|(_, table)| table.journal.as_ref()?.saved_until());
+            self.stream.confirm(journals.fold(commits.slot_limit(), Lsn::min));
         }
         Ok(settled.needs_batch)
     }
@@ -488,6 +511,12 @@ impl<'a> Session<'a> {
         let is_free = |id| !maintenance.cancel(id) && !writes.is_busy(id);
         if !is_auditing {
             self.requests.start_read(context);
+            // The checkpoint waits for a part, so that goes first.
+            if let Some(room) = jobs.room()
+                && let Some(request) = self.part_copies.next_request(tables, inspector, disk)
+            {
+                jobs.start(room, context, source.server.clone(), vec![request]);
+            }
             if let Some(group) =
                 self.copies.next_group(jobs, source, tables, catalog.is_publishing(), is_free)
             {

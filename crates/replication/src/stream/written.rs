@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use waldelta_model::TableDef;
 use waldelta_state::Covered;
 use waldelta_writer::{StagedCopy, TableWriter};
 
@@ -33,7 +34,7 @@ pub(super) fn note_written(
             note_commit(tables, counters, id, committed, is_current, horizon)
         }
         _ if !is_current => {}
-        Ok(Outcome::Opened(writer)) => note_opened(tables, id, *writer),
+        Ok(Outcome::Opened(writer, is_migrated)) => note_opened(tables, id, *writer, is_migrated),
         Ok(Outcome::CopyStaged(writer, copy)) => return start_replay(tables, id, *writer, copy),
         Ok(Outcome::Staged) => {}
         Err(error) if matches!(tables[id].state(), State::Copied { .. }) => {
@@ -44,20 +45,24 @@ pub(super) fn note_written(
     None
 }
 
-fn note_opened(tables: &mut Tables, id: TableId, writer: TableWriter) {
+fn note_opened(tables: &mut Tables, id: TableId, writer: TableWriter, is_migrated: bool) {
     let (head, retention_ms) = (writer.head(), tables.retention_ms());
-    tables.update(id, |table| {
-        let has_kept_rows = !table.life().kept_partitions().is_empty();
-        if let Some((feed, spool)) = table.feed.as_mut().zip(table.spool.as_ref()) {
-            feed.insert_replaces |= has_kept_rows;
-            feed.opened(writer, Replay::new(spool.end(), Vec::new()));
-        }
+    let opened = tables.update(id, |table| {
         if let Some(head) = head {
             table.contents.note_commit(head, retention_ms);
         }
+        let has_kept_rows = !table.life().kept_partitions().is_empty();
+        let keeps_dropped = table.earlier.is_some();
+        let (feed, spool) = table.feed.as_mut().zip(table.spool.as_ref())?;
+        feed.insert_replaces |= has_kept_rows;
+        feed.opened(writer, Replay::new(spool.end(), Vec::new()), is_migrated, keeps_dropped).err()
     });
     if let Some(head) = head {
         tables.step(id, Event::Opened(head.position));
+        tables.update(id, |table| table.parts.leaving.retain(|leaving| leaving.by > head.position));
+    }
+    if let Some(reason) = opened {
+        tables.step(id, Event::NeedsRebuild(reason));
     }
 }
 
@@ -77,13 +82,25 @@ fn start_replay(
         .retained_wal()
         .into_iter()
         .flat_map(|hold| hold.covered.definition.relations());
-    let gone =
-        retained.filter(|oid| streaming.definition().relations().all(|own| own != *oid)).collect();
+    let leaving = table.parts.leaving.iter().flat_map(|leaving| leaving.relations.iter().copied());
+    let gone = retained
+        .chain(leaving)
+        .filter(|oid| streaming.definition().relations().all(|own| own != *oid))
+        .collect();
     // The spool may have columns and partitions that were added after the snapshot.
     let is_outdated = table.described.as_ref() != Some(&copied.table);
+    let (stored, described) = (writer.schema(), copied.table.clone());
     let intake = Intake::Replaying(SharedWriter::new(writer), Replay::new(spool.end(), gone));
     tables.update(id, |table| {
-        table.feed = Some(Feed::new(streaming, Progress::default(), intake).into());
+        table
+            .feed
+            .insert(Feed::new(streaming, Progress::default(), intake).into())
+            .note_stored(stored);
+        table.note_bounds(&described);
+        // A commit that fails brings it back here, and then the backlog needs that again.
+        if table.life().retained_wal().is_none() {
+            table.earlier = None;
+        }
         if !retains {
             table.contents.start_afresh(table.source.options.keep_ms);
         }
@@ -103,11 +120,12 @@ fn streaming_table(
     copy: Option<StagedCopy>,
 ) -> StreamingTable {
     let (definition, shape) = (Arc::new(copied.table.definition.clone()), copied.shape.clone());
-    let mut streaming = match copy.zip(table.life().retained_wal()) {
+    let mut streaming = match copy.zip(table.retained_wal()) {
         Some((copy, hold)) => {
             let shaping = &table.source.options.shaping;
             let backlog =
-                Backlog::new(&hold.covered, definition.clone(), shaping, &shape, writer.schema());
+                Backlog::new(&hold.covered, definition.clone(), shaping, &shape, writer.schema())
+                    .with_labels(&table.parts, &copied.table.bounds);
             let position = writer.head().map_or(hold.lsn, |head| head.position.max(hold.lsn));
             StreamingTable::new(definition, shape, position).with_backlog(backlog, Some(copy))
         }
@@ -143,12 +161,22 @@ fn note_commit(
         let feed = table.feed.as_mut().filter(|_| is_current)?;
         feed.progress.committed(plan.batch, head.version, head.position, horizon);
         feed.needs_maintenance = needs_maintenance;
-        if plan.definition.columns.len() == feed.table.definition().columns.len() {
-            return Some(feed.table.definition().clone());
+        let (now, is_latest) =
+            (feed.table.definition().clone(), plan.revision == feed.table.revision());
+        // DDL has been seen meanwhile, which this version lacks.
+        if !is_latest || feed.is_migrating() {
+            feed.progress.forget_versions();
+            feed.is_urgent |= feed.table.is_dirty();
         }
-        // A column was added meanwhile, and this version lacks it.
-        feed.progress.forget_versions();
-        Some(plan.definition)
+        if is_latest || is_copy {
+            table.parts.unread.clear();
+        }
+        table.parts.leaving.retain(|leaving| !is_copy && leaving.by > head.position);
+        Some(if is_latest {
+            now
+        } else {
+            TableDef { storage: now.storage.clone(), ..(*plan.definition).clone() }.into()
+        })
     });
     if let Some(definition) = definition {
         let (shaping, timeline) = (tables[id].source.options.shaping.clone(), tables.timeline());

@@ -33,6 +33,15 @@ pub(crate) enum Group {
     KeepsPartitions,
     Partitioned,
     NeedsMaintenance,
+    /// It has columns to take, parts to follow, or work of that kind for its writer.
+    Migrating,
+    /// Some of its parts are still to be copied.
+    LacksParts,
+    /// The stream may bring changes from before its last change of columns.
+    HasEarlier,
+    Merged,
+    /// The keys that change during its copy are noted.
+    Journaled,
     /// Its copy has failed as often as a command bears with.
     Exhausted,
 }
@@ -57,11 +66,19 @@ fn groups_of(table: &TargetTable) -> [bool; GROUPS] {
         is_dirty && feed.is_some_and(|feed| feed.is_urgent),
         matches!(state, State::Stalled(_)),
         is_draining,
-        !is_ready || is_catching_up || is_draining,
+        !is_ready || is_catching_up || is_draining || feed.is_some_and(|feed| feed.is_migrating()),
         life.retained_wal().is_some(),
         !life.kept_partitions().is_empty(),
         table.is_partitioned(),
         feed.is_some_and(|feed| feed.needs_maintenance),
+        matches!(state, State::Streaming(_))
+            && feed.is_some_and(|it| {
+                it.is_migrating() || it.is_in_doubt || it.is_direct() && it.table.has_bulk()
+            }),
+        feed.is_some_and(|feed| !feed.table.parts().unread().is_empty()),
+        table.earlier.is_some(),
+        table.source.is_merged(),
+        table.journal.is_some(),
         matches!(state, State::Waiting { .. } | State::Copied { .. })
             && life.attempts().faults >= COMMAND_ATTEMPTS,
     ]

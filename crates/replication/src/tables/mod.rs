@@ -6,9 +6,12 @@
 mod contents;
 mod feed;
 mod index;
+mod layouts;
+mod parts;
 mod replay;
 mod streaming;
 mod target;
+mod upcoming;
 mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,13 +24,16 @@ use waldelta_writer::{Destination, Owner};
 pub(crate) use self::feed::{Feed, Intake};
 use self::index::Index;
 pub(crate) use self::index::{Group, Publishing};
+pub(crate) use self::parts::{PartsCopy, PendingParts};
 pub(crate) use self::replay::Replay;
 pub(crate) use self::streaming::{StreamingTable, Tuples};
 pub(crate) use self::target::TargetTable;
+pub(crate) use self::upcoming::{Readiness, Upcoming};
 pub(crate) use self::writes::{
     Committed, Done, Generation, Outcome, Pool, SharedWriter, Ticket, Writes,
 };
-use crate::lifecycle::{BatchNumber, Event};
+use crate::copy::Purpose;
+use crate::lifecycle::{BatchNumber, Event, State};
 use crate::monitor::Monitor;
 use crate::selection::Wanted;
 
@@ -71,6 +77,13 @@ impl Tables {
     pub(crate) fn make(&self, target: Target, source: Wanted) -> TargetTable {
         let destination = Destination::new(self.owner.clone(), &self.lake, &target);
         TargetTable::new(target, destination, source)
+    }
+
+    /// What a copy of the target would now be for.
+    pub(crate) fn copy_purpose(&self, id: TableId) -> Purpose {
+        let (table, pipeline, lineage) = (&self[id], self.owner.pipeline, self.owner.lineage);
+        let (target, shaping) = (table.target.clone(), table.source.options.shaping.clone());
+        Purpose { pipeline, target, lineage, base: table.contents.version, shaping }
     }
 
     pub(crate) fn add(&mut self, table: TargetTable) -> TableId {
@@ -176,7 +189,7 @@ impl Tables {
     }
 
     /// For passing on one message, which must cost little. Of all that the target is filed by, that can
-    /// only make it dirty.
+    /// only make it dirty, or have a part of it replaced.
     #[inline]
     pub(crate) fn deliver<T>(
         &mut self,
@@ -186,9 +199,12 @@ impl Tables {
         let table = &mut self.all[id.0];
         let has_changes =
             |table: &TargetTable| table.feed.as_deref().is_some_and(Feed::has_changes);
-        let had_changes = has_changes(table);
+        let filing = |table: &TargetTable| {
+            (has_changes(table), table.feed.as_ref().is_some_and(|it| it.table.has_bulk()))
+        };
+        let before = filing(table);
         let result = deliver(table);
-        if has_changes(table) != had_changes {
+        if filing(table) != before {
             self.index.update(id, table);
         }
         result
@@ -204,6 +220,15 @@ impl Tables {
         self.checkpoint = lsn;
         for id in self.members(Group::KeepsPartitions) {
             self.step(id, Event::Checkpointed);
+        }
+        for id in self.members(Group::HasEarlier) {
+            let table = &self[id];
+            let is_settled = matches!(table.state(), State::Streaming(_))
+                && table.life().retained_wal().is_none()
+                && table.feed.as_ref().is_some_and(|feed| feed.upcoming.is_none());
+            if is_settled && table.earlier.as_ref().is_some_and(|earlier| earlier.until <= lsn) {
+                self.update(id, |table| table.earlier = None);
+            }
         }
     }
 

@@ -42,7 +42,8 @@ pub(crate) enum Pool {
 const JOBS_IN_A_POOL: usize = 8;
 
 pub(crate) enum Outcome {
-    Opened(Box<TableWriter>),
+    /// The flag is that of [`TableWriter::resume_migrated`].
+    Opened(Box<TableWriter>, bool),
     /// See [`crate::copy::Rebuild::stage`].
     CopyStaged(Box<TableWriter>, Option<StagedCopy>),
     Staged,
@@ -54,6 +55,8 @@ pub(crate) struct CommitPlan {
     pub(crate) batch: BatchNumber,
     pub(crate) range: LsnRange,
     pub(crate) definition: Arc<TableDef>,
+    /// See [`super::StreamingTable::revision`].
+    pub(crate) revision: u64,
 }
 
 pub(crate) struct Committed {

@@ -99,7 +99,7 @@ impl Kind {
         })
     }
 
-    fn is_ordered(self) -> bool {
+    pub(super) fn is_ordered(self) -> bool {
         !matches!(self, Kind::Boolean | Kind::Text | Kind::Padded | Kind::Uuid)
     }
 
@@ -156,7 +156,7 @@ impl Kind {
         })
     }
 
-    fn compare(self, mut value: &[u8], literal: &[u8]) -> Ordering {
+    pub(super) fn compare(self, mut value: &[u8], literal: &[u8]) -> Ordering {
         // In Postgres NaN equals itself, and is above all else.
         let floats = |a: f64, b: f64| a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan()));
         match self {

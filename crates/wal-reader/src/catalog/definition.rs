@@ -8,7 +8,7 @@ use waldelta_model::{
 
 use super::rows::{Attribute, Listing, PublicationRow, RelationRow};
 use super::types::Types;
-use super::{Table, Unfit};
+use super::{Table, Unfit, parts};
 use crate::{Operations, Publications};
 
 pub(super) struct Context<'a> {
@@ -26,10 +26,17 @@ pub(super) struct Tree<'a> {
     pub(super) context: &'a Context<'a>,
     pub(super) root: &'a RelationRow,
     /// The root too.
-    pub(super) all: &'a [RelationRow],
+    pub(super) all: Vec<&'a RelationRow>,
 }
 
-fn unsupported<T>(reason: impl Into<String>) -> Result<T, Unfit> {
+struct Key {
+    key: RowKey,
+    key_constraint: Option<Oid>,
+    /// Whether two leaves can have a row with the same key.
+    is_only_in_leaves: bool,
+}
+
+pub(super) fn unsupported<T>(reason: impl Into<String>) -> Result<T, Unfit> {
     Err(Unfit::Unsupported(reason.into()))
 }
 
@@ -54,8 +61,8 @@ fn identity_advice(relation: &RelationRow) -> String {
 
 impl<'a> Tree<'a> {
     /// The relations that hold rows.
-    fn leaves(&self) -> impl Iterator<Item = &'a RelationRow> {
-        self.all.iter().filter(|relation| relation.kind != 'p')
+    pub(super) fn leaves(&self) -> impl Iterator<Item = &'a RelationRow> {
+        self.all.iter().copied().filter(|relation| relation.kind != 'p')
     }
 
     fn needs_only_inserts(&self) -> bool {
@@ -70,7 +77,30 @@ impl<'a> Tree<'a> {
         }
     }
 
-    pub(super) fn define(&self) -> Result<Table, Unfit> {
+    /// Where each leaf is published by itself, one that cannot be need not keep the others from it.
+    pub(super) fn define_what_fits(mut self) -> Result<Table, Unfit> {
+        let is_by_leaves = self.root.kind == 'p'
+            && self.to_publish().iter().all(|it| it.oid != self.root.oid)
+            && self.context.publications.is_own;
+        let unfit = |leaf: &'a RelationRow| {
+            Some((vec![leaf.oid], self.identity(leaf).err().filter(|_| is_by_leaves)?))
+        };
+        let mut left_out_parts = Vec::from_iter(self.leaves().filter_map(unfit));
+        if left_out_parts.len() == self.leaves().count() {
+            left_out_parts.clear();
+        }
+        let with_all = Tree { all: self.all.clone(), ..self };
+        self.all
+            .retain(|relation| left_out_parts.iter().all(|(leaves, _)| leaves[0] != relation.oid));
+        let mut table = Table { left_out_parts, ..self.define()? };
+        // A default partition's rows are those of no other, whether that is replicated or not.
+        if table.bounds.is_empty() {
+            table.bounds = parts::bounds(&with_all, &table.definition);
+        }
+        Ok(table)
+    }
+
+    fn define(&self) -> Result<Table, Unfit> {
         self.check_kind()?;
         let via_root =
             self.root.kind == 'p' && self.context.publication.is_some_and(|p| p.via_root);
@@ -91,12 +121,13 @@ impl<'a> Tree<'a> {
                 ));
             }
         }
-        let (key, key_constraint) = self.key(&replicated)?;
+        let Key { key, key_constraint, is_only_in_leaves } = self.key(&replicated)?;
         let to_publish = self.to_publish();
         let is_published = self.check_publication(&to_publish, via_root)?;
         self.check_privileges(&to_publish, replicated.iter().all(|column| column.may_select))?;
 
-        let partitions = || self.all.iter().filter(|relation| relation.oid != self.root.oid);
+        let partitions =
+            || self.all.iter().copied().filter(|relation| relation.oid != self.root.oid);
         let partition = |relation: &RelationRow| Partition {
             oid: relation.oid,
             relfilenode: relation.relfilenode,
@@ -142,7 +173,9 @@ impl<'a> Tree<'a> {
             |r: &&RelationRow| r.kind == 'p' || r.relfilenode == r.oid || self.needs_only_inserts();
         let is_fully_published = self.context.publication.is_some_and(|p| p.all_tables)
             || self.root.schema_listing.is_some();
-        Ok(Table {
+        let row_filter =
+            listing.filter(|l| l.has_filter && !is_fully_published).map(|listing| listing.oid);
+        let table = Table {
             definition,
             is_published,
             via_root,
@@ -156,14 +189,22 @@ impl<'a> Tree<'a> {
                     .collect(),
                 has_children: self.root.inheriting_table.is_some(),
             },
-            may_select_ctid: self.root.may_select,
+            missing: parts::missing_values(self, &replicated),
+            dropped: self
+                .all
+                .iter()
+                .filter_map(|it| parts::dropped_columns(it, &replicated))
+                .collect(),
+            readable: parts::readable(self, row_filter),
+            bounds: BTreeMap::new(),
+            left_out_parts: Vec::new(),
+            is_merged: false,
+            members: vec![(self.root.oid, self.root.name.clone())],
+            continued: BTreeMap::new(),
             to_publish: to_publish
                 .iter()
                 .map(|relation| (relation.oid, relation.name.clone()))
                 .collect(),
-            row_filter: listing
-                .filter(|l| l.has_filter && !is_fully_published)
-                .map(|listing| listing.oid),
             layouts: if via_root {
                 [layout(self.root)].into()
             } else {
@@ -179,7 +220,8 @@ impl<'a> Tree<'a> {
                 .filter(|c| !c.generated.is_empty())
                 .map(|c| c.name.clone())
                 .collect(),
-        })
+        };
+        if is_only_in_leaves { parts::labelled(self, table) } else { Ok(table) }
     }
 
     fn check_kind(&self) -> Result<(), Unfit> {
@@ -224,7 +266,7 @@ impl<'a> Tree<'a> {
 
     fn column(&self, attribute: &Attribute) -> ColumnDef {
         let resolved = self.context.types.resolve(attribute.type_oid, attribute.typmod);
-        let mut everywhere = self.all.iter().flat_map(RelationRow::columns);
+        let mut everywhere = self.all.iter().flat_map(|relation| relation.columns());
         ColumnDef {
             attnum: attribute.attnum,
             name: attribute.name.clone(),
@@ -265,14 +307,22 @@ impl<'a> Tree<'a> {
         }
     }
 
-    fn key(&self, replicated: &[&Attribute]) -> Result<(RowKey, Option<Oid>), Unfit> {
+    fn key(&self, replicated: &[&Attribute]) -> Result<Key, Unfit> {
         let keyed = |names: &BTreeSet<&str>| {
             let is_named = |&column: &usize| names.contains(&*replicated[column].name);
             let positions: Vec<_> = (0..replicated.len()).filter(is_named).collect();
             let primary = self.root.primary_key().filter(|key| self.root.names_in(key) == *names);
             let constraint = primary.and_then(|index| index.primary_key);
-            (positions.len() == names.len()).then_some((RowKey::Unique(positions), constraint))
+            let is_only_in_leaves = primary.is_none() && !self.is_unique(names);
+            let key = Key {
+                key_constraint: constraint,
+                is_only_in_leaves,
+                key: RowKey::Unique(positions.clone()),
+            };
+            (positions.len() == names.len()).then_some(key)
         };
+        let by_whole_row =
+            Key { key: RowKey::WholeRow, key_constraint: None, is_only_in_leaves: false };
         let primary = self.root.primary_key().map(|index| self.root.names_in(index));
         let leaves = self.leaves().filter(|_| !self.needs_only_inserts());
         let mut identities =
@@ -282,9 +332,10 @@ impl<'a> Tree<'a> {
         }
         let has_full = identities.contains(&None);
         let partial: Vec<_> = identities.into_iter().flatten().collect();
+        let is_in_each_leaf = |names| self.leaves().all(|leaf| leaf.has_unique_index(names));
         match &partial[..] {
-            [] => Ok(primary.as_ref().and_then(keyed).unwrap_or((RowKey::WholeRow, None))),
-            [names] if primary.as_ref() == Some(names) || !has_full && self.is_unique(names) => keyed(names).map_or_else(
+            [] => Ok(primary.as_ref().and_then(keyed).unwrap_or(by_whole_row)),
+            [names] if primary.as_ref() == Some(names) || !has_full && is_in_each_leaf(names) => keyed(names).map_or_else(
                 || unsupported("a column of its key is not published. Use another key, or REPLICA IDENTITY FULL"),
                 Ok,
             ),
@@ -295,11 +346,9 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// Whether these columns are unique over the whole table, and not just within each leaf.
+    /// Whether columns that are unique within each leaf are so over the whole table.
     fn is_unique(&self, names: &BTreeSet<&str>) -> bool {
-        let has_index = |r: &RelationRow| r.unique_indexes.iter().any(|i| r.names_in(i) == *names);
         self.all.iter().all(|relation| relation.is_divided_by(names))
-            && self.leaves().all(has_index)
     }
 
     /// A new partition is published at once through its root. That is safe only if it inherits a key, or needs none.
@@ -342,7 +391,7 @@ impl<'a> Tree<'a> {
         if self.context.publications.is_own {
             return Ok(to_publish.iter().all(|relation| relation.listing.is_some()));
         }
-        let by_oid: BTreeMap<Oid, &RelationRow> = self.all.iter().map(|r| (r.oid, r)).collect();
+        let by_oid: BTreeMap<Oid, &RelationRow> = self.all.iter().map(|&r| (r.oid, r)).collect();
         let covered = |relation: &RelationRow| {
             let mut upwards =
                 std::iter::successors(Some(relation), |r| by_oid.get(&r.parent).copied());
@@ -358,7 +407,7 @@ impl<'a> Tree<'a> {
         let narrowed = |r: &RelationRow| {
             r.listing.as_ref().is_some_and(|l| l.has_filter || l.attnums.is_some())
         };
-        if self.root.kind == 'p' && !via_root && self.all.iter().any(narrowed) {
+        if self.root.kind == 'p' && !via_root && self.all.iter().copied().any(narrowed) {
             return Err(Unfit::Blocked(
                 "its partitions have row filters or column lists of their own. Put them on the root, with \
                  publish_via_partition_root"

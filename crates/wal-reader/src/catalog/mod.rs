@@ -1,6 +1,9 @@
 //! Reads what the source's catalog says of tables.
 
+mod bounds;
 mod definition;
+mod merge;
+mod parts;
 mod rows;
 mod signatures;
 mod types;
@@ -9,9 +12,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
-use waldelta_model::{Oid, Semantics, TableDef, TableName};
+use waldelta_model::{Bound, Oid, Semantics, TableDef, TableName};
 
 use self::definition::{Context, Tree};
+pub use self::merge::{MERGED, merge};
 use self::rows::{PublicationRow, RelationRow};
 pub use self::signatures::{SharedSignature, Signature};
 use self::types::Types;
@@ -80,6 +84,13 @@ pub enum Unfit {
     Blocked(String),
 }
 
+impl Unfit {
+    pub fn reason(&self) -> &str {
+        let (Self::Unsupported(reason) | Self::Forbidden(reason) | Self::Blocked(reason)) = self;
+        reason
+    }
+}
+
 /// A table that can be replicated, as it is now.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Table {
@@ -89,10 +100,8 @@ pub struct Table {
     pub via_root: bool,
     /// What our own publication must list for it.
     pub to_publish: Vec<(Oid, TableName)>,
-    /// False if the role has privileges only on columns. The table cannot then be read in ranges.
-    pub(crate) may_select_ctid: bool,
-    /// The `pg_publication_rel` row that has its row filter.
-    pub(crate) row_filter: Option<Oid>,
+    /// What a copy reads: each leaf, or else the table as a whole.
+    pub(crate) readable: BTreeMap<Oid, Readable>,
     /// SQL that narrows a copy down further.
     pub condition: Option<String>,
     /// For each relation under which its changes arrive, the replicated columns in that one's order.
@@ -104,6 +113,55 @@ pub struct Table {
     /// One of the tables that inherit from it. Their rows are not its own.
     pub inheriting_table: Option<TableName>,
     pub semantics: Semantics,
+    /// By leaf and by the table's own attribute number: what rows have that are older than a column, if that
+    /// is not NULL.
+    pub missing: BTreeMap<(Oid, i16), String>,
+    /// For the table and each partition that has any, in their order.
+    pub dropped: BTreeMap<Oid, Vec<DroppedColumn>>,
+    pub bounds: BTreeMap<Oid, Bound>,
+    /// The parts that cannot be replicated, and that `definition` lacks: their leaves, and why.
+    pub left_out_parts: Vec<(Vec<Oid>, Unfit)>,
+    /// Whether it is made of several tables, whose columns go by their names.
+    pub is_merged: bool,
+    /// The tables that it is made of, which are itself unless it is merged.
+    pub members: Vec<(Oid, TableName)>,
+    /// For a merged table's leaves: each `membership` that they had before they gained columns without a value.
+    pub continued: BTreeMap<Oid, Vec<String>>,
+}
+
+impl Table {
+    /// Whether a copy can read any page of any leaf by itself.
+    pub fn can_be_read_in_parts(&self) -> bool {
+        self.readable.values().all(|readable| readable.has_pages)
+    }
+
+    /// The relations that a copy reads one by one.
+    pub fn leaves(&self) -> impl Iterator<Item = Oid> {
+        self.readable.keys().copied()
+    }
+}
+
+/// How a copy gets at the rows of one relation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Readable {
+    /// The table to select from. It is the root if the role may not read the leaf itself.
+    pub(crate) from: (Oid, TableName),
+    /// The leaves that are read, each with its file.
+    pub(crate) files: Vec<(Oid, Oid)>,
+    /// False if the role has privileges only on columns, and so cannot ask for pages.
+    pub(crate) has_pages: bool,
+    /// The `pg_publication_rel` row that has its row filter.
+    pub(crate) row_filter: Option<Oid>,
+}
+
+/// What is left of a column in the catalog.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DroppedColumn {
+    pub attnum: i16,
+    /// How many of the relation's replicated columns come before it.
+    pub place: usize,
+    /// The transaction that dropped it.
+    pub xmin: u32,
 }
 
 pub type Described = BTreeMap<Oid, Result<Table, Unfit>>;
@@ -138,6 +196,27 @@ impl<'a> Catalog<'a> {
     pub async fn list_by_oid(&self, oids: &[Oid]) -> Result<Vec<Listed>, SourceError> {
         let query = format!("{} {LISTED} AND c.oid = ANY ($1)", include_str!("listing.sql"));
         self.sql.records(&query, &[&oids]).await
+    }
+
+    /// The tables that inherit from these, however indirectly. Partitions are not among them.
+    pub async fn descendants(&self, parents: &[Oid]) -> Result<Vec<(Oid, TableName)>, SourceError> {
+        let query = "WITH RECURSIVE heirs (oid) AS (SELECT inhrelid FROM pg_inherits WHERE inhparent = ANY ($1)
+                UNION SELECT inhrelid FROM heirs JOIN pg_inherits ON inhparent = heirs.oid)
+            SELECT c.oid, n.nspname::text, c.relname::text FROM heirs JOIN pg_class c USING (oid)
+            JOIN pg_namespace n ON n.oid = c.relnamespace WHERE NOT c.relispartition AND c.relpersistence <> 't'";
+        let rows = self.sql.query(query, &[&parents]).await?;
+        let named = |row: &tokio_postgres::Row| {
+            Ok((row.try_get(0)?, TableName { schema: row.try_get(1)?, table: row.try_get(2)? }))
+        };
+        rows.iter().map(named).collect()
+    }
+
+    /// All partitions under a table, at any depth.
+    pub async fn partitions_of(&self, table: Oid) -> Result<Vec<Oid>, SourceError> {
+        let query = "WITH RECURSIVE parts (oid) AS (SELECT $1::oid UNION SELECT inhrelid FROM parts
+                JOIN pg_inherits ON inhparent = parts.oid JOIN pg_class c ON c.oid = inhrelid AND c.relispartition)
+            SELECT oid FROM parts WHERE oid <> $1";
+        self.sql.query(query, &[&table]).await?.iter().map(|row| Ok(row.try_get(0)?)).collect()
     }
 
     /// Each table for the operations that are wanted of it. Those that no longer exist are left out.
@@ -218,7 +297,7 @@ impl<'a> Catalog<'a> {
         };
         let define = |all: &[RelationRow]| {
             let root = all.iter().find(|relation| relation.oid == relation.root)?;
-            Some((root.oid, Tree { context, root, all }.define()))
+            Some((root.oid, Tree { context, root, all: all.iter().collect() }.define_what_fits()))
         };
         Ok(relations.chunk_by(|a, b| a.root == b.root).filter_map(define).collect())
     }

@@ -10,7 +10,10 @@ WITH RECURSIVE tree (root, oid, relkind, attached, parent) AS (
 SELECT t.root::int8, c.oid::int8, t.parent::int8, t.attached, n.nspname AS schema, c.relname AS table,
     c.relkind AS kind, c.relpersistence = 'p' AS is_logged, c.relispartition AS is_partition,
     c.relfilenode::int8, c.relreplident AS identity, c.relnatts AS last_attnum,
-    (SELECT partattrs::int2[] FROM pg_partitioned_table WHERE partrelid = c.oid) AS partition_key,
+    (SELECT json_build_object('attnums', partattrs::int2[], 'classes', partclass::oid[]::int8[],
+            'collations', partcollation::oid[]::int8[]) FROM pg_partitioned_table WHERE partrelid = c.oid) AS partition_key,
+    -- Zero for the relation keeps this from locking it.
+    pg_get_expr(c.relpartbound, 0) AS bound,
     pg_has_role(c.relowner, 'USAGE') AS is_owned,
     coalesce(has_schema_privilege(n.oid, 'USAGE'), true) AS may_use_schema,
     coalesce(has_table_privilege(c.oid, 'SELECT'), true) AS may_select,
@@ -30,7 +33,7 @@ SELECT t.root::int8, c.oid::int8, t.parent::int8, t.attached, n.nspname AS schem
     (SELECT coalesce(json_agg(json_build_object(
             'attnum', attnum, 'name', attname, 'type_oid', atttypid::int8, 'typmod', atttypmod,
             'xmin', xmin::text::int8, 'is_dropped', attisdropped, 'has_missing', atthasmissing,
-            'generated', attgenerated,
+            'missing', array_to_string(attmissingval, ''), 'generated', attgenerated,
             'is_collated', attcollation > 100
                 AND NOT (SELECT collisdeterministic FROM pg_collation WHERE oid = attcollation),
             'may_select', coalesce(has_column_privilege(c.oid, attnum, 'SELECT'), true)) ORDER BY attnum), '[]')

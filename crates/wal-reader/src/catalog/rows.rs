@@ -25,6 +25,8 @@ pub(super) struct Attribute {
     pub(super) xmin: u32,
     pub(super) is_dropped: bool,
     pub(super) has_missing: bool,
+    /// What rows that are older than the column have in it, if that is not NULL.
+    pub(super) missing: Option<String>,
     /// Empty, "s" for stored or "v" for virtual.
     pub(super) generated: String,
     pub(super) is_collated: bool,
@@ -38,6 +40,21 @@ pub(super) struct UniqueIndex {
     pub(super) is_identity: bool,
     /// The constraint, if this is the primary key's index.
     pub(super) primary_key: Option<Oid>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct PartitionKey {
+    /// Zero stands for an expression.
+    pub(super) attnums: Vec<i16>,
+    classes: Vec<Oid>,
+    collations: Vec<Oid>,
+}
+
+impl PartitionKey {
+    /// Whether it has only Postgres's own operator classes and collations, under which equal values are alike.
+    pub(super) fn is_plain(&self) -> bool {
+        self.classes.iter().chain(&self.collations).all(|&oid| oid < 16384)
+    }
 }
 
 /// A row of `pg_publication_rel`.
@@ -62,8 +79,8 @@ pub(super) struct RelationRow {
     pub(super) relfilenode: Oid,
     pub(super) identity: char,
     pub(super) last_attnum: i16,
-    /// Attribute numbers, with zero for an expression.
-    partition_key: Option<Vec<i16>>,
+    pub(super) partition_key: Option<PartitionKey>,
+    pub(super) bound: Option<String>,
     pub(super) is_owned: bool,
     pub(super) may_use_schema: bool,
     pub(super) may_select: bool,
@@ -91,7 +108,11 @@ impl RelationRow {
     pub(super) fn is_divided_by(&self, names: &BTreeSet<&str>) -> bool {
         let is_named =
             |attnum: &i16| self.columns().any(|c| c.attnum == *attnum && names.contains(&*c.name));
-        self.partition_key.iter().flatten().all(is_named)
+        self.partition_key.iter().flat_map(|key| &key.attnums).all(is_named)
+    }
+
+    pub(super) fn has_unique_index(&self, names: &BTreeSet<&str>) -> bool {
+        self.unique_indexes.iter().any(|index| self.names_in(index) == *names)
     }
 
     pub(super) fn names_in(&self, index: &UniqueIndex) -> BTreeSet<&str> {

@@ -78,6 +78,25 @@ impl Catalog<'_> {
                 tables.insert(row.try_get(0)?, row.try_get(1)?);
             }
         }
+        self.add_own_signatures(tables).await
+    }
+
+    /// Of those of these tables that still exist, in no order.
+    pub async fn signatures_of(&self, oids: &[Oid]) -> Result<Vec<Signature>, SourceError> {
+        let query = format!(
+            "SELECT c.oid, hashoidextended(n.oid, n.xmin::text::int8) {} AND c.oid = ANY ($1)",
+            super::LISTED
+        );
+        let rows = self.sql.query(&query, &[&oids]).await?;
+        let tables = rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?)));
+        self.add_own_signatures(tables.collect::<Result<_, SourceError>>()?).await
+    }
+
+    /// `tables` has the signature of each table's schema.
+    async fn add_own_signatures(
+        &self,
+        mut tables: HashMap<Oid, i64>,
+    ) -> Result<Vec<Signature>, SourceError> {
         let oids = Vec::from_iter(tables.keys().copied());
         let (mut own, mut partitions) = (HashMap::<Oid, i64>::new(), Vec::<(Oid, Oid)>::new());
         for row in self.sql.query(include_str!("signatures.sql"), &[&oids]).await? {

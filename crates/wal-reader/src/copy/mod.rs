@@ -3,8 +3,10 @@
 //! The snapshot comes from a temporary slot, which is what ties it to an LSN. It is handed on to a
 //! plain transaction at once, so that the slot holds back no WAL while tables are read.
 
+mod access;
 mod binary;
 mod reader;
+mod share;
 mod text;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,19 +16,23 @@ use std::time::Duration;
 pub use binary::split_binary_row;
 use futures::future::try_join_all;
 pub use reader::{Progress, RowReader, Throttle};
+pub use share::Task;
 pub use text::split_row;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
-use waldelta_model::{Lsn, Storage, TableDef, quote_identifier, quote_literal};
+use waldelta_model::{Lsn, Oid, quote_literal};
 
+use self::reader::{has_brief_locks, statement_time};
+use self::share::Share;
 use crate::connection::Wire;
 use crate::{Replication, Server, SourceError, Sql, Table};
 
 const BEGIN: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY";
 /// A table gets another worker for each this many bytes.
 const BYTES_PER_WORKER: u64 = 16 << 20;
-/// Keeps each statement short enough that silence means a dead connection.
-const PAGES_PER_STATEMENT: u64 = 1 << 16;
+const PAGE_BYTES: u64 = 8192;
+/// What a first statement reads, unless the throttle calls for less.
+const FIRST_STATEMENT_BYTES: u64 = 2 << 20;
 const LOOK_FOR_WAITERS: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Debug)]
@@ -50,14 +56,21 @@ pub struct Snapshot {
     idle: Mutex<Vec<Wire>>,
 }
 
-/// A worker's connection, which holds a lock on the table.
-struct Locked {
-    wire: Wire,
-    /// Of the longest partition.
-    pages: u64,
-    bytes: u64,
+/// How large a leaf is. Pages that are added after the snapshot hold no row that it sees.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent {
+    pub leaf: Oid,
+    pub pages: u64,
+    /// With its out-of-line values.
+    pub bytes: u64,
     /// An estimate.
-    rows: u64,
+    pub rows: u64,
+}
+
+impl Extent {
+    pub fn task(&self) -> Task {
+        Task::Pages { leaf: self.leaf, pages: 0..self.pages }
+    }
 }
 
 impl Snapshot {
@@ -92,9 +105,54 @@ impl Snapshot {
         })
     }
 
-    /// Runs `work` on blocking threads, each with a share of the table's rows, and returns the
-    /// results in the table's order. It gives way as soon as its lock makes another process wait:
-    /// all the application's queries would queue behind that one.
+    /// It holds a lock on each leaf only for a moment.
+    pub async fn measure(
+        &self,
+        table: &Table,
+        leaves: Vec<Oid>,
+    ) -> Result<Vec<Extent>, SourceError> {
+        let readable = Vec::from_iter(
+            leaves.into_iter().filter_map(|leaf| Some((leaf, table.readable.get(&leaf)?))),
+        );
+        let files = readable.iter().flat_map(|(leaf, it)| {
+            it.files.iter().map(move |(oid, file)| format!("({leaf}, {oid}, {file}), "))
+        });
+        // A leaf that has another file since the snapshot may seem to have no page, and is then not even locked.
+        let query = format!(
+            "SELECT coalesce(string_agg(concat_ws(' ', leaf, pages, bytes, tuples, is_same), ' '), '') FROM (
+                SELECT leaf, sum(pages) pages, sum(pg_table_size(rel::oid)) bytes, sum(pages * coalesce(
+                    (SELECT reltuples / relpages FROM pg_class WHERE oid = rel::oid AND relpages > 0), 50))::int8 tuples,
+                    bool_and(pg_relation_filenode(rel::oid) IS NOT DISTINCT FROM file::oid)::int is_same
+                FROM (SELECT *, pg_relation_size(rel::oid) / current_setting('block_size')::int pages
+                    FROM (VALUES {}(0, 0, 0)) files (leaf, rel, file) WHERE rel <> 0 OFFSET 0) sizes GROUP BY leaf) leaves",
+            String::from_iter(files)
+        );
+        let _worker = self.free_workers.acquire().await;
+        let mut wire = self.connect().await?;
+        let [sizes] = wire.query_row(&query).await?;
+        locked(&self.idle).push(wire);
+        let numbers = Vec::from_iter(
+            sizes.split_whitespace().filter_map(|number| number.parse::<u64>().ok()),
+        );
+        let extent = |&[leaf, pages, bytes, rows, is_same]: &[u64; 5]| {
+            let (leaf, readable) =
+                table.readable.get_key_value(&(leaf as Oid)).filter(|_| is_same == 1)?;
+            Some(Extent {
+                leaf: *leaf,
+                pages: if readable.has_pages { pages } else { 1 },
+                bytes,
+                rows,
+            })
+        };
+        let extents: Option<Vec<_>> = numbers.as_chunks().0.iter().map(extent).collect();
+        let mut extents = extents
+            .filter(|_| numbers.len() == readable.len() * 5)
+            .ok_or(SourceError::TableChanged)?;
+        extents.sort_by_key(|extent| extent.leaf);
+        Ok(extents)
+    }
+
+    /// As [`Snapshot::read_tasks`], for all of the table.
     pub async fn read<T, E>(
         &self,
         table: &Table,
@@ -105,11 +163,49 @@ impl Snapshot {
         T: Send + 'static,
         E: From<SourceError> + Send + 'static,
     {
+        let extents = self.measure(table, table.leaves().collect()).await?;
+        progress
+            .expected_rows
+            .fetch_add(extents.iter().map(|it| it.rows).sum::<u64>().max(1), Relaxed);
+        self.read_tasks(table, extents.iter().map(Extent::task).collect(), &extents, progress, work)
+            .await
+    }
+
+    /// Runs `work` on blocking threads, each with a share of the tasks, and returns the results in their
+    /// order. It gives way once its lock makes another process wait: all the application's queries would
+    /// queue behind that one.
+    pub async fn read_tasks<T, E>(
+        &self,
+        table: &Table,
+        tasks: Vec<Task>,
+        extents: &[Extent],
+        progress: &Arc<Progress>,
+        work: impl Fn(&mut RowReader) -> Result<T, E> + Send + Sync + 'static,
+    ) -> Result<Vec<T>, E>
+    where
+        T: Send + 'static,
+        E: From<SourceError> + Send + 'static,
+    {
         let _first_worker = self.free_workers.acquire().await;
-        let pids = Mutex::new(Vec::new());
+        let (pages, bytes) =
+            extents.iter().fold((0, 0), |(pages, bytes), it| (pages + it.pages, bytes + it.bytes));
+        let (size, page_bytes) =
+            (tasks.iter().map(Task::size).sum::<u64>(), (bytes / pages.max(1)).max(PAGE_BYTES));
+        let wanted = (size * page_bytes / BYTES_PER_WORKER).min(size).min(self.workers as u64);
+        let more: Vec<_> =
+            (1..wanted).map_while(|_| self.free_workers.try_acquire().ok()).collect();
+        let workers = more.len() as u64 + 1;
+        let throttled = self
+            .throttle
+            .as_ref()
+            .map(|it| it.rate() as f64 * statement_time(table).as_secs_f64() / 2.0);
+        let first =
+            throttled.map_or(u64::MAX, |bytes| bytes as u64 / workers).min(FIRST_STATEMENT_BYTES);
+        let (shares, pids) =
+            (Share::divide(tasks, workers, first / page_bytes), Mutex::new(Vec::new()));
         let blocked_pid = tokio::select! {
-            read = self.read_in_parallel(table, progress, &pids, Arc::new(work)) => return read,
-            waiter = self.waiter(&pids) => waiter?,
+            read = self.read_in_parallel(table, shares, progress, &pids, Arc::new(work)) => return read,
+            waiter = self.waiter(&pids, has_brief_locks(table)) => waiter?,
         };
         // From outside, since a worker may be stuck writing to the lake.
         let ours = locked(&pids).clone();
@@ -122,6 +218,7 @@ impl Snapshot {
     async fn read_in_parallel<T, E>(
         &self,
         table: &Table,
+        shares: Vec<Share>,
         progress: &Arc<Progress>,
         pids: &Mutex<Vec<i32>>,
         work: Arc<impl Fn(&mut RowReader) -> Result<T, E> + Send + Sync + 'static>,
@@ -130,41 +227,21 @@ impl Snapshot {
         T: Send + 'static,
         E: From<SourceError> + Send + 'static,
     {
-        let Locked { mut wire, pages, bytes, rows } = self.lock(&table.definition, pids).await?;
-        progress.expected_rows.fetch_add(rows.max(1), Relaxed);
-        let select = select(&mut wire, table).await?;
-        let most = if table.may_select_ctid { self.workers as u64 } else { 1 };
-        let wanted = (bytes / BYTES_PER_WORKER).min(pages).min(most);
-        let more: Vec<_> =
-            (1..wanted).map_while(|_| self.free_workers.try_acquire().ok()).collect();
-        let others = try_join_all(more.iter().map(|_| self.lock(&table.definition, pids))).await?;
-        let wires = std::iter::once(wire).chain(others.into_iter().map(|locked| locked.wire));
-
-        let (cancelled, workers) = (CancellationToken::new(), more.len() as u64 + 1);
+        let wires = try_join_all(shares.iter().map(|_| self.connect())).await?;
+        locked(pids).extend(wires.iter().map(|wire| wire.pid));
+        let (cancelled, table) = (CancellationToken::new(), Arc::new(table.clone()));
         let _stop_workers = cancelled.drop_guard_ref();
-        let shares = wires.zip(0..).map(|(wire, worker)| {
-            let mut reader = RowReader {
-                wire,
-                statements: match table.may_select_ctid {
-                    true => statements(
-                        &select,
-                        pages * worker / workers..pages * (worker + 1) / workers,
-                    ),
-                    false => vec![select.clone()],
-                },
-                running: false,
-                progress: progress.clone(),
-                width: table.definition.columns.len(),
-                throttle: self.throttle.clone(),
-                cancelled: cancelled.clone(),
-            };
+        let shares = wires.into_iter().zip(shares).map(|(wire, share)| {
+            let (progress, throttle) = (progress.clone(), self.throttle.clone());
+            let mut reader =
+                RowReader::new(wire, table.clone(), share, progress, throttle, cancelled.clone());
             let work = work.clone();
             async move {
                 let joined = tokio::task::spawn_blocking(move || {
                     work(&mut reader).map(|result| (result, reader))
                 });
-                let (result, RowReader { mut wire, .. }) =
-                    joined.await.map_err(|_| SourceError::Cancelled)??;
+                let (result, reader) = joined.await.map_err(|_| SourceError::Cancelled)??;
+                let mut wire = reader.into_wire();
                 locked(pids).retain(|&pid| pid != wire.pid);
                 wire.query("ROLLBACK TO unlocked").await?;
                 locked(&self.idle).push(wire);
@@ -189,94 +266,24 @@ impl Snapshot {
         Ok(wire)
     }
 
-    /// TRUNCATE and rewriting ALTERs are not MVCC-safe: afterwards the snapshot finds the table
-    /// empty. So once an empty query has locked it, its files must still be the snapshot's.
-    async fn lock(&self, table: &TableDef, pids: &Mutex<Vec<i32>>) -> Result<Locked, SourceError> {
-        let mut wire = self.connect().await?;
-        locked(pids).push(wire.pid);
-        let files: Vec<String> = match &table.storage {
-            Storage::Heap { relfilenode } => vec![format!("({}, {relfilenode})", table.oid)],
-            Storage::Partitioned(all) => {
-                all.iter().map(|p| format!("({}, {})", p.oid, p.relfilenode)).collect()
-            }
-        };
-        let check = format!(
-            "SELECT FROM {} LIMIT 0;
-             SELECT {}::regclass::oid = {} AND bool_and(coalesce(pg_relation_filenode(rel::oid), 0) = file::oid),
-                 coalesce(max(pg_relation_size(rel::oid)), 0) / current_setting('block_size')::int,
-                 coalesce(sum(pg_table_size(rel::oid)), 0),
-                 coalesce(sum(pg_relation_size(rel::oid) / current_setting('block_size')::int
-                     * coalesce((SELECT reltuples / relpages FROM pg_class WHERE oid = rel::oid AND relpages > 0), 50)), 0)::int8
-             FROM (VALUES {}) files (rel, file)",
-            from(table),
-            quote_literal(&table.name.to_sql()),
-            table.oid,
-            [files, vec!["(0, 0)".into()]].concat().join(","),
-        );
-        let [unchanged, pages, bytes, rows] =
-            wire.query_row(&check).await.map_err(|error| match error.code() {
-                Some("42P01" | "3F000") => SourceError::TableChanged,
-                _ => error,
-            })?;
-        match (unchanged.as_str(), pages.parse(), bytes.parse()) {
-            ("t", Ok(pages), Ok(bytes)) => {
-                Ok(Locked { wire, pages, bytes, rows: rows.parse().unwrap_or(0) })
-            }
-            _ => Err(SourceError::TableChanged),
-        }
-    }
-
-    /// Returns a process that waits for a lock of one of `pids`, once there is one.
-    async fn waiter(&self, pids: &Mutex<Vec<i32>>) -> Result<i32, SourceError> {
+    /// Returns a process that waits for a lock of one of `pids`, once there is one. Where locks are brief, it
+    /// must have waited for longer than one statement should take.
+    async fn waiter(&self, pids: &Mutex<Vec<i32>>, are_brief: bool) -> Result<i32, SourceError> {
         let query = "SELECT pid FROM pg_locks WHERE CASE WHEN NOT granted AND locktype = 'relation'
                      THEN pid <> ALL ($1) AND pg_blocking_pids(pid) && $1 ELSE false END";
+        let mut before = Vec::new();
         loop {
             tokio::time::sleep(LOOK_FOR_WAITERS).await;
             let ours = locked(pids).clone();
-            if let Some(pid) = self.sql.values(query, &[&ours]).await?.pop() {
+            let waiting: Vec<i32> = self.sql.values(query, &[&ours]).await?;
+            if let Some(&pid) = waiting.iter().find(|pid| !are_brief || before.contains(*pid)) {
                 return Ok(pid);
             }
+            before = waiting;
         }
     }
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn from(table: &TableDef) -> String {
-    let only = if matches!(table.storage, Storage::Heap { .. }) { "ONLY " } else { "" };
-    format!("{only}{}", table.name.to_sql())
-}
-
-/// The query for the published rows and columns, ending in a condition.
-async fn select(wire: &mut Wire, table: &Table) -> Result<String, SourceError> {
-    let [filter] = match table.row_filter {
-        Some(listing) => {
-            let query = format!(
-                "SELECT pg_get_expr(prqual, prrelid) FROM pg_publication_rel WHERE oid = {listing}"
-            );
-            wire.query_row(&query).await?
-        }
-        None => ["true".into()],
-    };
-    let condition = table.condition.as_deref().unwrap_or("true");
-    let columns: Vec<_> =
-        table.definition.columns.iter().map(|column| quote_identifier(&column.name)).collect();
-    Ok(format!(
-        "SELECT {} FROM {} WHERE ({filter}) AND ({condition})",
-        columns.join(", "),
-        from(&table.definition)
-    ))
-}
-
-/// Last first. Pages added after the table was locked hold no row that the snapshot sees.
-fn statements(select: &str, pages: std::ops::Range<u64>) -> Vec<String> {
-    let copy = |start: u64| {
-        let end = pages.end.min(start + PAGES_PER_STATEMENT);
-        format!("{select} AND ctid >= '({start},0)' AND ctid < '({end},0)'")
-    };
-    let mut all: Vec<_> = pages.clone().step_by(PAGES_PER_STATEMENT as usize).map(copy).collect();
-    all.reverse();
-    all
 }

@@ -32,6 +32,15 @@ impl CopyStamper {
         Self { schema, snapshot, next_seq: AtomicI64::new(1) }
     }
 
+    /// For a copy that goes on from an earlier stamper's [`CopyStamper::next_seq`].
+    pub fn starting_at(self, next_seq: i64) -> Self {
+        Self { next_seq: AtomicI64::new(next_seq.max(1)), ..self }
+    }
+
+    pub fn next_seq(&self) -> i64 {
+        self.next_seq.load(Relaxed)
+    }
+
     pub fn stamp(&self, rows: &Rows) -> Result<Rows, WriterError> {
         let (mut rows, count) = (rows.clone(), rows.len());
         let first = self.next_seq.fetch_add(count as i64, Relaxed);

@@ -5,20 +5,25 @@
 //! here knows how a source encodes its values.
 
 mod arrow;
+mod assembly;
 mod backfill;
 mod copy;
 mod counts;
 mod fold;
+mod part;
 
 use std::sync::Arc;
 
 use waldelta_model::{Stamp, TableSchema};
 
+pub use self::assembly::{Assembly, FolderListing, SavedFile};
 pub use self::backfill::RangeBackfill;
 pub use self::copy::{CopyStamper, StagedCopy};
 pub use self::counts::Counts;
 pub(crate) use self::fold::{Folded, Previous, Step, fold};
+pub use self::part::PartReplacement;
 use crate::rows::Rows;
+use crate::schema::Migration;
 
 /// One change. Each takes the next of the new rows, the next of the old keys, or both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,10 +55,14 @@ pub(crate) struct Outline {
     pub(crate) schema: Arc<TableSchema>,
     /// The schema's key, unless these changes were made under another one.
     pub(crate) key_columns: Vec<usize>,
+    /// Gives the table these changes' columns before they apply.
+    pub(crate) migration: Option<Migration>,
     /// Set if the source was emptied before these changes.
     pub(crate) truncate: Option<Stamp>,
     /// Replaces a range of rows before these changes apply.
     pub(crate) backfill: Option<RangeBackfill>,
+    /// Replaces one part's rows before these changes apply.
+    pub(crate) part: Option<PartReplacement>,
     /// What the source held before these changes.
     pub(crate) copy: Option<StagedCopy>,
     pub(crate) operations: Vec<Operation>,
@@ -76,8 +85,10 @@ impl Outline {
             schema.window.is_some() || schema.source_columns().len() < schema.columns.len();
         Self {
             key_columns: schema.key_columns(),
+            migration: None,
             truncate: None,
             backfill: None,
+            part: None,
             copy: None,
             operations: Vec::new(),
             stamps: has_stamps.then(Vec::new),
@@ -91,9 +102,14 @@ impl Outline {
     }
 
     pub(crate) fn copying(schema: Arc<TableSchema>, copy: StagedCopy) -> Self {
-        let copied = copy.files.iter().map(|file| u64::from(file.rows)).sum();
+        let copied = copy.files.iter().map(|file| u64::from(file.rows) - file.deleted.len()).sum();
         let counts = Counts { copied, rescued_values: copy.rescued_values, ..Counts::default() };
         Self { copy: Some(copy), counts, ..Self::new(schema) }
+    }
+
+    pub(crate) fn replacing_part(schema: Arc<TableSchema>, part: PartReplacement) -> Self {
+        let counted = Self::copying(schema, part.copy.clone());
+        Self { copy: None, part: Some(part), ..counted }
     }
 
     pub(crate) fn has_other_key(&self) -> bool {

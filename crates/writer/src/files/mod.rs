@@ -12,12 +12,14 @@ pub(crate) mod scan;
 mod set;
 mod staged;
 pub(crate) mod statistics;
+mod transplant;
 mod view;
 mod write;
 
 pub(crate) use self::parquet::{SPARK_VERSION, portable_properties};
 pub(crate) use self::set::{DataFile, Files, RowAddress};
 pub use self::staged::StagedFile;
+pub(crate) use self::transplant::{Donor, transplant};
 pub(crate) use self::view::FileView;
 pub use self::write::FileWriter;
 pub(crate) use self::write::{FILE_BYTES, FILE_ROWS, FileKind};

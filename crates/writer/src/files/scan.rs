@@ -103,6 +103,13 @@ pub(crate) fn footer(
     Ok(open(destination, add, PageIndexPolicy::Skip)?.metadata().clone())
 }
 
+pub(super) fn footer_with_offsets(
+    destination: &Destination,
+    add: &Add,
+) -> Result<Arc<ParquetMetaData>, WriterError> {
+    Ok(open(destination, add, PageIndexPolicy::Optional)?.metadata().clone())
+}
+
 pub(crate) fn count_rows(destination: &Destination, add: &Add) -> Result<usize, WriterError> {
     Ok(footer(destination, add)?.file_metadata().num_rows() as usize)
 }

@@ -49,6 +49,10 @@ impl DataFile {
         self.deleted |= rows;
     }
 
+    pub(crate) fn run(&self) -> Option<Arc<Run>> {
+        self.run.clone()
+    }
+
     pub(crate) fn is_staged(&self) -> bool {
         self.staged.is_some()
     }
@@ -99,17 +103,31 @@ impl Files {
                 staged: None,
             });
         }
-        let (destination, removed) = (destination.clone(), Vec::new());
-        let files = Self {
-            destination,
-            live,
-            removed,
-            have_rescued: false,
-            vectors_loaded: false,
-            runs_checked: false,
-        };
+        let files = Self { live, vectors_loaded: false, ..Self::none(destination) };
         files.sweep_cache();
         Ok(files)
+    }
+
+    /// For files that are put together beside the table's own.
+    pub(crate) fn none(destination: &Destination) -> Self {
+        let (live, removed, have_rescued, runs_checked) = Default::default();
+        Self {
+            destination: destination.clone(),
+            live,
+            removed,
+            have_rescued,
+            vectors_loaded: true,
+            runs_checked,
+        }
+    }
+
+    /// The staged files that have live rows.
+    pub(crate) fn into_staged(self) -> Vec<StagedFile> {
+        let has_rescued = self.have_rescued;
+        let staged = |DataFile { add, rows, deleted, run, staged, .. }| {
+            Some(StagedFile { add, rows, run, has_rescued, deleted, reservation: staged? })
+        };
+        self.live.into_iter().filter(|file| file.live_rows() > 0).filter_map(staged).collect()
     }
 
     /// Deletes the runs that a crash or another writer left without a data file.
@@ -147,22 +165,13 @@ impl Files {
     }
 
     pub(crate) fn extend(&mut self, files: Vec<StagedFile>) {
-        for file in files {
-            self.add(file, RoaringBitmap::new());
+        for StagedFile { add, rows, run, has_rescued, deleted, reservation } in files {
+            self.have_rescued |= has_rescued;
+            // A run that is opened from the cache may be damaged.
+            self.runs_checked &= run.is_some();
+            let (ended, staged) = (deleted.clone(), Some(reservation));
+            self.live.push(DataFile { add, rows, ended, deleted, run, staged });
         }
-    }
-
-    pub(crate) fn add(&mut self, file: StagedFile, deleted: RoaringBitmap) {
-        self.have_rescued |= file.has_rescued;
-        let StagedFile { add, rows, run, reservation, .. } = file;
-        self.live.push(DataFile {
-            add,
-            rows,
-            ended: deleted.clone(),
-            deleted,
-            run,
-            staged: Some(reservation),
-        });
     }
 
     pub(crate) fn remove_where(&mut self, mut unwanted: impl FnMut(&DataFile) -> bool) {
@@ -345,6 +354,7 @@ impl Files {
                     Offer::Declined
                 }
             });
+            run.release_after(sorted.len());
         }
         Ok(open)
     }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use roaring::RoaringBitmap;
+
 use crate::destination::Reservation;
 use crate::index::Run;
 use crate::log::Add;
@@ -15,8 +17,17 @@ use crate::log::Add;
 pub struct StagedFile {
     pub(crate) add: Add,
     pub(crate) rows: u32,
-    /// Its run of the key index. None for a file of the change feed, or of a table that only grows.
+    /// Its run of the key index. None if it has no use for one, or gets it when a key is first looked up.
     pub(crate) run: Option<Arc<Run>>,
     pub(crate) has_rescued: bool,
+    /// Rows that are not to be part of the table.
+    pub(crate) deleted: RoaringBitmap,
     pub(crate) reservation: Arc<Reservation>,
+}
+
+impl StagedFile {
+    pub(crate) fn new(add: Add, rows: u32, reservation: Reservation) -> Self {
+        let (deleted, reservation) = (RoaringBitmap::new(), reservation.into());
+        Self { add, rows, run: None, has_rescued: false, deleted, reservation }
+    }
 }

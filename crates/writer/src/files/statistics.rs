@@ -4,11 +4,16 @@
 use std::collections::BTreeMap;
 
 use chrono::{DateTime, Datelike};
+use deltalake::arrow::array::{ArrayRef, StringArray, make_array};
+use deltalake::arrow::compute::cast;
 use deltalake::arrow::datatypes::{DataType, Decimal128Type, DecimalType, Schema};
 use deltalake::parquet::file::metadata::ParquetMetaData;
 use deltalake::parquet::file::statistics::Statistics;
 use serde_json::value::{RawValue, to_raw_value};
 use waldelta_model::{Column, ColumnType};
+
+use crate::log::Add;
+use crate::rows::arrow_type;
 
 /// Delta's default for `delta.dataSkippingNumIndexedCols`.
 const INDEXED_COLUMNS: usize = 32;
@@ -167,6 +172,27 @@ pub(crate) fn latest(statistics: &str, column: &str) -> Option<i64> {
             .ok()?;
     // Other engines cut times down to milliseconds.
     Some(time.timestamp_micros() + 1000)
+}
+
+/// Two values between which all of a column's lie. None if the file may have a NULL there, or is another
+/// engine's, which may have cut its bounds short.
+pub(crate) fn extremes(add: &Add, column: &Column) -> Option<ArrayRef> {
+    let all: Object =
+        serde_json::from_str(add.stats.as_deref().filter(|_| add.path.starts_with("wd-"))?).ok()?;
+    let of = |kind: &str| {
+        let raw =
+            serde_json::from_str::<Object>(all.get(kind)?.get()).ok()?.remove(&column.name)?;
+        Some(serde_json::from_str(raw.get()).unwrap_or_else(|_| raw.get().to_owned()))
+    };
+    let texts = StringArray::from(vec![of("minValues")?, of("maxValues")?]);
+    let values = match arrow_type(&column.column_type) {
+        zoned @ DataType::Timestamp(unit, Some(_)) => {
+            let naive = cast(&texts, &DataType::Timestamp(unit, None)).ok()?.to_data();
+            make_array(naive.into_builder().data_type(zoned).build().ok()?)
+        }
+        other => cast(&texts, &other).ok()?,
+    };
+    (of("nullCount")? == "0" && values.null_count() == 0).then_some(values)
 }
 
 /// The statistics for the same file under a deletion vector: they may describe deleted rows.

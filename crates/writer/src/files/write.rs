@@ -40,7 +40,7 @@ pub(crate) enum FileKind {
 }
 
 impl FileKind {
-    fn prefix(self) -> String {
+    pub(super) fn prefix(self) -> String {
         match self {
             Self::Plain => "wd-".into(),
             Self::Sorted => "wd-sorted-".into(),
@@ -238,11 +238,9 @@ impl FileWriter {
         let run =
             self.keys.as_ref().map(|keys| Run::create(&self.destination, name, keys, &file.keys));
         self.finished.push(StagedFile {
-            add,
-            rows: file.rows as u32,
             run: run.transpose()?.map(Arc::new),
             has_rescued: file.has_rescued,
-            reservation: Arc::new(file.reservation),
+            ..StagedFile::new(add, file.rows as u32, file.reservation)
         });
         Ok(())
     }

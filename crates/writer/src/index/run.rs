@@ -9,7 +9,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128};
 
 use super::key::{Key, KeyDeriver};
@@ -20,6 +20,7 @@ use crate::error::WriterError;
 /// The last byte is the format's version. A run with any other header is built again.
 const MAGIC: [u8; 8] = *b"WDINDEX\x01";
 const HEADER_BYTES: usize = 16;
+const MANY_KEYS: usize = 1 << 14;
 
 pub(crate) struct Run {
     map: Mmap,
@@ -155,6 +156,16 @@ impl Run {
 
     pub(crate) fn is_intact(&self) -> bool {
         (0..self.layout.entries).all(|position| self.row(position, self.key(position)).is_some())
+    }
+
+    /// Call after a probe. Many hashed keys touch every page of every run, and resident memory would then grow
+    /// with the table. The pages stay in the system's cache.
+    #[allow(unsafe_code)]
+    pub(crate) fn release_after(&self, probed_keys: usize) {
+        if self.layout.key_words == 2 && probed_keys >= MANY_KEYS {
+            // SAFETY: the mapping is of a file and is only read, so its pages come back as they were.
+            let _ = unsafe { self.map.unchecked_advise(UncheckedAdvice::DontNeed) };
+        }
     }
 
     /// Offers the rows that have each of the sorted `wanted` keys to `accept`, with the key's

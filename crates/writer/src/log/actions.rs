@@ -228,6 +228,9 @@ pub(crate) struct Provenance {
     /// For a copy: what was copied, in the caller's words.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) source: Option<String>,
+    /// Whether it replaces every file by one with other columns.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) migrated: bool,
 }
 
 impl Provenance {

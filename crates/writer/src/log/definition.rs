@@ -15,8 +15,9 @@ use crate::rows::arrow_type;
 
 const PIPELINE_PROPERTY: &str = "waldelta.pipeline";
 const FORMAT_PROPERTY: &str = "waldelta.format";
-/// A plain mirror has the first, so that releases which know no other can go on with it.
-const FORMATS: [&str; 2] = ["1", "2"];
+/// A plain mirror has the first, so that releases which know no other can go on with it. A table has
+/// the third while files have dropped columns, which such a release would show again under a name that returns.
+const FORMATS: [&str; 3] = ["1", "2", "3"];
 const MODE_PROPERTY: &str = "waldelta.mode";
 const VECTORS_PROPERTY: &str = "delta.enableDeletionVectors";
 const ROLE: &str = "waldelta.role";
@@ -205,21 +206,28 @@ impl Definition {
         };
         let stored: Vec<_> = self.fields().into_iter().filter(|field| !is_added(field)).collect();
         let alike = |(stored, wanted): (&Value, Value)| {
+            let number = |field: &Value| {
+                Some(field["metadata"][ORIGIN].as_str()?.split_once('.')?.1.to_owned())
+            };
+            let origins = number(stored).zip(number(&wanted));
             ["name", "type", "nullable"].iter().all(|&key| stored[key] == wanted[key])
+                && origins.is_none_or(|(stored, wanted)| stored == wanted)
         };
-        let added = self.fields().into_iter().filter(|field| field["metadata"][ROLE] == "added");
         let fits = stored.iter().zip(schema.source_columns().iter().map(field)).all(alike)
-            && self.mode() == schema.mode
+            && self.is_laid_out_as(schema);
+        schema.source_columns().len().checked_sub(stored.len()).filter(|_| fits)
+    }
+
+    /// Whether it has the mode, the added columns, the partitions and the change feed of `schema`.
+    pub(crate) fn is_laid_out_as(&self, schema: &TableSchema) -> bool {
+        let added = self.fields().into_iter().filter(|field| field["metadata"][ROLE] == "added");
+        let partitions = schema.layout.partition_by.iter().map(|p| &p.name);
+        self.mode() == schema.mode
             && added
                 .map(|field| field["name"].clone())
                 .eq(schema.columns_that_are(Role::Added).map(|column| json!(column.name)))
-            && self.metadata.partition_columns.iter().eq(schema
-                .layout
-                .partition_by
-                .iter()
-                .map(|p| &p.name))
-            && (self.feed_state() != FeedState::Off) == schema.layout.change_feed;
-        schema.source_columns().len().checked_sub(stored.len()).filter(|_| fits)
+            && self.metadata.partition_columns.iter().eq(partitions)
+            && (self.feed_state() != FeedState::Off) == schema.layout.change_feed
     }
 
     /// The same table with other columns and layout. Comments that somebody put on a column stay.
@@ -249,7 +257,8 @@ impl Definition {
         let properties = &mut next.metadata.configuration;
         properties.remove(VECTORS_PROPERTY);
         properties.extend((!copy_on_write).then(|| (VECTORS_PROPERTY.into(), "true".into())));
-        properties.insert(FORMAT_PROPERTY.into(), FORMATS[usize::from(!schema.is_plain())].into());
+        let format = if own.stale_columns.is_empty() { usize::from(!schema.is_plain()) } else { 2 };
+        properties.insert(FORMAT_PROPERTY.into(), FORMATS[format].into());
         properties.remove(MODE_PROPERTY);
         properties.extend(
             schema.mode.retains().then(|| (MODE_PROPERTY.into(), schema.mode.name().into())),

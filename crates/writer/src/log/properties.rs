@@ -3,7 +3,7 @@
 //! Those that only a copy changes are table properties. Those that any commit may change are `txn`
 //! actions, which last through log clean-up and do not count as a change of the table's metadata.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use waldelta_model::{Mode, TableSchema, Window};
 
@@ -14,6 +14,7 @@ const EPOCH: &str = "waldelta.epoch";
 const LSN_RESTARTS: &str = "waldelta.lsn_restarts";
 const BASIS: &str = "waldelta.basis";
 const KEYED_SINCE: &str = "waldelta.keyed_since";
+const STALE_COLUMNS: &str = "waldelta.stale_columns";
 pub(super) const WATERMARK: &str = "waldelta.watermark";
 pub(super) const LATE_ROWS: &str = "waldelta.late_rows";
 pub(super) const RESCUED_VALUES: &str = "waldelta.rescued_values";
@@ -31,6 +32,8 @@ pub(crate) struct TableProperties {
     basis: String,
     /// A changelog's entries from before this time may have had another key.
     pub(crate) keyed_since: i64,
+    /// The names, in lower case, of dropped columns that files may still have.
+    pub(crate) stale_columns: BTreeSet<String>,
     /// The newest event time that `dedupe` has seen.
     pub(crate) watermark: Option<i64>,
     pub(crate) late_rows: u64,
@@ -69,16 +72,22 @@ impl TableProperties {
                 .split(' ')
                 .filter_map(|time| time.parse().ok())
                 .collect(),
+            stale_columns: serde_json::from_str(text(STALE_COLUMNS)).unwrap_or_default(),
             ..Self::default()
         }
     }
 
-    /// Writes the values that only a copy changes. A plain mirror stores none of them.
+    /// Writes the values that only a copy or a migration changes. A plain mirror stores only its stale columns.
     pub(super) fn to_configuration(
         &self,
         is_plain: bool,
         properties: &mut BTreeMap<String, String>,
     ) {
+        match self.stale_columns.is_empty() {
+            true => properties.remove(STALE_COLUMNS),
+            false => properties
+                .insert(STALE_COLUMNS.into(), serde_json::json!(self.stale_columns).to_string()),
+        };
         let restarts = Vec::from_iter(self.lsn_restarts.iter().map(i64::to_string)).join(" ");
         let epoch = self.epoch.map(|epoch| epoch.to_string()).unwrap_or_default();
         for (key, value) in [

@@ -241,7 +241,9 @@ impl Compacted {
         }
         let counts = (replaced.len(), added.len());
         files.remove_where(|file| replaced.contains(&file.add.path));
-        added.into_iter().for_each(|(file, deleted)| files.add(file, deleted));
+        files.extend(
+            added.into_iter().map(|(file, deleted)| StagedFile { deleted, ..file }).collect(),
+        );
         (counts.0 > 0).then_some(counts)
     }
 }

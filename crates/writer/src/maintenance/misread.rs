@@ -44,8 +44,8 @@ fn has_misleading_footer(footer: &ParquetMetaData, may_get_vector: bool) -> bool
 }
 
 impl TableView {
-    /// The paths of the files that must be written again for every reader to read them rightly. It
-    /// reads each file's footer, and gives up with [`WriterError::Abandoned`] once `cancelled` says so.
+    /// The paths of the files that must be written again for every reader to read them rightly, or to be
+    /// rid of a dropped column. It reads each file's footer, and gives up with [`WriterError::Abandoned`] once `cancelled` says so.
     pub fn misread_files(
         &self,
         cancelled: impl Fn() -> bool + Sync,
@@ -57,7 +57,10 @@ impl TableView {
             }
             let stats = add.stats.as_deref().unwrap_or_default();
             let footer = scan::footer(&self.destination, add)?;
-            if has_misleading_footer(&footer, !self.schema.layout.copy_on_write)
+            let leaves = footer.file_metadata().schema_descr().columns().iter();
+            let mut names = leaves.map(|leaf| leaf.path().parts()[0].to_lowercase());
+            if names.any(|name| self.properties.stale_columns.contains(&name))
+                || has_misleading_footer(&footer, !self.schema.layout.copy_on_write)
                 || !statistics::survive_doubles(stats, &self.schema.columns)
             {
                 found.lock().unwrap_or_else(PoisonError::into_inner).insert(add.path.clone());

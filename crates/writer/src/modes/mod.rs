@@ -44,6 +44,8 @@ pub(crate) struct Stager<'a> {
     pub(crate) reformed: &'a [usize],
     /// Whether an insert replaces any row with its key.
     pub(crate) upsert: bool,
+    /// Whether any row may have a rescued value.
+    pub(crate) has_rescued: bool,
 }
 
 /// A run of changes, in Arrow and folded by key.
@@ -106,6 +108,9 @@ impl Stager<'_> {
         }
         if let Some(copy) = changes.copy.take() {
             self.reconcile(copy)?;
+        }
+        if let Some(part) = changes.part.take() {
+            self.replace_part(part)?;
         }
         if changes.operations.is_empty() {
             return Ok(None);

@@ -5,22 +5,58 @@ use std::ops::RangeBounds;
 
 use deltalake::arrow::compute::is_null;
 use roaring::RoaringBitmap;
-use waldelta_model::{Column, Mode, RowKey, added};
+use waldelta_model::{Column, Mode, RowKey, Stamp, added};
 
 use super::Stager;
 use super::history::open_rows;
 use super::lookup::{Lookup, RankedRow};
-use crate::changes::StagedCopy;
+use crate::changes::{PartReplacement, StagedCopy};
 use crate::error::WriterError;
 use crate::files::{StagedFile, scan};
 use crate::index::KeyDeriver;
 
 impl Stager<'_> {
-    pub(super) fn reconcile(
+    pub(super) fn reconcile(&mut self, copy: StagedCopy) -> Result<(), WriterError> {
+        self.properties.note_copy(
+            self.stored,
+            copy.snapshot.time,
+            self.destination.owner.lineage.epoch,
+        );
+        self.reconcile_except(copy, &[])
+    }
+
+    /// As [`Stager::reconcile`], for one part's rows alone.
+    pub(super) fn replace_part(&mut self, part: PartReplacement) -> Result<(), WriterError> {
+        self.files.check_new(&part.copy.files)?;
+        self.properties.copied_at = self.properties.copied_at.max(part.copy.snapshot.time);
+        let own = match self.stored.mode {
+            Mode::Append => return self.reconcile_except(part.copy, &[]),
+            Mode::Changelog => {
+                return Err(WriterError::Altered {
+                    reason: "a changelog cannot replace a part".into(),
+                });
+            }
+            _ => part.find(self.destination, self.files, self.has_rescued)?,
+        };
+        if self.stored.mode.is_mirror() {
+            self.end_rows(&own, ..);
+            self.files.extend(part.copy.files);
+            return Ok(());
+        }
+        if part.copy.files.is_empty() {
+            return self
+                .close_among(own, Stamp { time: self.properties.copied_at, ..part.copy.snapshot });
+        }
+        let others = self.files.views()?.into_iter().zip(own).map(|(file, own)| file.live() - own);
+        self.reconcile_except(part.copy, &Vec::from_iter(others))
+    }
+
+    /// `others` has, by file, the stored rows of which the copy says nothing.
+    fn reconcile_except(
         &mut self,
         StagedCopy { files, snapshot, .. }: StagedCopy,
+        others: &[RoaringBitmap],
     ) -> Result<(), WriterError> {
-        self.properties.note_copy(self.stored, snapshot.time, self.destination.owner.lineage.epoch);
         self.lookups.lookup = Lookup::default();
         let (first, mode) = (self.files.live.len(), self.stored.mode);
         if mode == Mode::Append {
@@ -29,13 +65,14 @@ impl Stager<'_> {
         if mode == Mode::Changelog && first > 0 {
             self.log_truncate(snapshot)?;
         }
-        let adds: Vec<_> = files.iter().map(|file| file.add.clone()).collect();
+        let adds: Vec<_> =
+            files.iter().map(|file| (file.add.clone(), file.deleted.clone())).collect();
         self.files.extend(files);
         if mode.closing_column().is_none() || first == 0 {
             return Ok(());
         }
         let all: Vec<usize> = (0..self.stored.source_columns().len()).collect();
-        let (mut differing, known) = self.pair(all.clone(), first, &[])?;
+        let (mut differing, known) = self.pair(all.clone(), first, others)?;
         self.end_rows(&known, first..);
         // Without a key that all rows have, only its older columns show that a row has gained a value and is not gone.
         let is_older = |column: &usize| {
@@ -64,15 +101,15 @@ impl Stager<'_> {
         differing.truncate(first);
         self.close_among(differing, snapshot)?;
         let keys = self.keys();
-        for add in adds.iter().filter(|_| mode == Mode::SoftDelete) {
+        for (add, deleted) in adds.iter().filter(|_| mode == Mode::SoftDelete) {
             let mut present = Vec::new();
-            scan::read_file(self.destination, add, &keys.columns, None, |rows| {
+            scan::read_live_rows(self.destination, add, deleted, &keys.columns, |rows| {
                 keys.of_keys(&rows).map(|keys| present.extend(keys))
             })?;
             self.remove_tombstones(&present)?;
         }
         // Most of the copy's rows usually matched stored ones and were ended, so its files are rewritten.
-        let copied: HashSet<_> = adds.into_iter().map(|add| add.path).collect();
+        let copied: HashSet<_> = adds.into_iter().map(|(add, _)| add.path).collect();
         self.files
             .rewrite(self.stored, |file| !file.ended.is_empty() && copied.contains(&file.add.path))
     }

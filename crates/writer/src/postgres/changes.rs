@@ -5,9 +5,12 @@ use std::sync::Arc;
 use waldelta_model::{Cell, Mode, Stamp, TableSchema};
 
 use super::row_builder::RowBuilder;
-use crate::changes::{ArrowChanges, Counts, Operation, Outline, RangeBackfill, StagedCopy};
+use crate::changes::{
+    ArrowChanges, Counts, Operation, Outline, PartReplacement, RangeBackfill, StagedCopy,
+};
 use crate::error::WriterError;
 use crate::rows::stray_name;
+use crate::schema::Migration;
 
 /// What keying, folding and probing take for each change, on top of its values.
 const BYTES_PER_CHANGE: usize = 96;
@@ -51,9 +54,20 @@ impl Changes {
         }
     }
 
+    /// Changes that start by giving the table other columns.
+    pub fn migrating(migration: Migration) -> Self {
+        let outline = Outline::new(migration.wanted().clone());
+        Self::outlined(Outline { migration: Some(migration), ..outline })
+    }
+
     /// Changes that start by putting `backfill` in place of the rows in its range.
     pub fn replacing(schema: Arc<TableSchema>, backfill: RangeBackfill) -> Self {
         Self::outlined(Outline { backfill: Some(backfill), ..Outline::new(schema) })
+    }
+
+    /// Changes that start by putting a copy, which may be empty, in place of one part's rows.
+    pub fn replacing_part(schema: Arc<TableSchema>, part: PartReplacement) -> Self {
+        Self::outlined(Outline::replacing_part(schema, part))
     }
 
     /// Changes that start by bringing the table into line with `copy`.

@@ -12,9 +12,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use deltalake::arrow::array::{
-    Array, AsArray, BooleanArray, Int64Array, RecordBatch, StringArray, new_null_array,
+    Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, StringArray, UInt32Array,
+    new_null_array,
 };
-use deltalake::arrow::compute::{cast, filter_record_batch};
+use deltalake::arrow::compute::{cast, filter_record_batch, take};
 use deltalake::arrow::datatypes::{DataType, Date32Type, Field, Schema, SchemaRef, TimeUnit};
 use waldelta_model::{Column, ColumnType, RESCUED};
 
@@ -120,6 +121,31 @@ impl Rows {
         };
         columns[self.0.num_columns() - 1] =
             Arc::new((0..self.len()).map(others).collect::<StringArray>());
+        Ok(Rows(RecordBatch::try_new(self.0.schema(), columns)?))
+    }
+
+    /// The same rows, with the one `value` in the column at `position`, but for those in `except`. `exact` is
+    /// its text, if that must be rescued.
+    pub(crate) fn filled(
+        &self,
+        position: usize,
+        value: &ArrayRef,
+        exact: Option<&str>,
+        except: &BooleanArray,
+    ) -> Result<Rows, WriterError> {
+        let mut columns = self.0.columns().to_vec();
+        let picks = UInt32Array::from_iter(except.values().iter().map(|is| (!is).then_some(0)));
+        columns[position] = take(value, &picks, None)?;
+        if let Some(text) = exact {
+            let entry = (self.0.schema_ref().field(position).name().clone(), text.to_owned());
+            let rescued = |row| {
+                let mut rescued = self.rescued(row);
+                rescued.extend(picks.is_valid(row).then(|| entry.clone()));
+                rescued_to_json(&rescued)
+            };
+            columns[self.0.num_columns() - 1] =
+                Arc::new((0..self.len()).map(rescued).collect::<StringArray>());
+        }
         Ok(Rows(RecordBatch::try_new(self.0.schema(), columns)?))
     }
 

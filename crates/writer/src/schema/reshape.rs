@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use waldelta_model::{Column, ColumnType, Origin, Role, TableSchema};
 
-use super::stored::is_taken;
+use super::stored::push_dropped;
 use crate::destination::Destination;
 use crate::error::WriterError;
 use crate::log::Snapshot;
 use crate::rows::arrow_type;
 
-type Hash = Box<dyn Fn(&[u8]) -> [u8; 64] + Send>;
+type Hash = Box<dyn Fn(&[u8]) -> [u8; 64] + Send + Sync>;
 
 /// What a rebuild must know of the new options and types in order to keep a table's rows.
 #[derive(Default)]
@@ -102,6 +102,16 @@ fn pair(old: &[Column], new: &[Column]) -> Vec<Option<usize>> {
 }
 
 impl ReshapePlan {
+    /// One that only renames, casts, adds and drops columns.
+    pub(super) fn without_masks(
+        old: Vec<Column>,
+        schema: Arc<TableSchema>,
+        sources: Vec<Option<(usize, Conversion)>>,
+    ) -> Self {
+        let (reformed, reshaping) = Default::default();
+        Self { old, schema, sources, reformed, reshaping, keeps_files: false }
+    }
+
     /// Origins from before a gap mean nothing: the source may be another cluster now.
     pub(crate) fn new(
         destination: &Destination,
@@ -144,12 +154,7 @@ impl ReshapePlan {
                     }
                     _ => {}
                 }
-                while is_taken(&schema, &dropped.name) {
-                    dropped.former_name.get_or_insert_with(|| column.source_name.clone());
-                    dropped.name += "_dropped";
-                    dropped.source_name = dropped.name.clone();
-                }
-                schema.columns.push(dropped);
+                push_dropped(&mut schema, dropped);
                 sources.push(Some(position));
             }
         }

@@ -60,7 +60,7 @@ impl ReshapePlan {
         rows.iter().map(strays).collect()
     }
 
-    fn convert(
+    pub(super) fn convert(
         &self,
         rows: &Rows,
         format: TextFormat,

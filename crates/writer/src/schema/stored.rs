@@ -7,10 +7,20 @@ use waldelta_model::{Column, RESCUED, Role, TableSchema};
 use crate::error::WriterError;
 
 /// Whether Delta would take `name` for one that the table has.
-pub(crate) fn is_taken(schema: &TableSchema, name: &str) -> bool {
+fn is_taken(schema: &TableSchema, name: &str) -> bool {
     let names =
         schema.columns.iter().cloned().chain(schema.derived_columns()).map(|column| column.name);
     names.chain([RESCUED.to_owned()]).any(|taken| taken.to_lowercase() == name.to_lowercase())
+}
+
+/// Adds a dropped column, under another name if its own is taken.
+pub(super) fn push_dropped(schema: &mut TableSchema, mut dropped: Column) {
+    while is_taken(schema, &dropped.name) {
+        dropped.former_name.get_or_insert_with(|| dropped.source_name.clone());
+        dropped.name += "_dropped";
+        dropped.source_name = dropped.name.clone();
+    }
+    schema.columns.push(dropped);
 }
 
 /// `schema`, with the dropped columns of `stored`, and the forms that its columns have in older rows.

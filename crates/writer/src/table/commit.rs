@@ -74,8 +74,18 @@ impl TableWriter {
         let head = Head { version, position: to, rows, late_rows, rescued_values };
         let lineage = self.destination.owner.lineage;
         let source = self.rebuild.take().map(|rebuild| rebuild.source);
-        let provenance =
-            Provenance { kind, lineage, from, to, rows, late_rows, rescued_values, source };
+        let migrated = std::mem::take(&mut self.has_migrated_rows);
+        let provenance = Provenance {
+            kind,
+            lineage,
+            from,
+            to,
+            rows,
+            late_rows,
+            rescued_values,
+            source,
+            migrated,
+        };
         let mut actions = vec![Action::CommitInfo(CommitInfo::new(provenance))];
 
         let before = self.committed.as_ref().map(|(_, definition)| definition);
@@ -140,7 +150,7 @@ impl TableWriter {
                     destination: &self.destination,
                     schema,
                     files: &self.files,
-                    is_rebuild: self.rebuild.is_some(),
+                    is_rebuild: self.rebuild.is_some() || self.has_migrated_rows,
                     columns_changed: self.columns_changed,
                     hidden: self.rebuild.as_ref().and_then(|rebuild| rebuild.hidden.as_ref()),
                 };

@@ -10,6 +10,7 @@
 mod commit;
 mod committed_copy;
 mod maintain;
+mod migrate;
 mod open;
 mod replace;
 mod stage;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 use waldelta_model::{Lsn, RowKey, TableSchema};
 
 pub use self::committed_copy::{CommittedCopy, committed_copy};
+pub use self::migrate::Preparation;
 use crate::changes::Counts;
 use crate::destination::Destination;
 use crate::error::WriterError;
@@ -77,6 +79,8 @@ pub struct TableWriter {
     has_rescued: bool,
     /// Whether the next commit must write the schema again.
     columns_changed: bool,
+    /// Whether a migration has replaced the committed files, which have the columns of the last commit.
+    has_migrated_rows: bool,
     /// See [`TableWriter::insert_replaces`].
     upsert: bool,
     /// Set while a copy is staged.

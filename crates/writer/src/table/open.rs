@@ -16,6 +16,10 @@ use crate::rows::TextFormat;
 use crate::schema::{ReshapePlan, Reshaping, with_stored};
 use crate::threads::block_on;
 
+fn altered(reason: &str) -> WriterError {
+    WriterError::Altered { reason: reason.to_owned() }
+}
+
 impl TableWriter {
     fn new(
         destination: &Destination,
@@ -51,6 +55,7 @@ impl TableWriter {
             committed,
             position,
             columns_changed: false,
+            has_migrated_rows: false,
             upsert: false,
             rebuild: None,
             has_staged: false,
@@ -68,7 +73,33 @@ impl TableWriter {
         schema: Arc<TableSchema>,
         known_version: u64,
     ) -> Result<Self, WriterError> {
-        let altered = |reason: &str| WriterError::Altered { reason: reason.to_owned() };
+        Self::fitting(destination, schema, Self::load_since(destination, known_version)?)
+    }
+
+    /// As [`TableWriter::resume`], and also for a table that a migration has given other columns since. The
+    /// flag then is true, and a migration must be staged before anything else.
+    pub fn resume_migrated(
+        destination: &Destination,
+        schema: Arc<TableSchema>,
+        known_version: u64,
+    ) -> Result<(Self, bool), WriterError> {
+        let snapshot = Self::load_since(destination, known_version)?;
+        let definition = &snapshot.definition;
+        if definition.columns_short_of(&schema) == Some(0) || !definition.is_laid_out_as(&schema) {
+            return Ok((Self::fitting(destination, schema, snapshot)?, false));
+        }
+        let mut columns = definition.columns()?;
+        columns.retain(|stored| schema.derived_columns().all(|it| it.name != stored.name));
+        for stored in columns.iter_mut().filter(|stored| stored.origin.is_none()) {
+            stored.origin =
+                schema.columns.iter().find(|it| it.name == stored.name).and_then(|it| it.origin);
+        }
+        let stored = TableSchema { columns, ..(*schema).clone() }.into();
+        Ok((Self { has_staged: true, ..Self::new(destination, stored, Some(snapshot))? }, true))
+    }
+
+    /// Refuses a table that has changed since `known_version` otherwise than by us.
+    fn load_since(destination: &Destination, known_version: u64) -> Result<Snapshot, WriterError> {
         let snapshot =
             Snapshot::load_own(destination)?.ok_or_else(|| altered("its log is gone"))?;
         if snapshot.version < known_version || snapshot.position.is_empty() {
@@ -91,6 +122,14 @@ impl TableWriter {
                 None => break,
             }
         }
+        Ok(snapshot)
+    }
+
+    fn fitting(
+        destination: &Destination,
+        schema: Arc<TableSchema>,
+        snapshot: Snapshot,
+    ) -> Result<Self, WriterError> {
         let short = snapshot.definition.columns_short_of(&schema);
         let short = short.ok_or_else(|| altered("its columns are not the source's"))?;
         let schema = match schema.mode.retains() {

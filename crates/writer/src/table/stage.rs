@@ -17,6 +17,13 @@ impl TableWriter {
         self.stage_built(|| Ok(changes))
     }
 
+    /// For a table that has no rows.
+    pub(super) fn forget_earlier_forms(&mut self) {
+        for column in &mut Arc::make_mut(&mut self.schema).columns {
+            column.earlier_forms.clear();
+        }
+    }
+
     /// Stages what `build` returns. If that fails, changes are lost, so the writer refuses further work.
     pub(crate) fn stage_built(
         &mut self,
@@ -26,6 +33,9 @@ impl TableWriter {
             writer.has_staged = true;
             let changes = build()?;
             let outline = &changes.outline;
+            if let Some(migration) = &outline.migration {
+                writer.migrate(migration)?;
+            }
             writer.counts += outline.counts;
             // A rebuild that retains rows copies rows that have been counted already.
             if outline.copy.is_none() || writer.rebuild.as_ref().is_none_or(|it| !it.retains) {
@@ -40,10 +50,11 @@ impl TableWriter {
                 writer.columns_changed = true;
             }
             if outline.copy.is_some() && writer.files.live.is_empty() {
-                for column in &mut Arc::make_mut(&mut writer.schema).columns {
-                    column.earlier_forms.clear();
-                }
+                writer.forget_earlier_forms();
             }
+            let has_rescued = writer.has_rescued || writer.files.have_rescued;
+            // The time of a part's copy is among the table's properties.
+            writer.columns_changed |= outline.part.is_some() && !writer.schema.is_plain();
             let Self {
                 destination,
                 schema,
@@ -64,6 +75,7 @@ impl TableWriter {
                 sequence,
                 reformed,
                 upsert: *upsert,
+                has_rescued,
             };
             writer.sent_rows = stager.stage(changes)?;
             Ok(())

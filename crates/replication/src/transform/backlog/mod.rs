@@ -10,15 +10,16 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use waldelta_model::{
-    Cell, ColumnDef, ColumnType, Mode, Oid, Origin, Role, RowKey, Shaping, TableDef, TableSchema,
+    Bound, Cell, ColumnDef, ColumnType, Mode, Oid, Role, RowKey, SOURCE_ATTNUM, Shaping, TableDef,
+    TableSchema,
 };
-use waldelta_state::Covered;
+use waldelta_state::{Covered, Parts};
 use waldelta_wal_reader::SourceError;
 use waldelta_wal_reader::pgoutput::{Change, ChangeKind, Relation};
 use waldelta_writer::Changes;
 
 use self::columns::{Candidate, Slot, align, by_name, leeway, names_agree};
-use super::shape::{RowChange, Shape};
+use super::shape::{RowChange, Shape, origin};
 use crate::fingerprint::may_be_rewritten;
 use crate::spool::Commit;
 
@@ -61,6 +62,8 @@ pub(crate) struct Backlog {
     leaves: BTreeSet<Oid>,
     /// Where another table has taken the name: the one of the two that does not have it at this point.
     nameless: BTreeSet<Oid>,
+    /// Each leaf's `_source`, if the table has that column.
+    labels: HashMap<Oid, String>,
     /// Why the record may not be exact.
     pub(crate) doubts: BTreeSet<&'static str>,
 }
@@ -78,7 +81,7 @@ fn candidates(
     };
     let known = |column: &ColumnDef| (column.name.clone(), column.type_oid);
     let old = before.columns.iter().map(|old| {
-        let origin = Some(Origin { table: before.oid, attnum: old.attnum });
+        let origin = Some(origin(before, old));
         let dropped =
             stored.columns_that_are(Role::Dropped).position(|column| column.origin == origin);
         let namesake =
@@ -115,7 +118,8 @@ fn candidates(
     let passing = (before.last_attnum + 1..=now.last_attnum)
         .filter(|&attnum| now.columns.iter().all(|new| new.attnum != attnum));
     let passing = passing.map(|attnum| (attnum, Candidate::passing(unknown)));
-    let mut all: Vec<_> = old.chain(new).chain(passing).collect();
+    let mut all: Vec<_> =
+        old.chain(new).chain(passing).filter(|(attnum, _)| *attnum != SOURCE_ATTNUM).collect();
     all.sort_by_key(|&(attnum, _)| attnum);
     all.into_iter().map(|(_, candidate)| candidate).collect()
 }
@@ -137,6 +141,9 @@ impl Backlog {
         };
         let candidates = candidates(covered, &now, shaping, &stored, unknown);
         let old_slot = |column: &usize| {
+            if before.columns[*column].attnum == SOURCE_ATTNUM {
+                return Slot::Column(0);
+            }
             let name = &before.columns[*column].name;
             candidates
                 .iter()
@@ -168,6 +175,7 @@ impl Backlog {
                 .filter(|oid| before.relations().all(|old| old != *oid))
                 .collect(),
             readings: HashMap::default(),
+            labels: HashMap::default(),
             doubts: BTreeSet::new(),
             is_rewritten: may_be_rewritten(&before, &now),
             candidates,
@@ -190,6 +198,18 @@ impl Backlog {
         backlog.candidates.iter_mut().for_each(|known| known.is_lasting = false);
         backlog.candidates.resize_with(MOST_COLUMNS, || Candidate::passing(backlog.unknown));
         backlog
+    }
+
+    /// `parts` are those that the target had, and `bounds` those that the table has now.
+    pub(crate) fn with_labels(mut self, parts: &Parts, bounds: &BTreeMap<Oid, Bound>) -> Self {
+        let present = bounds.iter().filter_map(|(&oid, bound)| Some((oid, bound.label()?)));
+        self.labels.extend(parts.labels().chain(present).map(|(oid, label)| (oid, label.into())));
+        self
+    }
+
+    /// The slot of `_source`, if the table has that column.
+    fn label_slot(&self) -> Option<Slot> {
+        self.now.columns.first().filter(|it| it.attnum == SOURCE_ATTNUM).map(|_| Slot::Column(0))
     }
 
     pub(crate) fn new_changes(&self) -> Changes {
@@ -220,11 +240,13 @@ impl Backlog {
     }
 
     fn has_key_among(&self, slots: &[Slot]) -> bool {
-        self.shape
-            .schema
-            .key_columns()
-            .into_iter()
-            .all(|column| slots.iter().any(|&slot| self.stored(slot) == Some(column)))
+        self.shape.schema.key_columns().into_iter().all(|column| {
+            slots
+                .iter()
+                .copied()
+                .chain(self.label_slot())
+                .any(|slot| self.stored(slot) == Some(column))
+        })
     }
 
     fn key(&self, relation: &Relation, slots: &[Slot]) -> Option<Vec<usize>> {
@@ -246,6 +268,11 @@ impl Backlog {
             true => identity.filter(is_older).filter_map(|slot| self.stored(slot)).collect(),
             false => identity.map(|slot| self.stored(slot)).collect::<Option<_>>()?,
         };
+        key.extend(
+            self.label_slot()
+                .and_then(|slot| self.stored(slot))
+                .filter(|it| !key.is_empty() && !key.contains(it)),
+        );
         key.sort_unstable();
         Some(key).filter(|key| !key.is_empty())
     }
@@ -436,8 +463,12 @@ impl Backlog {
         changes.set_strays(strays);
         let width =
             self.now.columns.len() + self.shape.schema.columns_that_are(Role::Dropped).count();
+        let label = self.label_slot().and(self.labels.get(&relation.oid));
         let [mut old, mut new] = [old, new].map(|tuple| {
             let mut row = vec![Cell::Null; if tuple.is_empty() { 0 } else { width }];
+            if let Some((first, label)) = row.first_mut().zip(label) {
+                *first = Cell::Text(label.as_bytes());
+            }
             for (slot, cell) in slots.iter().zip(tuple) {
                 if let Slot::Column(position) = *slot {
                     row[position] = cell;

@@ -4,19 +4,20 @@
 
 mod schema;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use aws_lc_rs::hmac;
 use waldelta_model::{
-    Binary, Cell, Column, ColumnDef, ColumnType, Mask, Origin, Role, Shaping, TableDef,
-    TableOptions, TableSchema,
+    Binary, Cell, Column, ColumnDef, ColumnType, Mask, Role, Shaping, TableDef, TableOptions,
+    TableSchema,
 };
 use waldelta_state::Covered;
 use waldelta_wal_reader::pgoutput::ChangeKind;
-use waldelta_writer::{Changes, Reshaping};
+use waldelta_writer::{Changes, Migration, Reshaping, TextFormat};
 
 pub use self::schema::hidden_columns;
-pub(crate) use self::schema::{by_default, is_key, now_hidden};
+pub(crate) use self::schema::{by_default, is_key, now_hidden, origin};
 use super::filter::Filter;
 use crate::fingerprint::is_converted;
 
@@ -114,6 +115,28 @@ impl Shape {
         }
     }
 
+    /// Gives a table this shape. `fills` has the source's text for each new column, which is masked here.
+    pub(crate) fn migration(
+        &self,
+        table: &TableDef,
+        fills: &BTreeMap<i16, Option<String>>,
+    ) -> Migration {
+        let text = |column: &ColumnDef| fills.get(&column.attnum)?.as_deref();
+        let row = table
+            .columns
+            .iter()
+            .map(|it| text(it).map_or(Cell::Null, |it| Cell::Text(it.as_bytes())));
+        let fill = |(column, cell): (&Column, &Cell<'_>)| {
+            let attnum =
+                column.origin.map(|it| it.attnum).filter(|attnum| fills.contains_key(attnum))?;
+            Some((attnum, if let Cell::Text(text) = cell { Some(text.to_vec()) } else { None }))
+        };
+        let columns = self.schema.source_columns().iter();
+        let fills = self
+            .project(&Vec::from_iter(row), |cells| columns.zip(cells).filter_map(fill).collect());
+        Migration::new(self.schema.clone(), fills, TextFormat::POSTGRES)
+    }
+
     /// What rewriting retained rows must know.
     pub(crate) fn reshaping(
         &self,
@@ -140,11 +163,7 @@ impl Shape {
                 .iter()
                 .map(|column| (column.name.clone(), column.column_type.clone()))
                 .collect(),
-            left_out: left_out
-                .map(|column| {
-                    (Origin { table: table.oid, attnum: column.attnum }, column.name.clone())
-                })
-                .collect(),
+            left_out: left_out.map(|column| (origin(table, column), column.name.clone())).collect(),
             hash: self.mask_key.clone().map(|key| Box::new(move |text: &[u8]| key.hash(text)) as _),
         }
     }

@@ -7,6 +7,7 @@ use waldelta_model::{
     TableOptions, TableSchema, TypeOverride, Window, column_names, find_column, layout_of,
 };
 use waldelta_state::Hidden;
+use waldelta_wal_reader::MERGED;
 
 fn with_scalar(column_type: &ColumnType, scalar: ColumnType) -> ColumnType {
     match column_type {
@@ -76,6 +77,12 @@ pub(crate) fn is_key(table: &TableDef, column: usize) -> bool {
     matches!(&table.key, RowKey::Unique(key) if key.contains(&column))
 }
 
+/// A merged table's columns are numbered anew if its record is lost, so there the name is part of it.
+pub(crate) fn origin(table: &TableDef, column: &ColumnDef) -> Origin {
+    let oid = if table.oid == MERGED { crc32fast::hash(column.name.as_bytes()) } else { table.oid };
+    Origin { table: oid, attnum: column.attnum }
+}
+
 /// The source's columns that the target has. Overrides for columns that the table lacks are passed over.
 fn columns(table: &TableDef, shaping: &Shaping) -> Result<Vec<(usize, Column)>, String> {
     let named = (shaping.columns.iter().map(|name| ("columns", name)))
@@ -118,8 +125,7 @@ fn columns(table: &TableDef, shaping: &Shaping) -> Result<Vec<(usize, Column)>, 
             Mask::Hash => format!("hash {}", shaping.mask_key.as_deref().unwrap_or_default()),
             Mask::Null => "null".into(),
         });
-        let origin =
-            shaping.mode.retains().then_some(Origin { table: table.oid, attnum: source.attnum });
+        let origin = Some(origin(table, source));
         columns.push((
             position,
             Column {

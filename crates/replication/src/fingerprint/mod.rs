@@ -2,11 +2,26 @@
 //!
 //! Any number of steps may lie between the two, and the stream may be anywhere among them. A change
 //! is applied in place only if no sequence of steps with this outcome can have changed a stored row.
+//!
+//! [`compare`] says whether the target can simply go on. Where it cannot, `columns` and `parts` say whether a
+//! migration can spare it a rebuild.
+
+mod columns;
+mod parts;
+#[cfg(test)]
+pub(crate) mod samples;
 
 use std::collections::BTreeSet;
 
 use waldelta_model::{ColumnDef, Mode, Oid, Partition, Storage, TableDef};
 use waldelta_wal_reader::Table;
+
+pub use self::columns::ColumnChanges;
+pub(crate) use self::columns::{column, have_changed, judge_columns};
+pub(crate) use self::parts::{
+    PartChanges, ancestry, bounds_match, departures, is_under_default, judge_parts, partition,
+    region, to_read,
+};
 
 const TEXT: Oid = 25;
 const VARCHAR: Oid = 1043;
@@ -184,38 +199,22 @@ pub fn compare(old: &TableDef, new: &TableDef, mode: Mode) -> Verdict {
 
 #[cfg(test)]
 mod tests {
-    use waldelta_model::{ColumnType, RowKey, TableName};
+    use waldelta_model::ColumnType;
 
     use super::*;
 
     fn column(attnum: i16) -> ColumnDef {
         ColumnDef {
-            attnum,
-            name: format!("c{attnum}"),
             type_oid: VARCHAR,
-            typmod: 14,
             scalar_oid: VARCHAR,
             column_type: ColumnType::String,
-            xmin: 1,
-            has_missing: false,
-            labels: None,
-            inner_types: String::new(),
+            ..samples::integer(attnum)
         }
     }
 
     #[test]
     fn only_what_cannot_have_changed_a_row_is_done_in_place() {
-        let old = TableDef {
-            oid: 1,
-            name: TableName { schema: "s".into(), table: "t".into() },
-            columns: vec![column(1), column(2)],
-            last_attnum: 2,
-            dropped_columns: 0,
-            key: RowKey::Unique(vec![0]),
-            key_constraint: Some(5),
-            storage: Storage::Heap { relfilenode: 1 },
-            membership: "m".into(),
-        };
+        let old = samples::table(vec![column(1), column(2)]);
         type Step = fn(&mut TableDef);
         let rewrite: Step = |t| t.storage = Storage::Heap { relfilenode: 2 };
         let alter: Step = |t| t.columns[1].xmin = 2;
