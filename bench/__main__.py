@@ -17,6 +17,7 @@ from bench import (
     dynamic_tables,
     independence,
     many_tables,
+    migrations,
     pathway,
     running,
     source_load,
@@ -30,7 +31,7 @@ from bench.testbed import Testbed
 from harness.service import binary
 from harness.system import ROOT
 
-# They run in this order. Those up to `many-commits` share the large table, and the three from `catch-up` on
+# They run in this order. Those up to `many-commits` share the large table, and the four from `catch-up` on
 # share its backlog.
 SCENARIOS: dict[str, Callable[[Testbed], Iterator[Figure]]] = {
     "copy": whole_runs.copy,
@@ -39,11 +40,15 @@ SCENARIOS: dict[str, Callable[[Testbed], Iterator[Figure]]] = {
     "catch-up": whole_runs.catch_up,
     "debezium": whole_runs.beside_debezium,
     "heap": whole_runs.heap,
+    "tenants": migrations.tenants,
     "latency": running.latency,
     "incremental": downstream.incremental,
     "daily-revenue": dynamic_tables.daily_revenue,
     "three-levels": dynamic_tables.three_levels,
+    "killed-copy": migrations.killed_copy,
+    "migrations": migrations.migrations,
     "many-commits": running.many_commits,
+    "dropped-partition": migrations.dropped_partition,
     "larger-table": dynamic_tables.larger_table,
     "tpch": tpch.tpch_refreshes,
     "pathway": pathway.beside_pathway,

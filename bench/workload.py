@@ -53,6 +53,8 @@ class Shape:
 
     extra: tuple[Column, ...] = ()
     key: Column = ID
+    partitions: int = 0
+    """Ranges of `id`, of equal size."""
 
 
 PLAIN = Shape()
@@ -95,11 +97,30 @@ class Orders:
         self._deleted: set[int] = set()
         self._random = random.Random(rows)
         self._digests: dict[str, list[int]] = {}
-        db.sql(f"CREATE TABLE {name} ({', '.join(f'{c.name} {c.type}' for c in self._columns)})")
+        self._partition_rows = rows // max(shape.partitions, 1)
+        layout = "PARTITION BY RANGE (id)" if shape.partitions else ""
+        db.sql(f"CREATE TABLE {name} ({', '.join(f'{c.name} {c.type}' for c in self._columns)}) {layout}")
+        for number in range(shape.partitions):
+            self._create_partition(number, is_last=number + 1 == shape.partitions)
         db.sql(self.inserts(rows))
         db.sql(f"ALTER TABLE {name} ADD PRIMARY KEY ({shape.key.name})")
         # Postgres would otherwise set the hint bits in the middle of a measurement.
         db.sql(f"VACUUM (FREEZE, ANALYZE) {name}")
+
+    def _create_partition(self, number: int, *, is_last: bool = False) -> None:
+        start = number * self._partition_rows + 1
+        bounds = f"FROM ({start}) TO ({'MAXVALUE' if is_last else start + self._partition_rows})"
+        self.db.sql(f"CREATE TABLE {self.name}_{number} PARTITION OF {self.name} FOR VALUES {bounds}")
+
+    def drop_first_partition(self) -> str:
+        self._digests.clear()
+        return f"DROP TABLE {self.name}_0"
+
+    def restore_first_partition(self) -> None:
+        self._digests.clear()
+        self._create_partition(0)
+        self.db.sql(f"INSERT INTO {self.name} {self._new_rows(1, self._partition_rows)}")
+        self.db.sql(f"VACUUM (FREEZE, ANALYZE) {self.name}_0")
 
     def live_keys(self, count: int) -> list[int]:
         """Distinct numbers of existing rows, uniformly at random."""
@@ -109,9 +130,9 @@ class Orders:
                 keys.add(key)
         return list(keys)
 
-    def _new_rows(self, first: int) -> str:
+    def _new_rows(self, first: int, last: int | None = None) -> str:
         values = ", ".join(f"{column.value} AS {column.name}" for column in self._columns)
-        return f"SELECT {values} FROM generate_series({first}::bigint, {self.last_key}) i"
+        return f"SELECT {values} FROM generate_series({first}::bigint, {last or self.last_key}) i"
 
     def _among(self, keys: list[int]) -> str:
         if self._key == ID:
@@ -162,6 +183,10 @@ class Orders:
             "changelog": (self.name, f"(SELECT *, {newest} AS n FROM t) WHERE n = 1 AND _op <> 'delete'"),
             "append": (f"({self._new_rows(1)}) inserted", "t"),
         }[mode]
+        self.check_against(source, location, lake)
+
+    def check_against(self, source: str, location: Location, lake: str = "t") -> None:
+        """Each of `source` and `lake` is what follows FROM."""
         if source not in self._digests:
             self._digests[source] = [int(total) for total in self.db.sql(self._digest(IN_SOURCE, source))[0]]
         compare(location, self._digest(IN_LAKE, lake), self._digests[source])
