@@ -6,11 +6,15 @@ from contextlib import closing
 import pytest
 
 from harness import duck, dynamic, oracle
+from harness.faults import kill_at
 from harness.merging import assert_merged
 from harness.modes import select
+from harness.proxies import after, commits
 from harness.reads import Reads
 from harness.scenarios import BIG, churn, create, folders
 from harness.targets import Replica
+
+pytest_plugins = ["harness.store_fixtures"]
 
 RULE = {"name": "tenant_*.invoices", "target": "all/invoices", "merge": True}
 
@@ -236,3 +240,14 @@ def test_a_tenants_generated_column_that_becomes_plain_has_its_values(db, wd):
     wd.once()
     db.sql("ALTER TABLE tenant_a.invoices ALTER twice DROP EXPRESSION")
     assert_invoices(wd)
+
+
+def test_a_new_column_keeps_its_values_though_a_crash_has_the_columns_numbered_anew(db, wd, proxy):
+    add_tenants(db, "a", "b")
+    wd.config["tables"] = [RULE]
+    wd.once()
+    db.sql("ALTER TABLE tenant_b.invoices ADD x int; UPDATE tenant_b.invoices SET x = id")
+    kill_at(wd, proxy, after, commits("invoices"), "run", "--once")
+    db.sql("ALTER TABLE tenant_a.invoices ADD y int; UPDATE tenant_a.invoices SET y = id")
+    assert_invoices(wd)
+    assert wd.copies("all/invoices") == 1

@@ -234,3 +234,20 @@ def test_a_default_partition_that_shrinks_and_then_leaves_takes_all_its_rows(db,
     process.kill()
     db.sql("DROP TABLE rest")
     wd.assert_equal("t")
+
+
+def test_a_partition_that_leaves_and_returns_just_before_its_copy_keeps_its_rows(db, wd):
+    db.sql(TREE.format(t="t"))
+    wd.start()
+    wd.sync()
+    turn = (
+        "ALTER TABLE t DETACH PARTITION t_a; ALTER TABLE t ATTACH PARTITION t_a FOR VALUES FROM (0) TO (100)"
+    )
+    with db.connect(autocommit=False) as later:
+        # The copy's snapshot waits for this transaction, and so shows the second turn.
+        later.execute("SELECT pg_current_xact_id()")
+        db.sql(turn)
+        waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'transactionid'"
+        eventually("the snapshot waits", lambda: db.value(waiting))
+        later.execute(turn)
+    wd.assert_equal("t")

@@ -132,6 +132,19 @@ def test_a_keyless_table_finds_its_rows_after_each_migration(db, wd):
     wd.assert_equal("t")
 
 
+@pytest.mark.parametrize("options", [{}, {"mode": "history"}], ids=str)
+@pytest.mark.parametrize("dropped", ["n", "last"])
+def test_a_running_keyless_table_finds_its_rows_after_a_drop(db, wd, options, dropped):
+    db.sql("""CREATE TABLE t (id int, n int, last date); ALTER TABLE t REPLICA IDENTITY FULL;
+              INSERT INTO t SELECT g, g, '2020-01-01' FROM generate_series(1, 9) g""")
+    configure(wd, "t", **options)
+    wd.start()
+    for transaction in ["SELECT", churn("t"), f"ALTER TABLE t DROP {dropped}; UPDATE t SET id = -id"]:
+        db.sql(transaction)
+        assert_targets_equal(wd)
+    assert wd.copies("t") == 1
+
+
 def test_a_dropped_column_stays_in_a_history(db, wd):
     create(db, "t")
     configure(wd, "t", mode="history")

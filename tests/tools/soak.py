@@ -216,6 +216,7 @@ class Soak:
     def after_a_postgres_crash(self) -> None:
         self.streaming()
         self.pause(0.2)
+        self.wd.db.close()
         self.wd.db.cluster.stop("immediate")
         self.wd.db.cluster.start()
         self.pause(1)

@@ -107,8 +107,10 @@ impl Journal {
         self.progress.state().is_awaited
     }
 
-    pub(crate) fn is_given_up(&self) -> bool {
-        self.progress.state().saving == Saving::GivenUp
+    /// False once it has been given up, or once a commit may have its files.
+    pub(crate) fn serves(&self, purpose: &Purpose) -> bool {
+        let state = self.progress.state();
+        state.saving != Saving::GivenUp && state.manifest.purpose.base == purpose.base
     }
 
     /// The copy has been committed, or is to start from nothing.

@@ -138,7 +138,7 @@ pub(super) fn start_group(
         tables.step(id, Event::CopyStarted);
         let purpose = tables.copy_purpose(id);
         requests.extend(tables.update(id, |table| {
-            if let Some(journal) = table.journal.take_if(|journal| journal.is_given_up()) {
+            if let Some(journal) = table.journal.take_if(|journal| !journal.serves(&purpose)) {
                 journal.discard();
             }
             let journal = table

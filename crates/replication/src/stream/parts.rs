@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use waldelta_model::{Oid, Region};
+use waldelta_state::Leaving;
 use waldelta_wal_reader::Table;
 
 use crate::catalog::Inspector;
@@ -50,7 +51,12 @@ fn accept(table: &mut TargetTable, copied: Copied) -> Result<(), String> {
     };
     let (planned, own) = (plan(then, &feed.table, &leaves), feed.table.definition());
     let is_same = |&leaf: &Oid| partition(&then.definition, leaf) == partition(own, leaf);
-    let fits = !have_changed(&then.definition, own)
+    // The rows of a part that had left by the snapshot must go before the copy takes their place.
+    let had_left = |oid: &Oid| leaves.contains(oid) || partition(&then.definition, *oid).is_none();
+    let is_overtaken =
+        |it: &Leaving| it.by > rows.snapshot.lsn && it.relations.iter().any(had_left);
+    let fits = !table.parts.leaving.iter().any(is_overtaken)
+        && !have_changed(&then.definition, own)
         && leaves.iter().all(is_same)
         && planned == plan(now, &feed.table, &leaves);
     let (_, region) = planned.filter(|(all, _)| fits && *all == leaves).ok_or_else(altered)?;

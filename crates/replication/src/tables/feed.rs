@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use waldelta_model::{ColumnDef, Lsn, LsnRange, TableDef, TableSchema};
+use waldelta_model::{Column, ColumnDef, Lsn, LsnRange, Mode, Role, TableDef, TableSchema};
 use waldelta_writer::{Head, TableWriter};
 
 use super::replay::Replay;
@@ -122,6 +122,10 @@ impl Feed {
         let Some(Upcoming { definition, shape, migration, .. }) = self.upcoming.take() else {
             return Ok(());
         };
+        let is_wanted = |old: &Column| shape.schema.columns.iter().any(|new| new.name == old.name);
+        if stored.mode == Mode::Append && stored.columns_that_are(Role::Dropped).any(is_wanted) {
+            return Err("a new column continues a dropped one of its name".into());
+        }
         let stored =
             self.stored.insert(migration.schema_after(stored).map_err(|error| error.to_string())?);
         let migrated = self.table.migrate(definition, shape, migration, stored);

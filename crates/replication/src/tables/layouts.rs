@@ -55,10 +55,11 @@ impl Layouts {
     ) {
         self.forget(relation.oid);
         let alignment = align(relation, table, earlier.map(|it| &*it.definition));
-        let Some(alignment) = alignment.filter(|_| is_newer || looks_current(relation, table))
-        else {
-            return;
-        };
+        // A message with fewer columns is from before some were added, or from after some were dropped.
+        let is_whole =
+            table.layouts.get(&relation.oid).is_some_and(|own| own.len() == relation.columns.len());
+        let is_usual = looks_current(relation, table) && (is_whole || earlier.is_some());
+        let Some(alignment) = alignment.filter(|_| is_newer || is_usual) else { return };
         let seen =
             Sighting { relation, alignment: &alignment, table, earlier, label: target.label };
         if let Some(layout) = Layout::new(&seen, target.definition, target.dropped, target.mode) {

@@ -25,16 +25,9 @@ pub struct Migration {
     wanted: Arc<TableSchema>,
     fills: BTreeMap<i16, Option<Vec<u8>>>,
     format: TextFormat,
+    goes_by_names: bool,
     /// By the path of the file that each replaces.
     prepared: Arc<Mutex<HashMap<String, StagedFile>>>,
-}
-
-fn is_same(old: &Column, new: &Column) -> bool {
-    old.role == new.role
-        && match old.origin.filter(|_| old.role == Role::Source) {
-            Some(origin) => Some(origin) == new.origin,
-            None => old.name == new.name,
-        }
 }
 
 impl Migration {
@@ -45,7 +38,24 @@ impl Migration {
         fills: BTreeMap<i16, Option<Vec<u8>>>,
         format: TextFormat,
     ) -> Self {
-        Self { wanted, fills, format, prepared: Arc::default() }
+        Self { wanted, fills, format, goes_by_names: false, prepared: Arc::default() }
+    }
+
+    /// For a table whose columns may be numbered anew after a crash. A stored column continues under its name
+    /// and type, and any other is NULL in the stored rows.
+    pub fn by_names(self) -> Self {
+        Self { goes_by_names: true, ..self }
+    }
+
+    fn is_same(&self, old: &Column, new: &Column) -> bool {
+        old.role == new.role
+            && match old.origin.filter(|_| old.role == Role::Source) {
+                Some(_) if self.goes_by_names => {
+                    (&old.source_name, &old.column_type) == (&new.source_name, &new.column_type)
+                }
+                Some(origin) => Some(origin) == new.origin,
+                None => old.name == new.name,
+            }
     }
 
     pub(crate) fn wanted(&self) -> &Arc<TableSchema> {
@@ -57,7 +67,10 @@ impl Migration {
     }
 
     fn fill(&self, column: &Column) -> Option<Option<&[u8]>> {
-        self.fills.get(&column.origin?.attnum).map(Option::as_deref)
+        self.fills
+            .get(&column.origin?.attnum)
+            .map(Option::as_deref)
+            .or(self.goes_by_names.then_some(None))
     }
 
     /// All the columns that a table with `stored` has afterwards. A table that retains rows keeps the
@@ -83,7 +96,7 @@ impl Migration {
                 reason: "a partition column has another name now".into(),
             });
         }
-        let source = |new| stored.columns.iter().position(|old| is_same(old, new));
+        let source = |new| stored.columns.iter().position(|old| self.is_same(old, new));
         let mut sources = Vec::from_iter(self.wanted.columns.iter().map(source));
         for (new, source) in schema.columns.iter_mut().zip(&sources) {
             match (source.map(|position| &stored.columns[position]), self.fill(new)) {
@@ -114,8 +127,8 @@ impl Migration {
                     .source_columns()
                     .iter()
                     .find(|it| Some(&it.source_name) == old.former_name.as_ref());
-                if let Some(new) =
-                    successor.and_then(|it| self.wanted.columns.iter().find(|new| is_same(it, new)))
+                if let Some(new) = successor
+                    .and_then(|it| self.wanted.columns.iter().find(|new| self.is_same(it, new)))
                 {
                     dropped.former_name = Some(new.source_name.clone());
                 }
@@ -159,9 +172,15 @@ impl Migration {
                 (None, None) => stale.contains(&name) || left.contains(&name),
             };
         }
-        // The change feed must take a dropped column's values back, and a whole row's key has them.
+        // The change feed must take a dropped column's values back.
+        rewrites |= !left.is_empty() && schema.layout.change_feed;
+        // A whole row's key has each column at its place.
+        let has_stayed = |place: usize| {
+            place < schema.source_columns().len()
+                && sources[place].as_ref().is_some_and(|it| it.0 == place)
+        };
         rewrites |=
-            !left.is_empty() && (schema.layout.change_feed || schema.key == RowKey::WholeRow);
+            schema.key == RowKey::WholeRow && !(0..stored.source_columns().len()).all(has_stayed);
         let reshape = ReshapePlan::without_masks(old.clone(), schema, sources);
         Ok(MigrationPlan { migration: self.clone(), reshape, fills, left, rewrites })
     }

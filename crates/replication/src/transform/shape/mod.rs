@@ -13,6 +13,7 @@ use waldelta_model::{
     TableSchema,
 };
 use waldelta_state::Covered;
+use waldelta_wal_reader::MERGED;
 use waldelta_wal_reader::pgoutput::ChangeKind;
 use waldelta_writer::{Changes, Migration, Reshaping, TextFormat};
 
@@ -134,7 +135,8 @@ impl Shape {
         let columns = self.schema.source_columns().iter();
         let fills = self
             .project(&Vec::from_iter(row), |cells| columns.zip(cells).filter_map(fill).collect());
-        Migration::new(self.schema.clone(), fills, TextFormat::POSTGRES)
+        let migration = Migration::new(self.schema.clone(), fills, TextFormat::POSTGRES);
+        if table.oid == MERGED { migration.by_names() } else { migration }
     }
 
     /// What rewriting retained rows must know.
