@@ -9,13 +9,12 @@ use waldelta_wal_reader::{Catalog, NamePattern, Operations, Publications, Sql, T
 
 use super::reconcile::Reconciler;
 use crate::error::Error;
+use crate::fingerprint::FIRST_USER_OID;
 use crate::monitor::Warnings;
 use crate::selection::{Found, Members, Selector, Wanted, describe_wanted};
 use crate::settings::Settings;
 use crate::tables::{TableId, Tables};
 
-/// Lower OIDs are Postgres's own.
-const FIRST_USER_OID: Oid = 16384;
 /// `money` and its array, whose meaning depends on a setting.
 const MONEY: [Oid; 2] = [790, 791];
 

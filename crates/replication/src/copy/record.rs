@@ -16,9 +16,8 @@ use waldelta_model::{
 use waldelta_wal_reader::{Extent, Table, Task};
 use waldelta_writer::{SavedFile, StagedFile};
 
-use crate::fingerprint::{Verdict, ancestry, compare, is_under_default, partition};
+use crate::fingerprint::{FIRST_USER_OID, Verdict, ancestry, compare, is_under_default, partition};
 
-const FIRST_USER_OID: Oid = 16384;
 /// The integers, dates, timestamps and `uuid`.
 const IMPERSONAL_TYPES: [Oid; 7] = [20, 21, 23, 1082, 1114, 1184, 2950];
 

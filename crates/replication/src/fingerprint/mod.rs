@@ -23,6 +23,8 @@ pub(crate) use self::parts::{
     region, to_read,
 };
 
+/// Lower OIDs are Postgres's own.
+pub(crate) const FIRST_USER_OID: Oid = 16384;
 const TEXT: Oid = 25;
 const VARCHAR: Oid = 1043;
 const PADDED: Oid = 1042;

@@ -9,7 +9,7 @@ use waldelta_model::{ColumnDef, Oid, TableDef};
 use waldelta_wal_reader::pgoutput::{Relation, RelationColumn};
 use waldelta_wal_reader::{DroppedColumn, Table};
 
-use crate::fingerprint::{column, same_text};
+use crate::fingerprint::{FIRST_USER_OID, column, same_text};
 
 /// For each sent column, the table's attribute number. None for a dropped one whose number is open.
 pub(crate) type Alignment = Vec<Option<i16>>;
@@ -129,7 +129,7 @@ fn by_names(
         let mut named = named.into_iter().flatten();
         let first = named.next().filter(|it| {
             same_text(it.type_oid, sent.type_oid)
-                || is_merged && sent.type_oid.max(it.type_oid) >= 16384
+                || is_merged && sent.type_oid.max(it.type_oid) >= FIRST_USER_OID
         })?;
         named.all(|other| other.attnum == first.attnum).then_some(Some(first.attnum))
     };
