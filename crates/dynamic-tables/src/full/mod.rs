@@ -2,16 +2,17 @@
 
 mod expression;
 mod lowering;
+mod memory;
 mod scan;
 mod turns;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use datafusion::execution::memory_pool::{FairSpillPool, MemoryConsumer, MemoryReservation};
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryPool, MemoryReservation};
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::execution::{SendableRecordBatchStream, SessionStateBuilder};
 use datafusion::physical_plan::execute_stream;
@@ -25,6 +26,7 @@ use waldelta_writer::{Version, WriterError};
 
 pub(crate) use self::lowering::GIVEN;
 use self::lowering::Lowering;
+use self::memory::SharedMemory;
 use self::scan::Sizing;
 use self::turns::{Turn, Turns};
 use crate::error::{Error, Result};
@@ -33,6 +35,8 @@ use crate::values::{Batch, Var};
 
 /// A query of no more rows does not wait for its turn.
 const FEW_ROWS: u64 = 100_000;
+/// A sort merges no more of its spilled files at once. With no bound, it would take all the memory for that.
+const FILES_MERGED_AT_ONCE: usize = 8;
 
 /// The tables' versions, and the time, at which a query is answered.
 #[derive(Clone, Default)]
@@ -113,17 +117,21 @@ pub(crate) struct Executor {
     turns: Turns,
 }
 
+fn runtime(memory: Arc<dyn MemoryPool>, spill_directory: &Path) -> Result<Arc<RuntimeEnv>> {
+    let builder = RuntimeEnvBuilder::new()
+        .with_memory_pool(memory)
+        .with_temp_file_path(spill_directory)
+        .with_max_temp_directory_size(u64::MAX)
+        .with_max_spill_merge_fan_in(FILES_MERGED_AT_ONCE);
+    Ok(builder.build_arc()?)
+}
+
 impl Executor {
     pub(crate) fn new(memory: usize, spill_directory: PathBuf) -> Result<Self> {
         let unusable =
             |reason: String| WriterError::Cache { path: spill_directory.clone(), reason };
         std::fs::create_dir_all(&spill_directory).map_err(|error| unusable(error.to_string()))?;
-        let builder =
-            RuntimeEnvBuilder::new().with_memory_pool(Arc::new(FairSpillPool::new(memory)));
-        let runtime = builder
-            .with_temp_file_path(&spill_directory)
-            .with_max_temp_directory_size(u64::MAX)
-            .build_arc()?;
+        let runtime = runtime(Arc::new(SharedMemory::new(memory)), &spill_directory)?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Self {
             runtime,
@@ -170,8 +178,7 @@ impl Executor {
         if !self.spill_directory.exists() && std::fs::create_dir_all(&self.spill_directory).is_ok()
             || !runtime.disk_manager.temp_dir_paths().iter().all(|it| it.exists())
         {
-            let builder = RuntimeEnvBuilder::new().with_memory_pool(runtime.memory_pool.clone());
-            runtime = builder.with_temp_file_path(&self.spill_directory).build_arc()?;
+            runtime = self::runtime(runtime.memory_pool.clone(), &self.spill_directory)?;
         }
         let state =
             SessionStateBuilder::new().with_config(config).with_runtime_env(runtime).build();
