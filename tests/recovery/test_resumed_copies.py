@@ -6,8 +6,11 @@ import subprocess
 
 import pytest
 
+from harness import modes, oracle
 from harness.faults import restart_on_a_new_timeline
 from harness.operating import Endpoints
+from harness.postgres import PASSWORD
+from harness.privacy import KEY, SECRET, assert_hidden
 from harness.reads import Reads
 from harness.scenarios import (
     BIG,
@@ -19,7 +22,7 @@ from harness.scenarios import (
     wait_for_copy,
 )
 from harness.system import eventually
-from harness.targets import assert_feeds_give_tables, assert_targets_equal, configure
+from harness.targets import assert_feeds_give_tables, assert_targets_equal, configure, set_mask_key
 
 ROWS = 8 * 1024
 
@@ -220,6 +223,163 @@ def test_a_key_is_read_again_though_its_domain_no_longer_allows_it(db, wd):
     db.sql("DELETE FROM t WHERE id = 1")
     assert resumed_rows(wd.once())
     assert_targets_equal(wd)
+
+
+def resume_after(db, wd, *transactions):
+    """Runs these beside a copy of `t` that is then killed, and checks that the next one reads only the rest."""
+    reads, wd.config["copy"] = Reads(wd), {"max_rate": "1MiB/s", "workers": 1}
+    process = wd.start()
+    eventually("some pages are recorded", lambda: has_recorded_pages(wd))
+    for transaction in transactions:
+        db.sql(transaction)
+    [record] = records_of_copies(wd)
+    eventually("the touched keys are recorded", lambda: '"segments":[{' in record.read_text())
+    process.kill()
+    del wd.config["copy"]
+    reads.so_far()
+    db.sql("SELECT pg_stat_reset()")
+    return reads
+
+
+def assert_resumed(wd, reads):
+    [done] = resumed_rows(wd.once())
+    assert done > 1000 and reads.so_far().total() < ROWS - done + 600
+
+
+@pytest.mark.parametrize(
+    ("key", "options"),
+    [("text", {"mask": {"id": "hash"}}), ("text", {"filter": "v <> 'out'"}), ("extensions.citext", {})],
+    ids=["masked", "filtered", "citext"],
+)
+def test_a_key_of_any_kind_lets_a_copy_resume_and_stays_as_hidden_as_it_was(db, wd, key, options):
+    db.sql(f"""CREATE SCHEMA extensions; CREATE EXTENSION citext SCHEMA extensions;
+               CREATE TABLE t (id {key} PRIMARY KEY, v text);
+               INSERT INTO t SELECT 'k' || g, repeat(md5(g::text), 32) FROM generate_series(1, {ROWS}) g""")
+    set_mask_key(wd, KEY)
+    configure(wd, "t", **options)
+    hidden = f"UPDATE t SET id = '{SECRET}', v = 'out' WHERE id = 'k3'"
+    changes = "UPDATE t SET id = 'K1' WHERE id = 'k1'; UPDATE t SET v = 'new' WHERE id IN ('k2', 'k8000')"
+    reads = resume_after(db, wd, hidden, changes, "DELETE FROM t WHERE id = 'k4'")
+    assert_hidden(wd)
+    assert_resumed(wd, reads)
+    assert_targets_equal(wd)
+
+
+def test_a_filtered_key_is_not_written_down_without_a_secret(db, wd):
+    db.sql(f"""CREATE TABLE t (id text PRIMARY KEY, v text);
+               INSERT INTO t SELECT g, repeat(md5(g::text), 32) FROM generate_series(1, {ROWS}) g""")
+    configure(wd, "t", filter="v <> 'out'")
+    wd.config["copy"] = {"max_rate": "512KiB/s", "workers": 1}
+    process = wd.start()
+    eventually("some pages are recorded", lambda: has_recorded_pages(wd))
+    db.sql(f"UPDATE t SET id = '{SECRET}', v = 'out' WHERE id = '3'")
+    [record] = records_of_copies(wd)
+    eventually("the change is recorded", lambda: '"touched":{"' in record.read_text())
+    process.kill()
+    del wd.config["copy"]
+    assert_hidden(wd)
+    assert_targets_equal(wd)
+
+
+MOVES = [
+    f"UPDATE t SET id = -id WHERE id IN (7, {ROWS}); DELETE FROM t WHERE id % 89 = 2",
+    "VACUUM t",
+    f"UPDATE t SET v = reverse(v) WHERE id > {ROWS} - 40; UPDATE t SET id = 20000 WHERE id = 8",
+]
+
+
+def test_a_table_that_is_published_through_its_root_resumes(db, wd):
+    create_partitioned(db)
+    db.sql("""CREATE TABLE rest PARTITION OF t DEFAULT;
+              CREATE PUBLICATION theirs FOR TABLE t WITH (publish_via_partition_root)""")
+    wd.config["source"]["publication"] = "theirs"
+    configure(wd, "t")
+    assert_resumed(wd, resume_after(db, wd, *MOVES))
+    assert_targets_equal(wd)
+
+
+def test_a_role_with_only_some_columns_resumes_if_it_may_read_ctid(db, wd):
+    create_bulky(db, "t", 8)
+    role = f"narrow_{db.name}"
+    db.sql(f"""CREATE ROLE {role} LOGIN REPLICATION PASSWORD '{PASSWORD}';
+               GRANT SELECT (id, v, ctid) ON t TO {role}; CREATE PUBLICATION theirs FOR TABLE t""")
+    wd.config["source"] |= {"url": db.url(role), "publication": "theirs"}
+    wd.config["copy"] = {"max_rate": "1MiB/s", "workers": 1}
+    process = wd.start()
+    eventually("some pages are recorded", lambda: has_recorded_pages(wd))
+    process.kill()
+    del wd.config["copy"]
+    db.sql(MOVES[0])
+    assert resumed_rows(wd.once())[0] > 1000
+    wd.assert_equal("t")
+
+
+def publications_of_t(db):
+    return {
+        name for (name,) in db.sql("SELECT pubname::text FROM pg_publication_tables WHERE tablename = 't'")
+    }
+
+
+def test_an_append_table_has_its_updates_published_only_while_it_is_copied(db, wd):
+    create_bulky(db, "t", 8)
+    db.sql("ANALYZE t")
+    configure(wd, "t", mode="append")
+    assert_resumed(wd, resume_after(db, wd, *MOVES, "INSERT INTO t VALUES (0)"))
+    wanted = oracle.source_rows(db, ("public", "t"))
+    stored = modes.Stored(wd.location("t"), {"mode": "append"}, "deltalake")
+    oracle.assert_same("t", stored.implied(wanted[0], ["id"]), wanted)
+    assert publications_of_t(db) == {"waldelta_inserts"}
+
+
+def test_an_append_table_that_loses_its_identity_during_its_copy_can_be_updated(db, wd):
+    create_bulky(db, "t", 8)
+    db.sql("ANALYZE t")
+    configure(wd, "t", mode="append")
+    wd.config["copy"] = {"max_rate": "512KiB/s", "workers": 1}
+    process = wd.start()
+    eventually("some pages are recorded", lambda: has_recorded_pages(wd))
+    assert len(publications_of_t(db)) == 2
+    db.sql("ALTER TABLE t REPLICA IDENTITY NOTHING")
+    eventually("only its inserts are published", lambda: len(publications_of_t(db)) == 1)
+    process.kill()
+    del wd.config["copy"]
+    for transaction in [*MOVES, "INSERT INTO t VALUES (0)"]:
+        db.sql(transaction)
+    wd.once()
+    wanted = oracle.source_rows(db, ("public", "t"))
+    stored = modes.Stored(wd.location("t"), {"mode": "append"}, "deltalake")
+    oracle.assert_same("t", stored.implied(wanted[0], ["id"]), wanted)
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "history"}, {"mode": "changelog"}], ids=str)
+def test_the_copy_of_a_part_resumes(db, wd, options):
+    create_partitioned(db)
+    db.sql("""CREATE SCHEMA aside; ALTER TABLE t DETACH PARTITION old; ALTER TABLE old SET SCHEMA aside;
+              CREATE TABLE rest PARTITION OF t FOR VALUES FROM (10000) TO (30000); INSERT INTO t VALUES (10000)""")
+    configure(wd, "t", **options)
+    wd.once()
+    db.sql("ALTER TABLE t ATTACH PARTITION aside.old FOR VALUES FROM (MINVALUE) TO (10000)")
+    assert_resumed(wd, resume_after(db, wd, *MOVES))
+    assert_targets_equal(wd)
+    # Postgres 14 may not send the changes of a table that is attached, so there it is rebuilt.
+    assert wd.copies("t") == (1 if db.cluster.version > 14 else 2) and not records_of_copies(wd)
+
+
+def test_the_copy_of_a_new_tenant_resumes_after_its_connection_is_cut(db, wd):
+    db.sql("CREATE SCHEMA a; CREATE TABLE a.t (id int PRIMARY KEY, v text); INSERT INTO a.t VALUES (1)")
+    wd.config["tables"] = [{"name": "*.t", "merge": True, "target": "public/t"}]
+    wd.config["copy"] = {"max_rate": "1MiB/s", "workers": 1}
+    process = wd.start()
+    wd.sync()
+    create_bulky(db, "t", 8)
+    eventually("some pages are recorded", lambda: has_recorded_pages(wd))
+    db.sql(f"UPDATE a.t SET v = 'meanwhile'; {MOVES[0]}")
+    db.sql(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND query ~ '^COPY'"
+    )
+    process.wait_for_log("resuming a copy")
+    wd.run("verify")
+    assert wd.copies("t") == 1
 
 
 def test_a_long_copy_takes_a_new_snapshot_so_that_vacuum_goes_on(db, wd):

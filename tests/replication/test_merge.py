@@ -33,7 +33,9 @@ def assert_invoices(wd, *but):
 
 
 @pytest.mark.parametrize("running", [True, False], ids=["running", "down"])
-@pytest.mark.parametrize("options", [{}, {"change_feed": True}, {"mode": "history"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"change_feed": True}, {"mode": "history"}, {"mode": "changelog"}], ids=str
+)
 def test_tenants_come_and_go_and_only_the_new_one_is_read(db, wd, options, running):
     add_tenants(db, "a", "b", "c", "d")
     wd.config["tables"] = [RULE | options]

@@ -66,6 +66,8 @@ WRITE = f"""UPDATE {{t}} SET v = {BIG} WHERE id % 100 = 3; DELETE FROM {{t}} WHE
         ({}, True),
         ({"change_feed": True, "partition_by": ["kind"]}, False),
         ({"mode": "history"}, False),
+        ({"mode": "changelog"}, False),
+        ({"mode": "changelog", "partition_by": ["_op"]}, True),
         ({"soft_delete": True}, True),
     ],
     ids=str,
@@ -85,6 +87,24 @@ def test_only_the_part_is_read(db, wd, options, running):
     assert {wd.copies(table) for table in CHANGES} == {1}
     if options.get("change_feed"):
         assert_feeds_give_tables(wd)
+
+
+def test_a_changelog_records_the_rows_of_a_part_that_leaves_as_deleted(db, wd):
+    db.sql("""CREATE TABLE t (day int, v text) PARTITION BY LIST (day);
+              CREATE TABLE a PARTITION OF t FOR VALUES IN (1); ALTER TABLE a REPLICA IDENTITY FULL;
+              CREATE TABLE b PARTITION OF t FOR VALUES IN (2); ALTER TABLE b REPLICA IDENTITY FULL;
+              INSERT INTO t VALUES (1, 'twice'), (1, 'twice'), (1, 'gone'), (2, 'twice'), (2, 'twice')""")
+    configure(wd, "t", mode="changelog")
+    wd.once()
+    db.sql("DELETE FROM t WHERE v = 'gone'; DROP TABLE a")
+    db.sql("VACUUM FULL b")
+    assert_targets_equal(wd)
+    names, rows = oracle.lake_rows(wd.location("t"))
+    entries = [dict(zip(names, row, strict=True)) for row in rows.elements()]
+    deleted = sorted(entry["v"] for entry in entries if (entry["_op"], entry["day"]) == ("delete", 1))
+    assert deleted == ["gone", "twice", "twice"]
+    assert len({(entry["_lsn"], entry["_seq"]) for entry in entries}) == len(entries)
+    assert wd.copies("t") == 1
 
 
 def test_a_hash_partition_is_read_with_its_siblings_and_no_others(db, wd):

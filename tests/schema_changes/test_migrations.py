@@ -316,3 +316,15 @@ def test_a_crash_between_a_migrations_commit_and_the_checkpoint(db, wd, proxy, b
     db.sql(afterwards)
     wd.assert_equal("t")
     assert wd.copies("t") == copies
+
+
+def test_a_new_label_that_an_older_transaction_renames_and_replaces_is_not_taken_for_its_successor(db, wd):
+    db.sql("CREATE TYPE mood AS ENUM ('a'); CREATE TABLE t (id int PRIMARY KEY, w mood)")
+    wd.once()
+    db.sql("ALTER TYPE mood ADD VALUE 'x'")
+    with db.connect() as older:
+        older.execute("BEGIN; ALTER TYPE mood RENAME VALUE 'x' TO 'y'; ALTER TYPE mood ADD VALUE 'x'")
+        db.sql("INSERT INTO t VALUES (1, 'x')")
+        older.execute("COMMIT")
+    db.sql("VACUUM pg_enum")
+    wd.assert_equal("t")

@@ -10,6 +10,7 @@ use waldelta_storage::Folder;
 use waldelta_wal_reader::{Server, SourceError, Sql};
 use waldelta_writer::{Lineage, Owner};
 
+use crate::copy::JournalStore;
 use crate::error::Error;
 use crate::monitor::Monitor;
 use crate::settings::Settings;
@@ -72,8 +73,9 @@ impl Context {
     }
 
     /// Where unfinished copies keep their records.
-    pub(crate) fn copies_folder(&self) -> Folder {
-        self.lake.child("_waldelta").child(&self.settings.name).child("copies")
+    pub(crate) fn journal_store(&self) -> JournalStore {
+        let folder = self.lake.child("_waldelta").child(&self.settings.name).child("copies");
+        JournalStore { folder, secret: self.settings.mask_key.clone() }
     }
 
     /// Takes the spare connection, if there is one that is still open.

@@ -81,13 +81,12 @@ impl Follower<'_> {
         shape: &Shape,
         unread: &BTreeMap<Oid, Unread>,
     ) -> Option<&'static str> {
-        let is_exact = |region: &Region| Matcher::new(region, &table.definition, shape).is_some();
+        let is_exact = Matcher::is_exact_for(&table.definition, shape);
         let leaves = to_read(table, unread.keys().copied(), is_exact);
         let is_new = |oid: &Oid| unread.get(oid) == Some(&Unread::New);
         let can_replace = match shape.schema.mode {
-            Mode::Changelog => false,
             Mode::Append => shape.schema.has_steady_key(),
-            Mode::Mirror | Mode::History | Mode::SoftDelete => {
+            Mode::Mirror | Mode::History | Mode::SoftDelete | Mode::Changelog => {
                 !(self.has_kept_rows && self.may_discard(table, unread))
             }
         };
@@ -157,13 +156,12 @@ impl Follower<'_> {
             plan.kept = gone;
         } else if !gone.is_empty() {
             let bounds = Some(&self.parts.bounds).filter(|bounds| bounds_match(bounds, old));
-            let is_exact = |(_, region): &(_, Region)| {
-                Matcher::new(region, &table.definition, shape).is_some()
-            };
+            let is_exact = Matcher::is_exact_for(&table.definition, shape);
             let leaving = bounds.and_then(|bounds| departures(bounds, &gone));
-            let is_possible = mode != Mode::Changelog && !table.via_root && !self.has_kept_rows;
-            plan.leaving = (leaving.filter(|all| is_possible && all.iter().all(is_exact)))
-                .ok_or("a partition was dropped or detached")?;
+            let is_possible = !table.via_root && !self.has_kept_rows;
+            plan.leaving = (leaving
+                .filter(|all| is_possible && all.iter().all(|(_, it)| is_exact(it))))
+            .ok_or("a partition was dropped or detached")?;
         }
         Ok(Plan { unread, ..plan })
     }

@@ -75,9 +75,14 @@ impl Publisher {
     ) -> Result<Vec<Oid>, SourceError> {
         let (mut actions, mut kept, mut doubtful) =
             (BTreeMap::new(), BTreeSet::<Key>::new(), Vec::new());
+        let mut watched = Vec::new();
         for (_, table) in tables.iter() {
             let (operations, table, is_wanted) = match Publishing::of(table) {
                 Publishing::Wanted(operations, table) => (operations, table, true),
+                Publishing::Watched(table) => {
+                    watched.extend(table.members.iter().map(|(oid, _)| (*oid, Operations::All)));
+                    (Operations::Inserts, table, true)
+                }
                 Publishing::Kept(operations, table) => (operations, table, false),
                 Publishing::KeptIfSafe(operations, oid) => {
                     doubtful.push((oid, operations));
@@ -101,6 +106,15 @@ impl Publisher {
             );
         }
         let added = actions.keys().map(|&(_, oid)| oid).collect();
+        // A table without a replica identity has no such description, and so is not published for its updates.
+        for ((root, operations), table) in catalog.describe_each(watched).await? {
+            for (oid, name) in table.into_iter().flat_map(|table| table.to_publish) {
+                kept.insert((operations, oid));
+                if !self.members.contains(&(operations, oid)) {
+                    actions.insert((operations, oid), Action::Add { root, name });
+                }
+            }
+        }
         actions.extend(self.members.difference(&kept).map(|&key| (key, Action::Drop)));
         self.pending.retain(|key, pending| actions.get(key) == Some(&pending.action));
         for (key, action) in actions {

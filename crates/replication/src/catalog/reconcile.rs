@@ -13,7 +13,7 @@ use super::plan::{Follower, Plan};
 use crate::context::Marker;
 use crate::error::Error;
 use crate::fingerprint::{
-    Verdict, compare, have_changed, is_under_default, partition, refiled_leaves,
+    Verdict, compare, confusable_labels, have_changed, is_under_default, partition, refiled_leaves,
 };
 use crate::lifecycle::{Event, Remedy, State, VANISHED};
 use crate::monitor::Warnings;
@@ -121,6 +121,11 @@ impl Reconciler<'_> {
         };
         if *old == *new && table.is_published {
             self.tables.update(self.id, |target| target.note_bounds(table));
+            return Ok(());
+        }
+        let labels = confusable_labels(target.next_definition().unwrap_or(&old), new);
+        if !labels.is_empty() && self.catalog.were_renamed(&labels, &self.settings.name).await? {
+            self.step(Event::SchemaChanged("a new enum label was renamed".into()));
             return Ok(());
         }
         let whole = self.whole_partitions(&old, table).await?;

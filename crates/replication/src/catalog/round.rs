@@ -89,11 +89,17 @@ impl Round {
                 && (!adds || may_be_published(catalog, changes, &roots).await?);
         sql.run(if is_right { "COMMIT" } else { "ROLLBACK" }).await?;
         if is_right && !adds {
-            for name in names {
-                tracing::warn!(
-                    table = name.to_string(),
-                    "unpublished a table that is no longer replicated"
-                );
+            let for_inserts = publications.members_among(sql, Operations::Inserts, &oids).await?;
+            for (oid, name) in &listed {
+                let table = name.to_string();
+                match for_inserts.contains_key(oid) {
+                    true => {
+                        tracing::info!(table, "only the table's inserts are published from now on")
+                    }
+                    false => {
+                        tracing::warn!(table, "unpublished a table that is no longer replicated")
+                    }
+                }
             }
         }
         Ok(is_right)

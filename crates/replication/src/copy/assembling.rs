@@ -12,8 +12,9 @@ use super::CopyRequest;
 use super::progress::{Progress, Saving};
 use super::record::{Content, Record};
 use crate::error::Error;
+use crate::fingerprint::region;
 use crate::runtime::blocking;
-use crate::transform::{Shape, is_key};
+use crate::transform::{Matcher, Shape, is_key};
 
 /// A copy whose rows have all been read. Putting it together needs no snapshot.
 pub(super) struct Read {
@@ -21,23 +22,48 @@ pub(super) struct Read {
     pub(super) progress: Option<Arc<Progress>>,
 }
 
-/// The keys of these segments that matter at a snapshot, by leaf. None if a segment is lost.
+/// The texts of keys, by the relation under which their changes arrived.
+type Keys = BTreeMap<Oid, BTreeSet<Vec<String>>>;
+
+/// The keys of these segments that matter at a snapshot. None if a segment is lost.
 pub(super) async fn touched_keys(
     progress: &Progress,
     record: &Record,
     segments: &[Uuid],
     snapshot: Lsn,
-) -> Result<Option<BTreeMap<Oid, BTreeSet<Vec<String>>>>, Error> {
-    let mut all = BTreeMap::<Oid, BTreeSet<_>>::new();
+) -> Result<Option<Keys>, Error> {
+    let (mut all, earliest) = (Keys::new(), record.leaves.values().map(|leaf| leaf.since).min());
+    let since = |oid: Oid| match record.via_root == Some(oid) {
+        true => earliest,
+        false => record.leaves.get(&oid).map(|leaf| leaf.since),
+    };
     for &segment in segments {
         let Some(touches) = progress.load_keys(segment).await? else { return Ok(None) };
         for (oid, key, [first, last]) in touches {
-            if first < snapshot && record.leaves.get(&oid).is_some_and(|leaf| leaf.since <= last) {
+            if first < snapshot && since(oid).is_some_and(|since| since <= last) {
                 all.entry(oid).or_default().insert(key);
             }
         }
     }
     Ok(Some(all))
+}
+
+/// Gives each key that arrived under the root's name to those of `leaves` that may have its row.
+pub(super) fn by_leaf(mut keys: Keys, table: &Table, shape: &Shape, leaves: &[Oid]) -> Keys {
+    let root = table.definition.oid;
+    let Some(of_root) = table.via_root.then(|| keys.remove(&root)).flatten() else { return keys };
+    let rows = Vec::from_iter(
+        of_root.iter().map(|key| (key, row_with_key(table, root, key, Cell::Unchanged))),
+    );
+    for &leaf in leaves {
+        let matcher = region(&table.bounds, leaf)
+            .and_then(|region| Matcher::new(&region, &table.definition, shape));
+        let may_have =
+            |row: &[Cell<'_>]| matcher.as_ref().and_then(|it| it.matches(row)) != Some(false);
+        let own = rows.iter().filter(|(_, row)| may_have(row)).map(|(key, _)| (*key).clone());
+        keys.entry(leaf).or_default().extend(own);
+    }
+    keys
 }
 
 /// The journal lacks keys, so the copy must start again.
@@ -86,7 +112,7 @@ impl Read {
                 for (leaf, key) in
                     keys.iter().flat_map(|(leaf, keys)| keys.iter().map(move |key| (*leaf, key)))
                 {
-                    shape.project(&row_with_key(&table, leaf, key), |cells| {
+                    shape.project(&row_with_key(&table, leaf, key, Cell::Null), |cells| {
                         rows.push(|it| cells.get(it).copied().unwrap_or(Cell::Null))
                     });
                 }
@@ -103,11 +129,17 @@ impl Read {
     }
 }
 
-fn row_with_key<'a>(table: &'a Table, leaf: Oid, key: &'a [String]) -> Vec<Cell<'a>> {
+/// The columns outside the key have `rest`.
+fn row_with_key<'a>(
+    table: &'a Table,
+    leaf: Oid,
+    key: &'a [String],
+    rest: Cell<'a>,
+) -> Vec<Cell<'a>> {
     let mut texts = table.missing.get(&(leaf, SOURCE_ATTNUM)).into_iter().chain(key);
     let cell = |position| match is_key(&table.definition, position) {
         true => texts.next().map_or(Cell::Null, |text| Cell::Text(text.as_bytes())),
-        false => Cell::Null,
+        false => rest,
     };
     (0..table.definition.columns.len()).map(cell).collect()
 }

@@ -7,6 +7,7 @@
 //! A long copy is read at several snapshots, and is then brought to the last of them: see [`record`].
 
 mod assembling;
+mod cipher;
 mod encoder;
 mod jobs;
 mod journal;
@@ -19,6 +20,7 @@ mod record;
 mod request;
 mod snapshot;
 mod table;
+mod watching;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -31,7 +33,7 @@ pub use self::encoder::decode_rows;
 pub(crate) use self::jobs::{CopyJobs, Report, Room};
 pub(crate) use self::journal::{Journal, SavedCopies};
 pub(crate) use self::pace::Pace;
-pub(crate) use self::progress::Purpose;
+pub(crate) use self::progress::{JournalStore, Purpose, Replaced};
 pub use self::range::range_of;
 pub(crate) use self::rebuild::{CopySource, Rebuild};
 pub(crate) use self::request::{CopyId, CopyRequest, Scope};

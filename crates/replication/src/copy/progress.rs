@@ -18,8 +18,10 @@ use waldelta_state::{open, seal};
 use waldelta_storage::Folder;
 use waldelta_writer::Lineage;
 
+use super::cipher::{decrypt, encrypt};
 use super::record::Record;
 use crate::error::Error;
+use crate::transform::MaskKey;
 
 const SAVE_EVERY: Duration = Duration::from_secs(5);
 const SEGMENT_BYTES: usize = 8 << 20;
@@ -39,14 +41,31 @@ pub(super) struct Segment {
     pub(super) newest: Lsn,
 }
 
+/// Where the records are kept.
+#[derive(Clone)]
+pub(crate) struct JournalStore {
+    pub(crate) folder: Folder,
+    /// If there is one, it encrypts the keys.
+    pub(crate) secret: Option<MaskKey>,
+}
+
+/// What a copy is to take the place of. That is another thing once the copy has been committed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Replaced {
+    /// The table in this Delta version.
+    Table(Option<u64>),
+    /// Some parts of the table at this position.
+    Parts(Lsn),
+}
+
 /// What a copy is for. A record of any other is of no use.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Purpose {
     pub(crate) pipeline: Uuid,
     pub(crate) target: Target,
     pub(crate) lineage: Lineage,
-    /// The Delta version that it is to replace.
-    pub(crate) base: Option<u64>,
+    pub(crate) replaced: Replaced,
     pub(crate) shaping: Shaping,
 }
 
@@ -55,10 +74,14 @@ pub(crate) struct Purpose {
 pub(super) struct Manifest {
     pub(super) purpose: Purpose,
     pub(super) record: Record,
+    /// The name of the secret that encrypts the segments.
+    pub(super) secret: Option<String>,
     /// Oldest first.
     pub(super) segments: Vec<Segment>,
     /// For each leaf, the last change whose key is not in the journal.
     pub(super) touched: BTreeMap<Oid, Lsn>,
+    /// For each leaf, the last change of any kind.
+    pub(super) changed: BTreeMap<Oid, Lsn>,
     /// The journal has all transactions that end at or before this.
     pub(super) until: Lsn,
 }
@@ -84,6 +107,7 @@ pub(super) struct State {
 /// The loop and the copy's task share it.
 pub(crate) struct Progress {
     folder: Folder,
+    secret: Option<MaskKey>,
     name: String,
     state: Mutex<State>,
     /// The stream has had all transactions that end at or before this.
@@ -98,7 +122,11 @@ pub(super) fn file_prefix(target: &Target) -> String {
 }
 
 impl Progress {
-    pub(super) fn new(folder: Folder, manifest: Manifest, saving: Saving) -> Self {
+    pub(super) fn new(
+        JournalStore { folder, secret }: JournalStore,
+        manifest: Manifest,
+        saving: Saving,
+    ) -> Self {
         let (name, position) =
             (file_prefix(&manifest.purpose.target), watch::Sender::new(manifest.until));
         let state = State {
@@ -110,12 +138,17 @@ impl Progress {
         };
         Self {
             folder,
+            secret,
             name,
             state: state.into(),
             position,
             wanted: Notify::new(),
             one_save_at_a_time: Default::default(),
         }
+    }
+
+    pub(super) fn is_encrypted(&self) -> bool {
+        self.secret.is_some()
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
@@ -125,6 +158,8 @@ impl Progress {
     /// Without a key, any row of the leaf may have been touched.
     pub(super) fn note(&self, leaf: Oid, key: Option<Vec<String>>, commit_start: Lsn) {
         let mut state = self.state();
+        let last = state.manifest.changed.entry(leaf).or_default();
+        *last = commit_start.max(*last);
         let Some(key) = key.filter(|_| state.saving != Saving::GivenUp) else {
             let last = state.manifest.touched.entry(leaf).or_default();
             return *last = commit_start.max(*last);
@@ -179,7 +214,13 @@ impl Progress {
         let segment =
             newest.map(|newest| Segment { id: Uuid::new_v4(), keys: touches.len(), newest });
         if let Some(segment) = segment {
-            self.folder.put(&self.segment_name(segment.id), seal(&touches).into()).await?;
+            let text = seal(&touches).into_bytes();
+            // A segment that cannot be encrypted is stored empty, and so counts as lost.
+            let body = match &self.secret {
+                Some(secret) => encrypt(secret, text).unwrap_or_default(),
+                None => text,
+            };
+            self.folder.put(&self.segment_name(segment.id), body.into()).await?;
         }
         let mut state = self.state();
         for (leaf, key, lsns) in touches {
@@ -230,7 +271,11 @@ impl Progress {
     /// None if the segment is gone or damaged.
     pub(super) async fn load_keys(&self, id: Uuid) -> Result<Option<Vec<Touch>>, Error> {
         let stored = self.folder.get(&self.segment_name(id)).await?;
-        Ok(stored.and_then(|stored| open(&stored, "a copy's journal").ok()))
+        let text = match &self.secret {
+            Some(secret) => stored.and_then(|stored| decrypt(secret, &stored)).map(Into::into),
+            None => stored,
+        };
+        Ok(text.and_then(|text| open(&text, "a copy's journal").ok()))
     }
 
     /// Deletes its files. Any that stay are deleted at the next start.

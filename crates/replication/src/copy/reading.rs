@@ -6,17 +6,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::Instant;
-use waldelta_model::{Mode, Oid, Stamp};
+use waldelta_model::{Oid, Stamp};
 use waldelta_wal_reader::{
     Extent, Progress as Meter, RowReader, Snapshot, SourceError, Table, Task,
 };
 use waldelta_writer::FolderListing;
 
-use super::CopyRequest;
-use super::assembling::{Read, lose, touched_keys};
+use super::assembling::{Read, by_leaf, lose, touched_keys};
 use super::encoder::Encoder;
 use super::progress::{Progress, Saving};
 use super::record::{Content, Piece, Record, Visit, journal_key};
+use super::{CopyRequest, Scope};
 use crate::error::Error;
 use crate::runtime::blocking;
 use crate::transform::Shape;
@@ -30,7 +30,7 @@ const KEYS_AT_ONCE: usize = 200_000;
 /// One snapshot's part of a copy.
 pub(super) struct Reading<'a> {
     pub(super) snapshot: &'a Snapshot,
-    pub(super) table: &'a Table,
+    pub(super) table: &'a Arc<Table>,
     pub(super) shape: &'a Shape,
     pub(super) request: &'a CopyRequest,
     pub(super) meter: &'a Arc<Meter>,
@@ -83,25 +83,33 @@ impl Reading<'_> {
         Ok(Read { record: Record { pieces: vec![piece], ..Record::default() }, progress: None })
     }
 
-    /// Goes on from what `progress` has. None if the time is up, and another snapshot is to follow.
-    pub(super) async fn resume(&self, progress: &Arc<Progress>) -> Result<Option<Read>, Error> {
+    /// Goes on with these leaves from what `progress` has. None if the time is up, and another snapshot is to
+    /// follow. `watched` is the table as the publication of all changes has it.
+    pub(super) async fn resume(
+        &self,
+        leaves: Vec<Oid>,
+        watched: Option<&Table>,
+        progress: &Arc<Progress>,
+    ) -> Result<Option<Read>, Error> {
         let (shaping, lsn) = (&self.request.source.options.shaping, self.snapshot.lsn);
-        let (key, extents) = (
-            journal_key(&self.table.definition, shaping),
-            self.snapshot.measure(self.table, self.table.leaves().collect()).await?,
-        );
+        let key =
+            watched.and_then(|it| journal_key(&it.definition, shaping, progress.is_encrypted()));
+        let extents = self.snapshot.measure(self.table, leaves).await?;
         let visit = Visit {
-            table: self.table,
+            table: watched.unwrap_or(self.table),
+            own: &self.table.definition,
             planned: &self.request.planned,
             extents: &extents,
             lsn,
             is_keyed: key.is_some(),
-            sees_all: shaping.mode != Mode::Append,
+            sees_all: watched.is_some(),
+            is_partial: matches!(self.request.scope, Scope::Parts(_)),
         };
         self.find_files(progress).await?;
         let revise = || {
             let manifest = &mut progress.state().manifest;
-            manifest.record.revise(&visit, &manifest.touched);
+            let unread = if visit.is_keyed { &manifest.touched } else { &manifest.changed };
+            manifest.record.revise(&visit, unread);
             (manifest.record.unread_pages(), manifest.record.spans_snapshots(lsn))
         };
         let (mut tasks, mut needs_journal) = revise();
@@ -257,6 +265,12 @@ impl Reading<'_> {
             let keys = touched_keys(progress, record, &segments, lsn)
                 .await?
                 .ok_or_else(|| lose(progress))?;
+            let (table, shape, leaves) = (
+                self.table.clone(),
+                self.shape.clone(),
+                Vec::from_iter(record.leaves.keys().copied()),
+            );
+            let keys = blocking(move || Ok(by_leaf(keys, &table, &shape, &leaves))).await?;
             let task = |(leaf, keys): (Oid, BTreeSet<_>)| Task::Keys {
                 leaf,
                 columns: columns.clone(),

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use waldelta_model::{
-    Lsn, Mode, Oid, Partition, RowKey, SOURCE_ATTNUM, Shaping, Storage, TableDef,
+    ColumnDef, Lsn, Mode, Oid, Partition, RowKey, SOURCE_ATTNUM, Shaping, Storage, TableDef,
 };
 use waldelta_wal_reader::{Extent, Table, Task};
 use waldelta_writer::{SavedFile, StagedFile};
@@ -85,24 +85,32 @@ pub(super) struct Record {
     pub(super) next_seq: i64,
     /// Whether `table` may be from a history that a failover has undone, and so lack some old leaves.
     pub(super) is_rewound: bool,
+    /// The root, if the journal has the changes of all leaves under its name.
+    pub(super) via_root: Option<Oid>,
 }
 
 /// The names of the columns by which touched rows are read again. None if they cannot be, or if the keys may
-/// not be written down: a mask or a filter may be there to keep them out of the lake.
-pub(super) fn journal_key(table: &TableDef, shaping: &Shaping) -> Option<Arc<[String]>> {
+/// not be written down as they are: a mask or a filter may be there to keep them out of the lake.
+pub(super) fn journal_key(
+    table: &TableDef,
+    shaping: &Shaping,
+    is_encrypted: bool,
+) -> Option<Arc<[String]>> {
     let RowKey::Unique(key) = &table.key else { return None };
     let columns = key
         .iter()
         .map(|&position| &table.columns[position])
         .filter(|it| it.attnum != SOURCE_ATTNUM);
-    let is_fit = columns.clone().all(|column| {
-        (column.scalar_oid < FIRST_USER_OID || column.labels.is_some())
-            && !shaping.hides(&column.name)
+    let is_public = |column: &ColumnDef| {
+        !shaping.hides(&column.name)
             && (shaping.filter.is_none() || IMPERSONAL_TYPES.contains(&column.scalar_oid))
-    });
-    // Only inserts are published for `append`, so nothing shows that an update has moved a row.
-    (is_fit && shaping.mode != Mode::Append)
-        .then(|| columns.map(|column| column.name.clone()).collect())
+    };
+    // No index finds a composite value by its text.
+    let is_fit = |column: &ColumnDef| {
+        (column.scalar_oid < FIRST_USER_OID || column.inner_types.is_empty())
+            && (is_encrypted || is_public(column))
+    };
+    columns.clone().all(is_fit).then(|| columns.map(|column| column.name.clone()).collect())
 }
 
 fn file(table: &TableDef, leaf: Oid) -> Option<Partition> {
@@ -123,7 +131,10 @@ fn has_same_values(old: &TableDef, new: &TableDef) -> bool {
 
 /// A snapshot at which a copy goes on.
 pub(super) struct Visit<'a> {
+    /// As the publication has it that shows most of its changes.
     pub(super) table: &'a Table,
+    /// As the target's own publication has it.
+    pub(super) own: &'a TableDef,
     /// The table as the loop has it, which notes the changes of these leaves.
     pub(super) planned: &'a Table,
     pub(super) extents: &'a [Extent],
@@ -131,6 +142,8 @@ pub(super) struct Visit<'a> {
     pub(super) is_keyed: bool,
     /// Whether the stream shows updates and deletes.
     pub(super) sees_all: bool,
+    /// Whether only some of the table's leaves are copied.
+    pub(super) is_partial: bool,
 }
 
 impl Record {
@@ -154,22 +167,27 @@ impl Record {
 
     fn stale_leaves(&self, visit: &Visit<'_>, touched: &BTreeMap<Oid, Lsn>) -> BTreeSet<Oid> {
         let unfinished = BTreeSet::from_iter(self.tasks().iter().map(|(leaf, _)| *leaf));
+        let wanted = BTreeSet::from_iter(visit.extents.iter().map(|it| it.leaf));
+        let of_root = self.via_root.and_then(|root| touched.get(&root));
         let is_stale = |(oid, leaf): &(&Oid, &Leaf)| {
             leaf.since < visit.lsn
                 && (leaf.file.is_none()
+                    || !wanted.contains(oid)
                     || leaf.file != file(&visit.table.definition, **oid)
-                    || touched.get(oid).is_some_and(|&lsn| lsn >= leaf.since)
+                    || touched.get(oid).max(of_root).is_some_and(|&lsn| lsn >= leaf.since)
                     || !visit.sees_all && unfinished.contains(oid))
         };
         self.leaves.iter().filter(is_stale).map(|(&oid, _)| oid).collect()
     }
 
     /// Keeps what still holds at this snapshot, and begins the other leaves. `touched` has, for each leaf, the
-    /// last change whose key is not known.
+    /// last change whose row is not read again by its key.
     pub(super) fn revise(&mut self, visit: &Visit<'_>, touched: &BTreeMap<Oid, Lsn>) {
         let (table, now) = (visit.table, &visit.table.definition);
-        if !self.table.as_ref().is_some_and(|then| has_same_values(then, now)) {
-            *self = Self::default();
+        let via_root = table.via_root.then_some(now.oid);
+        let is_same = self.table.as_ref().is_some_and(|then| has_same_values(then, now));
+        if !is_same || self.via_root != via_root {
+            *self = Self { via_root, ..Self::default() };
         }
         // The journal has every row of a leaf that has been made since the copy began.
         let before = self.table.replace(now.clone().into());
@@ -177,6 +195,8 @@ impl Record {
         let is_journaled = |leaf: Oid| {
             visit.is_keyed
                 && !is_rewound
+                && !visit.is_partial
+                && via_root.is_none()
                 && !is_under_default(&table.bounds, leaf)
                 && !touched.contains_key(&leaf)
                 && before.as_ref().is_some_and(|before| partition(before, leaf).is_none())
@@ -207,8 +227,9 @@ impl Record {
         let planned = &visit.planned.definition;
         for &Extent { leaf, pages, rows, .. } in visit.extents {
             let (own, is_journaled) = (file(now, leaf), is_journaled(leaf));
-            let is_watched = (is_journaled || own == file(planned, leaf))
-                && (&now.columns, &now.key) == (&planned.columns, &planned.key);
+            let is_watched = (is_journaled || file(visit.own, leaf) == file(planned, leaf))
+                && (&now.columns, &now.key, table.via_root)
+                    == (&planned.columns, &planned.key, visit.planned.via_root);
             self.leaves.entry(leaf).or_insert(match is_watched && is_journaled {
                 true => Leaf { file: own, since: Lsn::default(), pages: 0, rows: 0 },
                 false => Leaf { file: own.filter(|_| is_watched), since: visit.lsn, pages, rows },

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use tokio::time::Instant;
 use waldelta_model::{Mode, Stamp};
 use waldelta_state::{Consent, Lapse};
-use waldelta_wal_reader::{Progress, Snapshot, SourceError, Table};
+use waldelta_wal_reader::{Catalog, Progress, Snapshot, SourceError, Table};
 use waldelta_writer::{RebuildPlan, WriterError};
 
 use super::assembling::Read;
 use super::reading::Reading;
+use super::watching::with_all_changes;
 use super::{Copied, CopiedRows, CopyRequest, Rebuild, Scope, range_of};
 use crate::error::Error;
 use crate::runtime::blocking;
@@ -80,13 +81,19 @@ pub(super) async fn copy_table(
         meter,
         deadline,
     };
-    let read = match (&request.scope, &request.progress) {
+    let leaves = match &request.scope {
+        Scope::Parts(leaves) => Vec::from_iter(leaves.clone()),
+        Scope::Table | Scope::Range(_) => table.leaves().collect(),
+    };
+    let read = match &request.progress {
         _ if !needs_rows => Some(Read::nothing()),
-        (Scope::Parts(leaves), _) => Some(reading.at_once(Vec::from_iter(leaves.clone())).await?),
-        (Scope::Table, Some(progress)) if table.can_be_read_in_parts() && !table.via_root => {
-            reading.resume(progress).await?
+        Some(progress) if table.can_be_read_in_parts() => {
+            let publications = settings.publications();
+            let catalog = Catalog::new(&snapshot.sql, &publications);
+            let watched = with_all_changes(catalog, &request, &table).await?;
+            reading.resume(leaves, watched.as_deref(), progress).await?
         }
-        _ => Some(reading.at_once(table.leaves().collect()).await?),
+        _ => Some(reading.at_once(leaves).await?),
     };
     drop(snapshot);
     let Some(read) = read else { return Ok(None) };

@@ -39,6 +39,16 @@ pub(crate) fn have_changed(old: &TableDef, new: &TableDef) -> bool {
         != (&new.columns, new.last_attnum, new.dropped_columns, new.key_constraint)
 }
 
+/// The new labels of each enum column that has several. One of them may have been used under another's name.
+pub(crate) fn confusable_labels<'a>(old: &TableDef, new: &'a TableDef) -> Vec<&'a str> {
+    let of_column = |now: &'a ColumnDef| {
+        let known = column(old, now.attnum).and_then(|it| it.labels.as_deref()).unwrap_or_default();
+        let added = now.labels.iter().flatten().filter(|label| !known.contains(label));
+        Some(Vec::from_iter(added.map(|it| it.label.as_str()))).filter(|added| added.len() > 1)
+    };
+    new.columns.iter().filter_map(of_column).flatten().collect()
+}
+
 /// Why the stored values of a column that has stayed may be wrong.
 fn harm(
     old: &ColumnDef,

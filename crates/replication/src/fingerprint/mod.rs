@@ -17,7 +17,7 @@ use waldelta_model::{ColumnDef, Mode, Oid, Partition, Storage, TableDef};
 use waldelta_wal_reader::Table;
 
 pub use self::columns::ColumnChanges;
-pub(crate) use self::columns::{column, have_changed, judge_columns};
+pub(crate) use self::columns::{column, confusable_labels, have_changed, judge_columns};
 pub(crate) use self::parts::{
     PartChanges, ancestry, bounds_match, departures, is_under_default, judge_parts, partition,
     region, to_read,

@@ -57,18 +57,18 @@ pub(super) async fn acquire(
     wants_spare: bool,
     standing_by: impl FnOnce(),
 ) -> Result<Acquisition, Error> {
-    let server = context.settings.source.primary().await?;
+    let (server, sql) = context.settings.source.connect_to_primary().await?;
     let checked = async {
-        let sql = server.sql().await?;
-        sql.check_settings().await.map(|()| sql)
+        sql.check_settings().await?;
+        sql.slot(&context.settings.name).await
     };
     // A wrong setting explains best why the other connection fails, so its error comes first.
-    let (sql, replication) = tokio::join!(checked, Replication::connect(&server));
-    let (sql, mut replication) = (sql?, replication?);
+    let (slot, replication) = tokio::join!(checked, Replication::connect(&server));
+    let (slot, mut replication) = (slot?, replication?);
     let attempt = Attempt::new(context, &sql, replication.timeline().await?).await?;
 
     // A restart has no slot to wait for, so it can open meanwhile what the session is about to need.
-    let is_restart = sql.slot(&context.settings.name).await?.is_some_and(|slot| !slot.active);
+    let is_restart = slot.is_some_and(|slot| !slot.active);
     let connect_if = async |is_wanted| if is_wanted { server.sql().await.ok() } else { None };
     let connecting =
         async { (connect_if(is_restart).await, connect_if(is_restart && wants_spare).await) };

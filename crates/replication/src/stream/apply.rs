@@ -1,6 +1,6 @@
 //! Applies a change to one target, whether it comes from the stream or from a spool.
 
-use waldelta_model::Oid;
+use waldelta_model::{Mode, Oid};
 use waldelta_state::{Lapse, Unread};
 use waldelta_wal_reader::pgoutput::{Change, Relation};
 
@@ -106,8 +106,7 @@ fn read_again(
     let is_possible = table.life().retained_wal().is_none()
         && table.life().kept_partitions().is_empty()
         && described.can_be_read_in_parts()
-        && (mode.is_mirror()
-            || mode.closing_column().is_some() && unread == Unread::Changed && !shares_label)
+        && (mode.is_mirror() || mode != Mode::Append && unread == Unread::Changed && !shares_label)
         && (mode.is_mirror() || !leaves.iter().any(|&leaf| parts.is_leaving(leaf)));
     let Some(emptied) =
         emptied.filter(|_| is_possible && (unread == Unread::Changed || !own.is_empty()))

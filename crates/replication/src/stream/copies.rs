@@ -10,7 +10,7 @@ use waldelta_writer::WriterError;
 
 use crate::catalog::{Inspector, doubtful_partitions, is_attachment_unseen};
 use crate::context::{Context, Marker, Source};
-use crate::copy::{CopiedRows, CopyId, CopyJobs, Journal, Report, Room, Scope};
+use crate::copy::{CopiedRows, CopyId, CopyJobs, Report, Room, Scope};
 use crate::error::Error;
 use crate::lifecycle::{Event, State};
 use crate::spool::SpoolDisk;
@@ -136,17 +136,12 @@ pub(super) fn start_group(
     let mut requests = Vec::new();
     for id in group {
         tables.step(id, Event::CopyStarted);
-        let purpose = tables.copy_purpose(id);
-        requests.extend(tables.update(id, |table| {
-            if let Some(journal) = table.journal.take_if(|journal| !journal.serves(&purpose)) {
-                journal.discard();
-            }
-            let journal = table
-                .journal
-                .get_or_insert_with(|| Journal::new(context.copies_folder(), purpose).into());
-            journal.expect(&table.described.as_ref()?.definition);
-            table.start_copy(Scope::Table, disk)
-        }));
+        requests.extend(tables.start_journaled_copy(
+            id,
+            Scope::Table,
+            context.journal_store(),
+            disk,
+        ));
         if let Some(table) = &tables[id].described {
             inspector.note_copy(table);
         }
@@ -160,6 +155,11 @@ fn awaiting(tables: &Tables, copy: &CopyId) -> Option<TableId> {
         tables[*id].copy.as_ref().is_some_and(|it| it.id == copy.attempt && it.result.is_none())
     };
     tables.find(&copy.target).filter(is_awaited)
+}
+
+fn note_advance(tables: &mut Tables, id: TableId) {
+    tables.update(id, |table| table.copy.as_mut().map(|copy| copy.has_advanced = true));
+    tables.step(id, Event::CopyAdvanced);
 }
 
 /// Returns when the snapshot was taken, if the report is of a finished copy.
@@ -198,12 +198,12 @@ pub(super) async fn note_report(
         Report::Finished(copy, result, has_advanced) => match (awaiting(tables, &copy), result) {
             (None, _) => {}
             (Some(id), Ok(None)) => {
-                tables.step(id, Event::CopyAdvanced);
-                tables.step(id, Event::CopyYielded);
+                note_advance(tables, id);
+                fail(tables, id, Event::CopyYielded, "its snapshot has become old".into());
             }
             (Some(id), Err(error)) => {
                 if has_advanced {
-                    tables.step(id, Event::CopyAdvanced);
+                    note_advance(tables, id);
                 }
                 let event = failure_of_copy(&tables[id], &error);
                 fail(tables, id, event, error.to_string());

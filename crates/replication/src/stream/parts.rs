@@ -1,8 +1,8 @@
 //! Copies the parts of a streaming target that the stream has not shown, such as an attached partition.
 //!
 //! The target's changes go to a spool meanwhile, and the checkpoint waits for them. They are then replayed, with
-//! the copy at its snapshot. So readers see the old table until they see the source's, and a crash costs
-//! only the copy.
+//! the copy at its snapshot. So readers see the old table until they see the source's. A copy that is cut off, or
+//! that gives up its snapshot, goes on from its journal.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -13,12 +13,15 @@ use waldelta_state::Leaving;
 use waldelta_wal_reader::Table;
 
 use crate::catalog::Inspector;
+use crate::context::Context;
 use crate::copy::{Copied, CopiedRows, CopyRequest, Scope};
 use crate::error::{COMMAND_ATTEMPTS, Error, backoff};
 use crate::fingerprint::{have_changed, partition, to_read};
 use crate::lifecycle::Event;
 use crate::spool::SpoolDisk;
-use crate::tables::{Group, Intake, PartsCopy, StreamingTable, TableId, Tables, TargetTable};
+use crate::tables::{
+    Group, Intake, PartsCopy, StreamingTable, TableId, Tables, TargetTable, Writes,
+};
 use crate::transform::Matcher;
 
 /// The checkpoint waits no longer than this for a part to be published. A rebuild keeps nothing waiting.
@@ -37,8 +40,7 @@ fn plan(
     streaming: &StreamingTable,
     leaves: &BTreeSet<Oid>,
 ) -> Option<(BTreeSet<Oid>, Region)> {
-    let is_exact =
-        |region: &Region| Matcher::new(region, streaming.definition(), streaming.shape()).is_some();
+    let is_exact = Matcher::is_exact_for(streaming.definition(), streaming.shape());
     to_read(table, leaves.iter().copied(), is_exact)
 }
 
@@ -63,7 +65,11 @@ fn accept(table: &mut TargetTable, copied: Copied) -> Result<(), String> {
     let copy = PartsCopy { leaves, region, rows };
     feed.table
         .change_parts(|parts, table, shape| parts.add_copy(copy, table, shape))
-        .ok_or_else(altered)
+        .ok_or_else(altered)?;
+    if let Some(journal) = &mut table.journal {
+        journal.spend();
+    }
+    Ok(())
 }
 
 impl PartCopies {
@@ -86,13 +92,20 @@ impl PartCopies {
         let ended = Vec::from_iter(ended.map(|(id, _)| id));
         inspector.inspect(tables, &ended).await?;
         for &id in Vec::from_iter(ended.iter().filter(|&&id| has_ended(&tables[id]))) {
+            let has_advanced = tables[id].copy.as_ref().is_some_and(|copy| copy.has_advanced);
             let accepted = tables.update(id, |table| {
                 table.replay_spool();
                 let result = table.copy.take().and_then(|copy| copy.result);
                 accept(table, *result.unwrap_or_else(|| Err("its copy was lost".into()))?)
             });
-            if let Err(reason) = accepted {
-                self.fail(tables, id, reason);
+            match accepted {
+                Ok(()) => {}
+                Err(reason) if has_advanced => {
+                    let table = tables[id].source.name.to_string();
+                    tracing::info!(table, reason, "the copy of a part goes on at another snapshot");
+                    self.0.remove(&id);
+                }
+                Err(reason) => self.fail(tables, id, reason),
             }
         }
         Ok(())
@@ -118,9 +131,10 @@ impl PartCopies {
     /// The next copy to start, if any target is ready for one. Call once the checkpoint has each target's state.
     pub(super) fn next_request(
         &mut self,
+        (context, disk): (&Context, &SpoolDisk),
         tables: &mut Tables,
         inspector: &mut Inspector,
-        disk: &SpoolDisk,
+        writes: &Writes,
     ) -> Option<CopyRequest> {
         for id in tables.members(Group::LacksParts) {
             let attempts =
@@ -131,17 +145,16 @@ impl PartCopies {
             };
             let is_free =
                 feed.is_direct() && feed.upcoming.is_none() && feed.table.parts().needs_copy();
-            if !is_free || attempts.not_before > Instant::now() {
+            if !is_free || writes.is_busy(id) || attempts.not_before > Instant::now() {
                 continue;
             }
             let unread = feed.table.parts().unread().keys().copied().collect();
             let reason = match plan(&table, &feed.table, &unread) {
                 Some((leaves, _)) if table.is_published => {
                     inspector.note_copy(&table);
-                    return tables.update(id, |table| {
-                        table.pause(disk);
-                        table.start_copy(Scope::Parts(leaves), disk)
-                    });
+                    tables.update(id, |table| table.pause(disk));
+                    let store = context.journal_store();
+                    return tables.start_journaled_copy(id, Scope::Parts(leaves), store, disk);
                 }
                 Some(_) if attempts.not_before.elapsed() < PUBLISHED_WITHIN => continue,
                 Some(_) => "a part of it cannot be published yet",

@@ -370,7 +370,7 @@ impl Receiver {
                     spool.forget_relation(oid);
                 }
                 if let Some(journal) = &mut table.journal {
-                    journal.forget_relation(oid);
+                    journal.describe(&relation, commit.start);
                 }
             });
         }

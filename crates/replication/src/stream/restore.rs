@@ -112,8 +112,8 @@ pub(super) async fn resume_copies(
     slot: Lsn,
     tables: &mut Tables,
 ) -> Result<(), Error> {
-    let saved = SavedCopies::list(context.copies_folder()).await?;
-    for id in tables.members(Group::Waiting) {
+    let saved = SavedCopies::list(context.journal_store()).await?;
+    for id in [Group::Waiting, Group::LacksParts].map(|group| tables.members(group)).concat() {
         if tables[id].journal.is_none() {
             let journal =
                 saved.resume(tables.copy_purpose(id), slot, checkpoint.source.forked_at).await?;

@@ -29,7 +29,7 @@ use super::restore::{expect_retained_changes, restore_tables, resume_copies, unf
 use super::written::note_written;
 use crate::catalog::{CatalogWatch, Inspector};
 use crate::context::{Context, Marker, Source};
-use crate::copy::{CopyJobs, Room};
+use crate::copy::{CopyJobs, Journal, Room};
 use crate::cuts::Purpose;
 use crate::error::{Error, Gap};
 use crate::maintenance::Maintenance;
@@ -282,10 +282,7 @@ impl<'a> Session<'a> {
             && (self.carried.copies.is_running()
                 || copies::is_staging(&self.tables, &self.writes)
                 || self.tables.has_any(Group::CatchingUp))
-            && !self
-                .tables
-                .each_in(Group::Journaled)
-                .any(|(_, it)| it.journal.as_ref().is_some_and(|it| it.is_awaited()));
+            && !self.tables.journals().any(Journal::is_awaited);
         if is_spool_full {
             self.recovery.warn(
                 "the spool is full: reading pauses until the copy is done. See copy.max_spool",
@@ -343,11 +340,7 @@ impl<'a> Session<'a> {
         self.part_copies.finish(tables, inspector).await?;
         if !self.receiver.is_auditing() {
             self.migrations.take_turn(tables, position, &carried.disk);
-            for journal in
-                tables.each_in(Group::Journaled).filter_map(|(_, table)| table.journal.as_ref())
-            {
-                journal.reach(position);
-            }
+            tables.journals().for_each(|journal| journal.reach(position));
         }
         let (settings, batcher) = (&context.settings, commits.batcher());
         let replayed =
@@ -481,9 +474,7 @@ impl<'a> Session<'a> {
             self.requests.answer(context, request, answer).await?;
         }
         if !self.receiver.is_auditing() {
-            let journals = tables
-                .each_in(Group::Journaled)
-                .filter_map(|(_, table)| table.journal.as_ref()?.saved_until());
+            let journals = tables.journals().filter_map(Journal::saved_until);
             self.stream.confirm(journals.fold(commits.slot_limit(), Lsn::min));
         }
         Ok(settled.needs_batch)
@@ -513,7 +504,8 @@ impl<'a> Session<'a> {
             self.requests.start_read(context);
             // The checkpoint waits for a part, so that goes first.
             if let Some(room) = jobs.room()
-                && let Some(request) = self.part_copies.next_request(tables, inspector, disk)
+                && let Some(request) =
+                    self.part_copies.next_request((context, disk), tables, inspector, writes)
             {
                 jobs.start(room, context, source.server.clone(), vec![request]);
             }

@@ -4,12 +4,15 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use waldelta_model::{Lsn, Oid};
+use waldelta_model::{Lsn, Oid, RowKey};
 use waldelta_wal_reader::{Operations, Table};
 
 use super::{TableId, TargetTable};
 use crate::error::COMMAND_ATTEMPTS;
 use crate::lifecycle::{BatchNumber, State};
+
+/// A smaller table is copied within moments.
+const LEAST_WATCHED_PAGES: u64 = 512;
 
 /// A target can be in several.
 #[derive(Clone, Copy)]
@@ -90,6 +93,8 @@ pub(crate) enum Publishing {
     #[default]
     Nothing,
     Wanted(Operations, Arc<Table>),
+    /// It needs only inserts, but its copy can be resumed only if updates and deletes are published too.
+    Watched(Arc<Table>),
     /// It is not to be published, but stays so if it is. Retained WAL is worth nothing once its table
     /// is unpublished, and the role may be unable to publish a paused one again.
     Kept(Operations, Arc<Table>),
@@ -101,6 +106,14 @@ impl Publishing {
     pub(crate) fn of(table: &TargetTable) -> Self {
         let (life, operations) = (table.life(), table.operations());
         match (table.described.clone(), life.retained_wal()) {
+            (Some(described), None)
+                if operations == Operations::Inserts
+                    && life.state().copy_reason().is_some()
+                    && described.definition.key != RowKey::WholeRow
+                    && table.source.pages >= LEAST_WATCHED_PAGES =>
+            {
+                Self::Watched(described)
+            }
             (Some(described), _) if life.state().is_active() => Self::Wanted(operations, described),
             (Some(described), hold) if hold.is_some() || table.source.options.paused => {
                 Self::Kept(operations, described)
@@ -119,6 +132,7 @@ impl Publishing {
             | (Self::Kept(a, old), Self::Kept(b, new)) => {
                 a == b && (Arc::ptr_eq(old, new) || old.to_publish == new.to_publish)
             }
+            (Self::Watched(old), Self::Watched(new)) => old.to_publish == new.to_publish,
             (Self::KeptIfSafe(a, old), Self::KeptIfSafe(b, new)) => (a, old) == (b, new),
             _ => false,
         }

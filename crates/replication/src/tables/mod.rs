@@ -32,10 +32,11 @@ pub(crate) use self::upcoming::{Readiness, Upcoming};
 pub(crate) use self::writes::{
     Committed, Done, Generation, Outcome, Pool, SharedWriter, Ticket, Writes,
 };
-use crate::copy::Purpose;
+use crate::copy::{CopyRequest, Journal, JournalStore, Purpose, Replaced, Scope};
 use crate::lifecycle::{BatchNumber, Event, State};
 use crate::monitor::Monitor;
 use crate::selection::Wanted;
+use crate::spool::SpoolDisk;
 
 /// Stands for a target until the connection ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -83,7 +84,35 @@ impl Tables {
     pub(crate) fn copy_purpose(&self, id: TableId) -> Purpose {
         let (table, pipeline, lineage) = (&self[id], self.owner.pipeline, self.owner.lineage);
         let (target, shaping) = (table.target.clone(), table.source.options.shaping.clone());
-        Purpose { pipeline, target, lineage, base: table.contents.version, shaping }
+        let replaced = match table.state() {
+            State::Streaming(covered) => Replaced::Parts(covered.position),
+            _ => Replaced::Table(table.contents.version),
+        };
+        Purpose { pipeline, target, lineage, replaced, shaping }
+    }
+
+    /// Starts a copy that goes on from where an earlier attempt has left off, if there was one.
+    pub(crate) fn start_journaled_copy(
+        &mut self,
+        id: TableId,
+        scope: Scope,
+        store: JournalStore,
+        disk: &SpoolDisk,
+    ) -> Option<CopyRequest> {
+        let purpose = self.copy_purpose(id);
+        self.update(id, |table| {
+            if let Some(journal) = table.journal.take_if(|journal| !journal.serves(&purpose)) {
+                journal.discard();
+            }
+            let journal = table.journal.get_or_insert_with(|| Journal::new(store, purpose).into());
+            journal.expect(table.described.as_ref()?, &scope);
+            let progress = Some(journal.progress());
+            table.start_copy(scope, disk).map(|request| CopyRequest { progress, ..request })
+        })
+    }
+
+    pub(crate) fn journals(&self) -> impl Iterator<Item = &Journal> {
+        self.each_in(Group::Journaled).filter_map(|(_, table)| table.journal.as_deref())
     }
 
     pub(crate) fn add(&mut self, table: TargetTable) -> TableId {

@@ -35,8 +35,10 @@ pub(crate) struct CopyAttempt {
     pub(crate) id: Uuid,
     /// The table as it was when spooling began.
     pub(crate) table: Arc<Table>,
-    /// None while it runs. Only the copy of a range keeps its failure here.
+    /// None while it runs. Only the copy of a range or of parts keeps its failure here.
     pub(crate) result: Option<Result<Box<Copied>, String>>,
+    /// Whether the next attempt has less to do than this one had.
+    pub(crate) has_advanced: bool,
     pub(crate) pace: Arc<Pace>,
     _cancel: DropGuard,
 }
@@ -160,8 +162,12 @@ impl TargetTable {
         // The files that a copy has recorded may be what keeps it from succeeding.
         let is_suspect =
             has_failed_to_write || self.life.attempts().faults >= MOST_FAULTS_OF_ONE_COPY;
-        let is_over = state.copy_reason().is_none() || is_suspect && !state.has_copy();
-        if let Some(journal) = self.journal.take_if(|_| is_over) {
+        let lacks_parts = state.is_up_to_date() && !self.parts.unread.is_empty();
+        let is_over = |journal: &mut Box<Journal>| match journal.is_partial() {
+            true => !lacks_parts || is_suspect,
+            false => state.copy_reason().is_none() || is_suspect && !state.has_copy(),
+        };
+        if let Some(journal) = self.journal.take_if(is_over) {
             journal.discard();
             self.copied = None;
         }
@@ -197,6 +203,7 @@ impl TargetTable {
             id,
             table,
             result: None,
+            has_advanced: false,
             pace: pace.clone(),
             _cancel: cancelled.clone().drop_guard(),
         });
@@ -211,7 +218,7 @@ impl TargetTable {
             scope,
             planned,
             meter: pace,
-            progress: self.journal.as_ref().map(|journal| journal.progress()),
+            progress: None,
             destination: self.destination.clone(),
             cancelled,
         })

@@ -145,6 +145,11 @@ impl Matcher {
         Some(Self { test: compiler.test(region)?.into(), columns: compiler.columns })
     }
 
+    /// Says of a region whether there is a matcher for it.
+    pub(crate) fn is_exact_for(table: &TableDef, shape: &Shape) -> impl Fn(&Region) -> bool {
+        move |region| Self::new(region, table, shape).is_some()
+    }
+
     /// For a row in the order of the table's columns. None if that depends on a value that was not sent.
     pub(crate) fn matches(&self, row: &[Cell<'_>]) -> Option<bool> {
         let cell = |operand: &Operand| [row.get(operand.source).copied().unwrap_or(Cell::Null); 2];

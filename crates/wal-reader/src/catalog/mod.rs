@@ -148,7 +148,7 @@ pub(crate) struct Readable {
     pub(crate) from: (Oid, TableName),
     /// The leaves that are read, each with its file.
     pub(crate) files: Vec<(Oid, Oid)>,
-    /// False if the role has privileges only on columns, and so cannot ask for pages.
+    /// False if the role has privileges only on some columns, and `ctid` is not among them.
     pub(crate) has_pages: bool,
     /// The `pg_publication_rel` row that has its row filter.
     pub(crate) row_filter: Option<Oid>,
@@ -300,6 +300,11 @@ impl<'a> Catalog<'a> {
             Some((root.oid, Tree { context, root, all: all.iter().collect() }.define_what_fits()))
         };
         Ok(relations.chunk_by(|a, b| a.root == b.root).filter_map(define).collect())
+    }
+
+    /// Whether an enum label with one of these names has been renamed since the oldest change that the slot keeps.
+    pub async fn were_renamed(&self, labels: &[&str], slot: &str) -> Result<bool, SourceError> {
+        self.sql.value(include_str!("renamed_labels.sql"), &[&labels, &slot]).await
     }
 
     /// Whether none of these partitions has ever held a row that it no longer shows, or holds one now.

@@ -44,7 +44,7 @@ pub(super) fn readable(tree: &Tree<'_>, row_filter: Option<Oid>) -> BTreeMap<Oid
     let through = |from: &RelationRow, files| Readable {
         from: (from.oid, from.name.clone()),
         files,
-        has_pages: root.may_select,
+        has_pages: root.may_select || root.may_select_ctid,
         row_filter,
     };
     if !root.may_select {

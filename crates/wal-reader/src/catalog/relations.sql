@@ -17,6 +17,7 @@ SELECT t.root::int8, c.oid::int8, t.parent::int8, t.attached, n.nspname AS schem
     pg_has_role(c.relowner, 'USAGE') AS is_owned,
     coalesce(has_schema_privilege(n.oid, 'USAGE'), true) AS may_use_schema,
     coalesce(has_table_privilege(c.oid, 'SELECT'), true) AS may_select,
+    c.relkind = 'r' AND coalesce(has_column_privilege(c.oid, -1::int2, 'SELECT'), true) AS may_select_ctid,
     c.relrowsecurity AND row_security_active(c.oid) AS hides_rows,
     EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass AND d.objid = c.oid
             AND d.deptype = 'e') AS is_of_extension,

@@ -84,6 +84,7 @@ pub(super) struct RelationRow {
     pub(super) is_owned: bool,
     pub(super) may_use_schema: bool,
     pub(super) may_select: bool,
+    pub(super) may_select_ctid: bool,
     pub(super) hides_rows: bool,
     pub(super) is_of_extension: bool,
     pub(super) inheriting_table: Option<TableName>,

@@ -14,7 +14,7 @@ WITH RECURSIVE tree (root, oid, relkind) AS (
     FROM pg_class WHERE oid = ANY ((TABLE every)::oid[])
   UNION ALL
     SELECT attrelid, hashoidextended(xmin::text::oid, attnum)
-    FROM pg_attribute WHERE attrelid = ANY ((TABLE every)::oid[]) AND attnum > 0
+    FROM pg_attribute WHERE attrelid = ANY ((TABLE every)::oid[]) AND attnum >= -1
   UNION ALL
     SELECT indrelid, hashoidextended(xmin::text::oid, hashoidextended(indexrelid, indisvalid::int))
     FROM pg_index WHERE indrelid = ANY ((TABLE every)::oid[]) AND indisunique

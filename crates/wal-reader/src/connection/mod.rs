@@ -60,15 +60,26 @@ pub struct Server {
 impl Address {
     /// The first host that answers and is not in recovery.
     pub async fn primary(&self) -> Result<Server, SourceError> {
-        self.find(false).await
+        let (server, wire) = self.find(false).await?;
+        wire.close().await;
+        Ok(server)
+    }
+
+    /// As [`Address::primary`], with the connection that found it.
+    pub async fn connect_to_primary(&self) -> Result<(Server, Sql), SourceError> {
+        let (server, wire) = self.find(false).await?;
+        let sql = server.sql_on(wire).await?;
+        Ok((server, sql))
     }
 
     /// The first host that answers.
     pub async fn any_server(&self) -> Result<Server, SourceError> {
-        self.find(true).await
+        let (server, wire) = self.find(true).await?;
+        wire.close().await;
+        Ok(server)
     }
 
-    async fn find(&self, standby_serves: bool) -> Result<Server, SourceError> {
+    async fn find(&self, standby_serves: bool) -> Result<(Server, Wire), SourceError> {
         let (address, mut errors) = (Arc::new(self.clone()), Vec::new());
         for host in &self.hosts {
             let server = Server {
@@ -78,8 +89,13 @@ impl Address {
                 is_standby: false,
             };
             match server.examine().await {
-                Ok(server) if standby_serves || !server.is_standby => return Ok(server),
-                Ok(_) => errors.push(SourceError::Standby { host: host.to_string() }),
+                Ok((server, wire)) if standby_serves || !server.is_standby => {
+                    return Ok((server, wire));
+                }
+                Ok((_, wire)) => {
+                    wire.close().await;
+                    errors.push(SourceError::Standby { host: host.to_string() });
+                }
                 Err(error) => errors.push(error),
             }
         }
@@ -100,7 +116,7 @@ impl Server {
     }
 
     /// Sets nothing, since a pooler would hand the settings on to its other clients.
-    async fn examine(mut self) -> Result<Server, SourceError> {
+    async fn examine(mut self) -> Result<(Server, Wire), SourceError> {
         let mut wire = self.log_in(false).await?;
         wire.patience = self.address.connect_timeout;
         let [pid, in_recovery, version] = wire.query_row(EXAMINATION).await?;
@@ -116,13 +132,12 @@ impl Server {
             let fix = "sslcertmode=require needs sslcert here, and ssl_ca_file on the server";
             return Err(self.refused("no client certificate was used", fix));
         }
-        wire.close().await;
         self.version = version.parse::<u32>().unwrap_or(0) / 10_000;
         self.is_standby = in_recovery == "t";
         if self.version < OLDEST_VERSION {
             return Err(SourceError::TooOld { host: self.host.to_string(), version: self.version });
         }
-        Ok(self)
+        Ok((self, wire))
     }
 
     fn pinned_settings(&self) -> String {

@@ -11,7 +11,7 @@ use tokio_postgres::types::{FromSqlOwned, ToSql};
 use tokio_postgres::{Client, Config, NoTls, Row, Statement};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Server, Socket};
+use super::{Server, Socket, Wire};
 use crate::SourceError;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
@@ -29,7 +29,11 @@ pub struct Sql {
 
 impl Server {
     pub async fn sql(&self) -> Result<Sql, SourceError> {
-        let sql = self.start_sql().await?;
+        self.sql_on(self.log_in(false).await?).await
+    }
+
+    pub(super) async fn sql_on(&self, wire: Wire) -> Result<Sql, SourceError> {
+        let sql = self.start_sql(wire).await?;
         // Our commits must not wait for a synchronous standby. Our queries look up a few rows of
         // catalogs that may be huge, and whose statistics may be stale.
         let own = "SET synchronous_commit = local; SET lock_timeout = '3s'; SET enable_seqscan = off;
@@ -38,8 +42,8 @@ impl Server {
         Ok(sql)
     }
 
-    async fn start_sql(&self) -> Result<Sql, SourceError> {
-        let socket = LoggedIn::new(self.log_in(false).await?.into_socket());
+    async fn start_sql(&self, wire: Wire) -> Result<Sql, SourceError> {
+        let socket = LoggedIn::new(wire.into_socket());
         let (client, driver) = Config::new().user(self.user()).connect_raw(socket, NoTls).await?;
         let driver = tokio::spawn(async { drop(driver.await) });
         let (server, prepared) = (self.clone(), Mutex::default());

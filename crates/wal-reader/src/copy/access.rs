@@ -105,29 +105,30 @@ impl Access {
         // Two texts can be one key, as 1.0 and 1.00 are. A row is read only for the text that it has.
         let (mut own, mut wanted, mut arrays, mut names) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut narrowed = select.clone();
         for (n, column) in columns.iter().enumerate() {
-            // A cast to a user's type can fail, for a domain's check or for lack of a privilege.
-            let query = format!(
-                "WITH RECURSIVE types (oid) AS (SELECT atttypid FROM pg_attribute WHERE attrelid = {leaf} AND attname = {}
-                    UNION ALL SELECT typbasetype FROM types JOIN pg_type USING (oid) WHERE typtype = 'd')
-                 SELECT coalesce((SELECT format_type(oid, -1) FROM types WHERE oid < 16384 LIMIT 1), '')",
-                quote_literal(column)
-            );
-            let ([base_type], column) = (wire.query_row(&query).await?, quote_identifier(column));
-            if !base_type.is_empty() {
+            let query = include_str!("key_type.sql")
+                .replace("{leaf}", &leaf.to_string())
+                .replace("{column}", &quote_literal(column));
+            let ([base_type, operator], column) =
+                (wire.query_row(&query).await?, quote_identifier(column));
+            let texts = Vec::from_iter(keys.iter().map(|key| quote_literal(&key[n]))).join(",");
+            if !operator.is_empty() {
+                narrowed +=
+                    &format!(" AND {column} {operator} ANY (ARRAY[{texts}]::{base_type}[])");
+            } else if !base_type.is_empty() {
                 own.push(column.clone());
                 wanted.push(format!("k{n}::{base_type}"));
             }
             own.push(format!("concat({column}) COLLATE \"C\""));
             wanted.push(format!("k{n}"));
-            let texts = Vec::from_iter(keys.iter().map(|key| quote_literal(&key[n])));
-            arrays.push(format!("unnest(ARRAY[{}]::text[])", texts.join(",")));
+            arrays.push(format!("unnest(ARRAY[{texts}]::text[])"));
             names.push(format!("k{n}"));
         }
         let [own, wanted, arrays, names] =
             [own, wanted, arrays, names].map(|parts| parts.join(", "));
         Ok(format!(
-            "{select} AND ({own}) IN (SELECT {wanted} FROM ROWS FROM ({arrays}) keys ({names}))"
+            "{narrowed} AND ({own}) IN (SELECT {wanted} FROM ROWS FROM ({arrays}) keys ({names}))"
         ))
     }
 }

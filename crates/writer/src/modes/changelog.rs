@@ -13,7 +13,7 @@ use super::{Folding, Stager};
 use crate::changes::{Outline, Previous};
 use crate::destination::Destination;
 use crate::error::WriterError;
-use crate::files::{FileView, FileWriter, RowAddress};
+use crate::files::{FileView, FileWriter, RowAddress, StagedFile, scan};
 use crate::index::{Key, KeyDeriver};
 use crate::log::TableProperties;
 use crate::rows::Rows;
@@ -187,6 +187,54 @@ impl Stager<'_> {
         rows.stamp(self.stored, |_| stamp)?;
         labels.put_on(&mut rows, self.stored)?;
         output.write(&rows)?;
+        self.files.extend(output.finish()?);
+        Ok(())
+    }
+
+    /// Adds a `delete` for each row of a part, and then the part's copy. `own` has, by file, all its entries.
+    pub(super) fn log_replacement(
+        &mut self,
+        own: Vec<RoaringBitmap>,
+        copy: Vec<StagedFile>,
+        mut stamp: Stamp,
+    ) -> Result<(), WriterError> {
+        // The copy's entries have the first numbers at its snapshot, and no transaction ends just before that.
+        if !copy.is_empty() {
+            stamp.lsn = Lsn(stamp.lsn.0.saturating_sub(1));
+        }
+        if !own.iter().all(RoaringBitmap::is_empty) {
+            self.log_deletes(own, stamp)?;
+        }
+        self.files.extend(copy);
+        Ok(())
+    }
+
+    /// Deletes those of these entries that are rows of the table.
+    fn log_deletes(&mut self, own: Vec<RoaringBitmap>, stamp: Stamp) -> Result<(), WriterError> {
+        let (destination, stored) = (self.destination, self.stored);
+        let order = EntryOrder::new(destination, stored, self.properties);
+        let files = self.files.views()?;
+        let superseded = Replay::open(destination, stored, &order, &files)?.superseded(u128::MAX);
+        let mut output = FileWriter::new(destination, stored);
+        for ((file, own), superseded) in files.iter().zip(own).zip(superseded) {
+            let current = Vec::from_iter(own - superseded);
+            if current.is_empty() {
+                continue;
+            }
+            scan::read_file(
+                destination,
+                &file.add,
+                &stored.columns,
+                Some(&current),
+                |mut rows| {
+                    let mut labels = Labels::default();
+                    (0..rows.len()).for_each(|_| self.label(&mut labels, "delete", stamp));
+                    rows.stamp(stored, |_| stamp)?;
+                    labels.put_on(&mut rows, stored)?;
+                    output.write(&rows)
+                },
+            )?;
+        }
         self.files.extend(output.finish()?);
         Ok(())
     }

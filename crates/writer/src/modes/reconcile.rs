@@ -31,11 +31,6 @@ impl Stager<'_> {
         self.properties.copied_at = self.properties.copied_at.max(part.copy.snapshot.time);
         let own = match self.stored.mode {
             Mode::Append => return self.reconcile_except(part.copy, &[]),
-            Mode::Changelog => {
-                return Err(WriterError::Altered {
-                    reason: "a changelog cannot replace a part".into(),
-                });
-            }
             _ => part.find(self.destination, self.files, self.has_rescued)?,
         };
         if self.stored.mode.is_mirror() {
@@ -43,9 +38,12 @@ impl Stager<'_> {
             self.files.extend(part.copy.files);
             return Ok(());
         }
+        let stamp = Stamp { time: self.properties.copied_at, ..part.copy.snapshot };
+        if self.stored.mode == Mode::Changelog {
+            return self.log_replacement(own, part.copy.files, stamp);
+        }
         if part.copy.files.is_empty() {
-            return self
-                .close_among(own, Stamp { time: self.properties.copied_at, ..part.copy.snapshot });
+            return self.close_among(own, stamp);
         }
         let others = self.files.views()?.into_iter().zip(own).map(|(file, own)| file.live() - own);
         self.reconcile_except(part.copy, &Vec::from_iter(others))

@@ -45,6 +45,11 @@ impl MaskKey {
         format!("hash {}", self.name())
     }
 
+    /// The key that encrypts the journals of copies. No text value has a zero byte, so this is no value's hash.
+    pub(crate) fn for_journals(&self) -> Vec<u8> {
+        hmac::sign(&self.0, b"\0journal").as_ref().to_vec()
+    }
+
     /// Tells keys apart. No text value has a zero byte, so this is no value's hash.
     pub fn name(&self) -> String {
         String::from_utf8_lossy(&self.hash(b"\0")[..16]).into_owned()
