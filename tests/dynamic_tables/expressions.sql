@@ -337,3 +337,79 @@ array_ndims(ints)
 doc->'tags'->>-1
 loose
 upper(loose COLLATE "C")
+c::bytea
+bytes || bytes
+reverse(bytes)
+overlay(bytes PLACING bytes FROM 2)
+overlay(bytes PLACING '\x0a' FROM 1 FOR i)
+b << i
+b >> i
+gcd(n, 2.5)
+lcm(n, i)
+gcd(b, sm)
+round(n, sm)
+trunc(n, i)
+power(10.0, 8)
+round(power(n, 8), 6)
+power(-2.0, 41)
+power(0.01, -5.5)
+round(power(abs(n), abs(n)), 2)
+round(exp(20.0 + sm), 4)
+round(log(1.0000001, abs(n)), 4)
+-- Regular expressions
+t SIMILAR TO 'a%'
+t NOT SIMILAR TO '(a|b)_'
+t SIMILAR TO '%0#%%' ESCAPE '#'
+t SIMILAR TO '[[:alpha:]_]+.?'
+c SIMILAR TO 'ab'
+regexp_replace(t, 'a|ab', 'x')
+regexp_replace(t, '(a|ab)(c|bcd)?', '<\1>', 'g')
+regexp_replace(t, 'a.*?0', 'x')
+regexp_replace(t, '\s*', '-', 'g')
+regexp_replace(t, '[[:digit:]]', '-', 2, 2)
+regexp_replace(t, 'B', '-', 1, 0, 'i')
+regexp_replace(t, '%', '.', 'q')
+regexp_count(t, '\d', 6)
+regexp_count(t, 'x*')
+regexp_instr(t, '0')
+regexp_instr(t, '(\d)(\d)', 1, 1, 1, '', 2)
+regexp_substr(t, '\w+', 1, 2)
+regexp_substr(t, '(\w)(\d)', 7, 1, '', 2)
+t ~ '\A\x61'
+t ~* '(?c)AB'
+-- Arrays and rows
+ints < ARRAY[3]
+greatest(ints, ARRAY[1, NULL])
+ARRAY[t, v] >= ARRAY['a', 'z']
+array_dims(ints)
+array_lower(ints, 1)
+array_reverse(ints)
+array_sort(ints)
+array_sort(ints, true)
+array_sort(ints, false, true)
+array_position(ints || ints, 2, 3)
+array_to_string(ints, ',', '*')
+string_to_array(t, ' ', 'b7')
+(i, flag) IS NULL
+(i, flag) IS NOT NULL
+ROW(i, sm) > ROW(7, 2)
+-- Times
+ts::timestamp(0)
+ts::timestamp(1)
+tz::timestamptz(3)
+tm::time(0)::text
+INTERVAL '1.5' SECOND
+INTERVAL '-1.5' DAY
+tz AT TIME ZONE '+02'
+ts AT TIME ZONE '-5:30'
+tz AT TIME ZONE 'UTC+3'
+tz AT TIME ZONE 'Japan'
+date_trunc('hour', tm)
+date_trunc('year', iv)
+date_trunc('minutes', iv)
+date_trunc(CASE WHEN flag THEN 'mon' ELSE 'millennium' END, ts)
+date_part('y', ts)
+extract(millennium FROM d)
+to_char(tz, 'HH24 TZ OF tz')
+to_char(ts, 'HH24 TZ OF')
+to_char(tm, 'HH12:MI:SS.MS am')

@@ -55,3 +55,11 @@ SELECT count(*) FROM (SELECT random() AS x FROM sample ORDER BY x LIMIT 3) r WHE
 SELECT id FROM sample WHERE EXISTS (SELECT FROM odd WHERE odd.id = sample.i)
 SELECT p.id, c.id AS child FROM ONLY parent p LEFT JOIN ONLY public.child c ON true
 SELECT loose COLLATE "C" AS exact, count(*) FROM sample GROUP BY 1
+SELECT id FROM sample ORDER BY ints DESC, id
+SELECT max(ints) a, min(ints) b, max(ARRAY[t, NULL]) c, min(ARRAY[n, 1]) d, max(ARRAY[bytes]) e, max(ARRAY[d]) f, bit_xor(i) g FROM sample
+SELECT count(DISTINCT (i, flag)) a, count(DISTINCT (n, f, iv, ints)) b, count((t, v)) c FROM sample
+SELECT id, corr(i, f) OVER w a, covar_pop(i, f) OVER w b, covar_samp(i, n) OVER w c, regr_slope(i, n) OVER w d, regr_intercept(f, n) OVER w e, regr_r2(i, f) OVER w f, regr_avgx(i, f) OVER w g, regr_sxy(i, f) OVER w h FROM sample WINDOW w AS (ORDER BY id ROWS 2 PRECEDING)
+SELECT string_agg(t, ',') a, array_agg(id) b FROM (SELECT * FROM sample ORDER BY id DESC) s
+SELECT id, generate_series(1, unnest(ints)) a, unnest(ints) b FROM sample
+SELECT unnest(ints) + 1 AS e, count(*) FROM sample GROUP BY e
+SELECT unnest(ints), generate_series(1, count(*)) FROM sample GROUP BY unnest(ints)

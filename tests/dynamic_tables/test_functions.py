@@ -3,12 +3,16 @@
 import csv
 import io
 import json
+import os
 from pathlib import Path
+from random import Random
 
 import psycopg
 import pytest
 
 from harness import dynamic
+from harness.postgres import Cluster
+from harness.scenarios import PG18
 from harness.service import Waldelta
 
 SAMPLE = r"""
@@ -49,16 +53,17 @@ def lines_of(name):
 
 
 @pytest.fixture(scope="module")
-def lake(cluster, tmp_path_factory):
-    db = cluster.create_database("functions")
+def lake(tmp_path_factory, request):
+    """On the newest Postgres, since the older ones lack some of the functions."""
+    cluster = Cluster(binaries=PG18)
+    request.addfinalizer(cluster.destroy)
+    db = cluster.init().start().create_database("functions")
     db.sql(SAMPLE)
     wd = Waldelta(db, tmp_path_factory.mktemp("functions"))
     wd.config["tables"] = [{"name": "odd", "exclude_columns": ["i"]}, {"name": "public.*"}]
     wd.once()
     wd.run("teardown", "--yes")
-    yield wd
-    db.close()
-    cluster.database().sql("DROP DATABASE functions WITH (FORCE)")
+    return wd
 
 
 def compare(wd, sql):
@@ -97,6 +102,40 @@ def test_queries(lake, part):
     assert not found, "\n\n".join(found)
 
 
+def random_pattern(random, depth=0):
+    def item():
+        if depth < 2 and random.random() < 0.35:
+            atom = f"({random.choice(['', '', '?:'])}{random_pattern(random, depth + 1)})"
+        elif random.random() < 0.1:
+            return random.choice(["^", "$", r"\m", r"\y"])
+        else:
+            atom = random.choice(["a", "a", "b", "b", "é", ".", "[ab]", "[^a]", r"\w", r"\s", "[[:upper:]]"])
+        quantifier = random.choice(["", "", "", "*", "+", "?", "{2}", "{1,2}", "{0,2}"])
+        return atom + quantifier + ("?" if quantifier and random.random() < 0.2 else "")
+
+    branches = range(random.choice([1, 1, 1, 2, 3]))
+    return "|".join("".join(item() for _ in range(random.randint(1, 3))) for _ in branches)
+
+
+def test_random_regular_expressions_match_and_divide_as_in_postgres(db, wd):
+    random = Random(int(os.environ.get("SEED", "1")))
+    db.sql('CREATE TABLE cases (id serial PRIMARY KEY, t text COLLATE "und-x-icu", p text, flags text)')
+    with db.connect() as connection, connection.cursor().copy("COPY cases (t, p, flags) FROM STDIN") as copy:
+        for _ in range(600):
+            pattern, flags = random_pattern(random), random.choice(["", "", "", "i", "n"])
+            for _ in range(6):
+                copy.write_row(
+                    ("".join(random.choices("aaabbéB \n", k=random.randint(0, 7))), pattern, flags)
+                )
+    wd.once()
+    compare(
+        wd,
+        r"""SELECT t, p, flags, t ~ p, regexp_match(t, p, flags) a, substring(t FROM p) b,
+                   regexp_replace(t, p, '<\&>', flags || 'g') c, regexp_split_to_array(t, p, flags) d
+            FROM cases ORDER BY id""",
+    )
+
+
 REFUSED = {
     "SELECT nope FROM sample": 'column "nope" does not exist (line 1, column 8)',
     "SELECT id\nFROM  absent": 'no table "absent"',
@@ -118,8 +157,8 @@ REFUSED = {
     "SELECT free::text FROM sample": "decimal places",
     "SELECT (n / 3) || '%' FROM sample": "decimal places",
     "SELECT to_char(d, 'J') FROM sample": "pattern",
-    "SELECT tz AT TIME ZONE '+02' FROM sample": "time zone",
-    "SELECT string_agg(t, '') FROM (SELECT * FROM sample ORDER BY id) s": "ORDER BY of its own",
+    "SELECT tz AT TIME ZONE 'CET' FROM sample": "time zone",
+    "SELECT row_number() OVER () FROM (SELECT * FROM sample ORDER BY id) s": "ORDER BY of its own",
     "SELECT day FROM odd": "_rescued",
     "SELECT cash / 3 FROM odd": "money",
     "SELECT id FROM sample WHERE i IN (SELECT i FROM odd)": "not in the lake",
@@ -127,9 +166,15 @@ REFUSED = {
     "WITH RECURSIVE r (n) AS (SELECT iv FROM sample UNION SELECT n FROM r) SELECT * FROM r": "UNION ALL",
     "WITH r AS (SELECT random() AS x FROM sample) SELECT x FROM r a JOIN r b USING (x)": "volatile",
     "SELECT x IN (SELECT x FROM sample) FROM (SELECT random() AS x FROM sample) q": "volatile",
-    "SELECT corr(i, f) OVER (ORDER BY id ROWS 1 PRECEDING) FROM sample": "UNBOUNDED PRECEDING",
     "SELECT sum(i) OVER (ORDER BY id ROWS BETWEEN 2 FOLLOWING AND 1 FOLLOWING) FROM sample": "after its end",
-    "SELECT regexp_replace(t, 'a|b', '') FROM sample": "alternatives",
+    "SELECT regexp_replace(t, 'a(?=b)', '') FROM sample": "lookaround",
+    "SELECT t ~ '(a)\\1' FROM sample": "back reference",
+    "SELECT t ~ repeat('(', 200) FROM sample": "100 levels",
+    "SELECT t ~ '((a{255}){255}){255}' FROM sample": "too many parts",
+    "SELECT regexp_match(t, 'a', 'g') FROM sample": "flag",
+    "SELECT regexp_instr(t, 'a', 0) FROM sample": "out of range",
+    "SELECT (id, t) FROM sample": "a row as a value",
+    "SELECT exp(100.0)": "38 digits",
     "SELECT 10 / i FROM sample": "division by zero",
     "SELECT 1.0 / f FROM sample": "division by zero",
     "SELECT i * 2147483647 FROM sample": "out of range",

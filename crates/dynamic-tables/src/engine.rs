@@ -70,9 +70,9 @@ pub struct Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        if let Some(runtime) = self.runtime.take() {
-            runtime.shutdown_background();
-        }
+        // This joins the threads. Detaching one just as it ends can crash glibc, if its stack is as large as ours.
+        let runtime = self.runtime.take();
+        std::thread::spawn(move || drop(runtime));
     }
 }
 

@@ -1,6 +1,6 @@
 //! Arrays of one dimension, and the functions that return a set, which are arrays until they are unnested.
 
-use super::comparison::{equality_key, resolve_literal};
+use super::comparison::{equality_key, order, resolve_literal, sort_key};
 use super::{json, no_such_function, unify};
 use crate::error::{Error, Result};
 use crate::values::cast::{check_printable, format};
@@ -87,6 +87,16 @@ fn searching(name: &str, left: &Scalar, right: &Scalar) -> Result<Scalar> {
     })
 }
 
+/// The flags say whether it is to descend, and whether NULLs come first.
+fn sorted(elements: &[Cell<'static>], flags: &[Cell<'_>]) -> Vec<Cell<'static>> {
+    let (is_descending, nulls_first) =
+        (flags.first().is_some_and(Cell::bool), flags.last().is_some_and(Cell::bool));
+    let mut all = elements.to_vec();
+    all.sort_by(|one, two| if is_descending { order(two, one) } else { order(one, two) });
+    all.sort_by_key(|it| it.is_null() != nulls_first);
+    all
+}
+
 pub(super) fn special(name: &str, args: &[Scalar]) -> Result<Option<Scalar>> {
     let Some(Type::Array(element)) =
         args.iter().map(|arg| &arg.ty).find(|ty| matches!(ty, Type::Array(_)))
@@ -103,6 +113,31 @@ pub(super) fn special(name: &str, args: &[Scalar]) -> Result<Option<Scalar>> {
         }
         ("array_ndims", [_]) => {
             Scalar::strict(name, Type::Int4, args, |c| Ok(c[0].list().first().map(|_| 1_i64)))
+        }
+        ("array_lower", [_, dimension]) if dimension.ty.is_integer() => {
+            Scalar::strict(name, Type::Int4, args, |c| {
+                Ok(c[0].list().first().filter(|_| c[1].int() == 1).map(|_| 1_i64))
+            })
+        }
+        ("array_dims", [_]) => Scalar::strict(name, Type::Text, args, |c| {
+            Ok(c[0].list().first().map(|_| format!("[1:{}]", c[0].list().len())))
+        }),
+        ("array_reverse", [array]) => Scalar::strict(name, array.ty.clone(), args, |c| {
+            Ok(Vec::from_iter(c[0].list().iter().rev().cloned()))
+        }),
+        ("array_sort", [array, flags @ ..])
+            if flags.len() < 3 && flags.iter().all(|it| it.ty == Type::Bool) =>
+        {
+            sort_key(Scalar::null((**element).clone()))?;
+            Scalar::strict(name, array.ty.clone(), args, |c| Ok(sorted(c[0].list(), &c[1..])))
+        }
+        ("array_position", [array, wanted, start])
+            if starts_with_array && start.ty.is_integer() =>
+        {
+            let args = [searching("array_positions", array, wanted)?, start.clone()];
+            Scalar::strict(name, Type::Int4, args, |c| {
+                Ok(c[0].list().iter().map(Cell::int).find(|&at| at >= c[1].int()))
+            })
         }
         ("array_replace", [array, old, new]) if starts_with_array => {
             let args = unify(name, [alike(array, old, true)?, alike(array, new, true)?].concat())?;
@@ -125,16 +160,21 @@ pub(super) fn special(name: &str, args: &[Scalar]) -> Result<Option<Scalar>> {
         {
             searching(name, left, right)?
         }
-        ("array_to_string", [array, separator]) if starts_with_array => {
+        ("array_to_string", [array, texts @ ..])
+            if starts_with_array && matches!(texts.len(), 1 | 2) =>
+        {
             check_printable(element)?;
-            let (element, args) =
-                (element.clone(), [array.clone(), separator.clone().cast(&Type::Text)?]);
-            Scalar::strict(name, Type::Text, args, move |c| {
-                let present = c[0].list().iter().filter(|it| !it.is_null());
-                Ok(present
-                    .map(|it| format(it, &element))
-                    .collect::<Result<Vec<_>>>()?
-                    .join(c[1].text()))
+            let (element, texts) =
+                (element.clone(), texts.iter().map(|it| it.clone().cast(&Type::Text)));
+            let args = [Ok(array.clone())].into_iter().chain(texts).collect::<Result<Vec<_>>>()?;
+            Scalar::lenient(name, Type::Text, args, move |c| {
+                let for_null =
+                    c.get(2).filter(|it| !it.is_null()).map(|it| Ok(it.text().to_owned()));
+                let text = |it: &Cell<'_>| {
+                    if it.is_null() { for_null.clone() } else { Some(format(it, &element)) }
+                };
+                let texts = c[0].list().iter().filter_map(text).collect::<Result<Vec<_>>>()?;
+                Ok((!c[..2].iter().any(Cell::is_null)).then(|| texts.join(c[1].text())).into())
             })
         }
         _ => return Ok(None),

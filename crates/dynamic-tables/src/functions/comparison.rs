@@ -1,6 +1,6 @@
 //! Equality and order, and the choice of one type for several values.
 
-use super::no_such_function;
+use super::{keys, no_such_function};
 use crate::error::{Error, Result};
 use crate::values::{Cell, Comparison, Form, Interval, Numeric, Op, Scalar, Type, decimal};
 
@@ -75,7 +75,10 @@ pub(crate) fn sort_key(value: Scalar) -> Result<Scalar> {
             value.ty
         )));
     }
-    equality_key(value)
+    match value.ty {
+        Type::Array(_) => equality_key(value).map(keys::of_array),
+        _ => equality_key(value),
+    }
 }
 
 pub(crate) fn compare(comparison: Comparison, left: Scalar, right: Scalar) -> Result<Scalar> {
@@ -147,9 +150,15 @@ pub(super) fn special(name: &str, args: &[Scalar]) -> Result<Option<Scalar>> {
     }))
 }
 
-/// Of two values of one type.
+/// Of two values of one type. NULL comes last.
 pub(crate) fn order(one: &Cell<'_>, two: &Cell<'_>) -> std::cmp::Ordering {
     match one {
+        _ if one.is_null() || two.is_null() => one.is_null().cmp(&two.is_null()),
+        Cell::List(own) => {
+            let differing =
+                own.iter().zip(two.list()).map(|(one, two)| order(one, two)).find(|it| it.is_ne());
+            differing.unwrap_or(own.len().cmp(&two.list().len()))
+        }
         Cell::Float(one) => (one + 0.0).total_cmp(&(two.float() + 0.0)),
         _ => {
             (one.bool(), one.decimal(), one.bytes()).cmp(&(two.bool(), two.decimal(), two.bytes()))

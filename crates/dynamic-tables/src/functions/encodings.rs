@@ -1,4 +1,4 @@
-//! Digests, and the texts that stand for bytes.
+//! Functions of bytes: digests, and the texts that stand for them.
 
 use openssl::base64;
 use openssl::hash::{MessageDigest, hash};
@@ -46,6 +46,15 @@ fn decode(c: &[Cell<'_>]) -> Result<Cell<'static>> {
     }
 }
 
+fn overlay(c: &[Cell<'_>], count: i64) -> Result<Cell<'static>> {
+    let start = usize::try_from(c[2].int() - 1)
+        .map_err(|_| Error::data("negative substring length not allowed"))?;
+    let (old, end) = (c[0].bytes().iter(), (start as i64 + count).max(0) as usize);
+    Ok(Cell::Bytes(
+        old.clone().take(start).chain(c[1].bytes()).chain(old.skip(end)).copied().collect(),
+    ))
+}
+
 pub(super) fn signatures() -> Vec<Signature> {
     use Type::{Bytea, Int4, Int8, Text};
     vec![
@@ -55,6 +64,16 @@ pub(super) fn signatures() -> Vec<Signature> {
         signature("sha256", &[Bytea], Bytea, |c| digest(MessageDigest::sha256(), &c[0])),
         signature("sha384", &[Bytea], Bytea, |c| digest(MessageDigest::sha384(), &c[0])),
         signature("sha512", &[Bytea], Bytea, |c| digest(MessageDigest::sha512(), &c[0])),
+        signature("||", &[Bytea, Bytea], Bytea, |c| {
+            Ok(Cell::Bytes([c[0].bytes(), c[1].bytes()].concat().into()))
+        }),
+        signature("reverse", &[Bytea], Bytea, |c| {
+            Ok(Cell::Bytes(c[0].bytes().iter().rev().copied().collect()))
+        }),
+        signature("overlay", &[Bytea, Bytea, Int4], Bytea, |c| {
+            overlay(c, c[1].bytes().len() as i64)
+        }),
+        signature("overlay", &[Bytea, Bytea, Int4, Int4], Bytea, |c| overlay(c, c[3].int())),
         signature("encode", &[Bytea, Text], Text, encode),
         signature("decode", &[Text, Text], Bytea, decode),
         signature("to_hex", &[Int4], Text, |c| Ok(format!("{:x}", c[0].int() as i32).into())),

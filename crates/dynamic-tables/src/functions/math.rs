@@ -1,12 +1,10 @@
 //! Mathematical functions.
 
-use super::{QUOTIENT_SCALE, Signature, arithmetic, constant, signature};
+use super::powers::of_decimals;
+use super::{QUOTIENT_SCALE, Signature, arithmetic, signature, unify};
 use crate::error::{Error, Result};
 use crate::values::decimal::{self, narrow, shift, wide};
 use crate::values::{Cell, Form, Numeric, Scalar, Type};
-
-/// A float has 15 sure digits, so only a numeric result below this is right to nine places.
-const LARGEST_BY_FLOAT: f64 = 1e6;
 
 fn finite(result: f64, cells: &[Cell<'_>]) -> Result<Cell<'static>> {
     match result.is_finite() || cells.iter().any(|cell| !cell.float().is_finite()) {
@@ -16,7 +14,7 @@ fn finite(result: f64, cells: &[Cell<'_>]) -> Result<Cell<'static>> {
 }
 
 pub(super) fn signatures() -> Vec<Signature> {
-    use Type::{Float8, Int4};
+    use Type::{Float8, Int4, Int8};
     macro_rules! floats {
         ($($name:literal: $method:ident),*) => {
             vec![$(signature($name, &[Float8], Float8, |c| finite(c[0].float().$method(), c))),*]
@@ -45,6 +43,12 @@ pub(super) fn signatures() -> Vec<Signature> {
             Ok(i64::from((c[0].int() as i32).wrapping_shl(c[1].int() as u32)).into())
         }),
         signature(">>", &[Int4, Int4], Int4, |c| Ok((c[0].int() >> (c[1].int() & 31)).into())),
+        signature("<<", &[Int8, Int4], Int8, |c| {
+            Ok(c[0].int().wrapping_shl(c[1].int() as u32).into())
+        }),
+        signature(">>", &[Int8, Int4], Int8, |c| {
+            Ok(c[0].int().wrapping_shr(c[1].int() as u32).into())
+        }),
     ]);
     all
 }
@@ -68,20 +72,40 @@ fn round(name: &str, value: &Scalar, from: Numeric, places: i64) -> Result<Scala
     }))
 }
 
-/// A numeric function that is computed in floats.
-fn by_float(name: &str, args: &[Scalar]) -> Result<Scalar> {
-    let floats = args.iter().map(|arg| arg.clone().cast(&Type::Float8));
-    as_numeric(super::call(name, floats.collect::<Result<_>>()?)?)
+/// The result has as many places as the value, since its type cannot depend on the row.
+fn round_by_row(name: &str, value: &Scalar, from: Numeric, places: &Scalar) -> Scalar {
+    let ty = Numeric::new(from.whole_digits() + 1, from.scale, from.form.max(Form::Padded));
+    let truncates = name == "trunc";
+    Scalar::strict(name, Type::Numeric(ty), [value.clone(), places.clone()], move |c| {
+        let dropped = i64::from(from.scale).saturating_sub(c[1].int()).clamp(0, 39) as i32;
+        let (digits, unit) = (wide(c[0].decimal()), shift(wide(1), dropped)?);
+        narrow(unit * if truncates { digits / unit } else { decimal::quotient(digits, unit)? })
+    })
 }
 
-fn as_numeric(result: Scalar) -> Result<Scalar> {
-    let checked = Scalar::strict("small", Type::Float8, [result], |c| match c[0].float() {
-        small if small.abs() < LARGEST_BY_FLOAT => Ok(small),
-        _ => Err(Error::data(
-            "exp, ln, log and power give a numeric only below a million. Cast the arguments to double precision",
-        )),
-    });
-    checked.cast(&Type::Numeric(Numeric::widest(QUOTIENT_SCALE, Form::Rounded)))
+/// `gcd` or `lcm`.
+fn of_divisors(name: &str, args: &[Scalar]) -> Result<Scalar> {
+    let (args, is_multiple) = (unify(name, args.into())?, name == "lcm");
+    let ty = match args[0].ty {
+        Type::Numeric(own) => Type::Numeric(Numeric::widest(own.scale, own.form)),
+        ref integer => integer.common(&Type::Int4).unwrap_or(Type::Int8),
+    };
+    let is_integer = ty.is_integer();
+    Ok(Scalar::strict(name, ty, args, move |c| {
+        let (one, two) = (c[0].decimal().abs(), c[1].decimal().abs());
+        let (mut divisor, mut rest) = (one, two);
+        while rest != 0 {
+            (divisor, rest) = (rest, divisor % rest);
+        }
+        let result =
+            if is_multiple { narrow(wide(one / divisor.max(1)) * wide(two))? } else { divisor };
+        match is_integer {
+            true => {
+                i64::try_from(result).map(Cell::Int).map_err(|_| Error::data("bigint out of range"))
+            }
+            false => Ok(result.into()),
+        }
+    }))
 }
 
 fn of_numeric(name: &str, value: &Scalar, from: Numeric) -> Result<Option<Scalar>> {
@@ -102,27 +126,20 @@ fn of_numeric(name: &str, value: &Scalar, from: Numeric) -> Result<Option<Scalar
                 digits => narrow(decimal::root(shift(wide(digits), places)?)),
             })
         }
-        "exp" | "ln" | "log" | "log10" => by_float(name, &args)?,
+        "exp" | "ln" | "log" | "log10" => of_decimals(name, &args)?,
         _ => return Ok(None),
     }))
 }
 
-fn of_integers(name: &str, left: &Scalar, right: &Scalar) -> Result<Option<Scalar>> {
-    fn gcd(a: i64, b: i64) -> i64 {
-        if b == 0 { a } else { gcd(b, a.wrapping_rem(b)) }
-    }
-    let apply: fn(i64, i64) -> Option<i64> = match name {
-        "&" => |a, b| Some(a & b),
-        "|" => |a, b| Some(a | b),
-        "#" => |a, b| Some(a ^ b),
-        "gcd" => |a, b| gcd(a, b).checked_abs(),
-        "lcm" => |a, b| a.checked_div(gcd(a, b)).unwrap_or(0).checked_mul(b)?.checked_abs(),
-        _ => return Ok(None),
+fn of_bits(name: &str, left: &Scalar, right: &Scalar) -> Option<Scalar> {
+    let apply: fn(i64, i64) -> i64 = match name {
+        "&" => |a, b| a & b,
+        "|" => |a, b| a | b,
+        "#" => |a, b| a ^ b,
+        _ => return None,
     };
-    let ty = left.ty.common(&right.ty).unwrap_or(Type::Int8);
-    Ok(Some(Scalar::strict(name, ty, [left.clone(), right.clone()], move |c| {
-        apply(c[0].int(), c[1].int()).ok_or_else(|| Error::data("bigint out of range"))
-    })))
+    let (ty, args) = (left.ty.common(&right.ty)?, [left.clone(), right.clone()]);
+    Some(Scalar::strict(name, ty, args, move |c| Ok(apply(c[0].int(), c[1].int()))))
 }
 
 pub(super) fn special(name: &str, args: &[Scalar]) -> Result<Option<Scalar>> {
@@ -150,17 +167,16 @@ pub(super) fn special(name: &str, args: &[Scalar]) -> Result<Option<Scalar>> {
         ("mod", [left, right]) => arithmetic("%", left.clone(), right.clone(), 0)?,
         ("pow" | "^", [_, _]) => super::call("power", args.into())?,
         ("power", [_, _])
-            if args.iter().any(is_numeric) && args.iter().all(|it| !it.ty.is_float()) =>
+            if args.iter().any(is_numeric)
+                && args.iter().all(|it| it.ty.exact().is_some() || it.ty == Type::Unknown) =>
         {
-            by_float(name, args)?
+            of_decimals(name, args)?
         }
-        ("log", [base, value]) if args.iter().all(|it| it.ty.exact().is_some()) => {
-            let quotient = |c: &[Cell<'_>]| match c[0].float() {
-                ..=0.0 => Err(Error::data("cannot take logarithm to a base that is not positive")),
-                base => finite(c[1].float().log(base), c),
-            };
-            let args = [base.clone().cast(&Type::Float8)?, value.clone().cast(&Type::Float8)?];
-            as_numeric(Scalar::strict(name, Type::Float8, args, quotient))?
+        ("log", [_, _]) if args.iter().all(|it| it.ty.exact().is_some()) => {
+            of_decimals(name, args)?
+        }
+        ("gcd" | "lcm", [_, _]) if args.iter().all(|it| it.ty.exact().is_some()) => {
+            of_divisors(name, args)?
         }
         ("factorial", [value]) if value.ty.is_integer() => {
             Scalar::strict(name, Type::Numeric(Numeric::widest(0, Form::Fixed)), args, |c| match c
@@ -172,14 +188,17 @@ pub(super) fn special(name: &str, args: &[Scalar]) -> Result<Option<Scalar>> {
             })
         }
         ("round" | "trunc", [value, places]) if places.ty.is_integer() => match value.ty.exact() {
-            Some(from) => round(name, value, from, constant(name, places)?.int())?,
+            Some(from) => match places.as_constant() {
+                Some(&Cell::Int(places)) => round(name, value, from, places)?,
+                _ => round_by_row(name, value, from, places),
+            },
             None => return Ok(None),
         },
         (_, [value @ Scalar { ty: Type::Numeric(from), .. }]) => {
             return of_numeric(name, value, *from);
         }
         (_, [left, right]) if left.ty.is_integer() && right.ty.is_integer() => {
-            return of_integers(name, left, right);
+            return Ok(of_bits(name, left, right));
         }
         _ => return Ok(None),
     }))

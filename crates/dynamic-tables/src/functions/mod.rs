@@ -6,7 +6,10 @@ mod arrays;
 mod comparison;
 mod encodings;
 mod json;
+mod keys;
 mod math;
+mod powers;
+mod regex;
 mod text;
 mod time;
 mod time_format;
@@ -17,6 +20,8 @@ pub(crate) use self::arithmetic::{QUOTIENT_SCALE, arithmetic, negate};
 pub(crate) use self::arrays::{array_of, set_returning, subscript};
 pub(crate) use self::comparison::{compare, equality_key, order, resolve_literal, sort_key, unify};
 pub(crate) use self::json::to_jsonb;
+pub(crate) use self::keys::{array_from_key, row_key};
+pub(crate) use self::regex::similar;
 pub(crate) use self::text::like;
 use crate::error::{Error, Result};
 use crate::values::{Cell, Scalar, Type};
@@ -58,8 +63,16 @@ fn no_such_function(name: &str, args: &[Scalar]) -> Error {
 
 /// Calls a function or an operator other than arithmetic and comparison.
 pub(crate) fn call(name: &str, args: Vec<Scalar>) -> Result<Scalar> {
-    let specials = [math::special, text::special, time::special, json::special, arrays::special];
-    for special in specials.into_iter().chain([comparison::special as _]) {
+    let specials = [
+        math::special,
+        regex::special,
+        text::special,
+        time::special,
+        json::special,
+        arrays::special,
+        comparison::special,
+    ];
+    for special in specials {
         if let Some(found) = special(name, &args)? {
             return Ok(found);
         }

@@ -1,10 +1,9 @@
 //! Functions of text. Lengths and positions count characters, from 1.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::compute::kernels::comparison;
-use regex::{Captures, Regex, RegexBuilder};
 
 use super::{Signature, no_such_function, signature};
 use crate::error::{Error, Result};
@@ -22,7 +21,7 @@ fn slice(text: &str, start: i64, end: i64) -> String {
     text.chars().take(end.max(0) as usize).skip(start.max(0) as usize).collect()
 }
 
-fn bounded(characters: i64) -> Result<usize> {
+pub(super) fn bounded(characters: i64) -> Result<usize> {
     match characters {
         ..=LONGEST_TEXT => Ok(characters.max(0) as usize),
         _ => Err(Error::data("a function would make a text of more than 16 MiB")),
@@ -170,7 +169,7 @@ pub(super) fn signatures() -> Vec<Signature> {
 }
 
 /// As text, with the padding of a `char(n)`, which patterns see.
-fn padded(name: &str, value: &Scalar) -> Result<Scalar> {
+pub(super) fn padded(name: &str, value: &Scalar) -> Result<Scalar> {
     match value.ty.becomes(&Type::Text) {
         true => Ok(Scalar { ty: Type::Text, ..value.clone() }),
         false => Err(no_such_function(name, std::slice::from_ref(value))),
@@ -211,113 +210,6 @@ pub(crate) fn like(
     Ok(kernel.infallible())
 }
 
-/// Compiles a regular expression, and remembers the last one.
-#[derive(Default)]
-struct Patterns(Mutex<Option<(String, String, Arc<Regex>)>>);
-
-impl Patterns {
-    fn get(&self, pattern: &str, flags: &str, extracts: bool) -> Result<Arc<Regex>> {
-        let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((.., regex)) = last.as_ref().filter(|last| last.0 == pattern && last.1 == flags)
-        {
-            return Ok(regex.clone());
-        }
-        let refuse = |what: &str| Error::data(format!("a regular expression has {what}"));
-        if flags.contains(|flag| !"gic".contains(flag)) {
-            return Err(refuse("a flag other than g, i and c"));
-        }
-        // Postgres takes the longest of several alternatives, and this engine the first.
-        let (mut own, mut characters, mut in_class) = (String::new(), pattern.chars(), false);
-        while let Some(character) = characters.next() {
-            match character {
-                '\\' => match characters.next() {
-                    Some('d') => own += "[0-9]",
-                    Some('D') => own += "[^0-9]",
-                    Some('y') => own += "\\b",
-                    Some(next) if "sSwWtnr".contains(next) => own.extend(['\\', next]),
-                    Some(next) if next.is_ascii_punctuation() => {
-                        own += &regex::escape(&next.to_string())
-                    }
-                    _ => return Err(refuse("an escape that waldelta does not have")),
-                },
-                '|' if extracts && !in_class => {
-                    return Err(refuse("alternatives, which only ~ takes"));
-                }
-                '?' if extracts && !in_class && own.ends_with(['*', '+', '?', '}']) => {
-                    return Err(refuse("a lazy quantifier, which only ~ takes"));
-                }
-                '&' | '~' if in_class => own.extend(['\\', character]),
-                _ => {
-                    in_class = character == '[' || in_class && character != ']';
-                    own.push(character);
-                }
-            }
-        }
-        let mut builder = RegexBuilder::new(&own);
-        let regex =
-            builder.case_insensitive(flags.contains('i')).dot_matches_new_line(true).build();
-        let regex = regex.map_err(|_| refuse("a mistake, a lookaround or a back reference"))?;
-        Ok(last.insert((pattern.into(), flags.into(), regex.into())).2.clone())
-    }
-}
-
-fn expand(replacement: &str, captures: &Captures<'_>) -> String {
-    let (mut result, mut characters) = (String::new(), replacement.chars().peekable());
-    while let Some(character) = characters.next() {
-        let escaped =
-            characters.next_if(|next| character == '\\' && matches!(next, '1'..='9' | '&' | '\\'));
-        match escaped {
-            None | Some('\\') => result.push(character),
-            Some(group) => {
-                let group = captures.get(group.to_digit(10).unwrap_or(0) as usize);
-                result += group.map_or("", |found| found.as_str());
-            }
-        }
-    }
-    result
-}
-
-/// `args` are the text, the pattern, the replacement if there is one, and maybe the flags.
-fn regular(name: &str, args: &[Scalar], own_flags: &'static str) -> Result<Scalar> {
-    let ty = match name {
-        "regexp_like" => Type::Bool,
-        "regexp_count" => Type::Int4,
-        "regexp_match" | "regexp_split_to_array" => Type::Text.array(),
-        _ => Type::Text,
-    };
-    let args = args.iter().map(|arg| padded(name, arg)).collect::<Result<Vec<_>>>()?;
-    let (patterns, kind) = (Patterns::default(), name.to_owned());
-    let flags_at = if name == "regexp_replace" { 3 } else { 2 };
-    if let Some(Cell::Text(pattern)) = args[1].as_constant() {
-        patterns.get(pattern, own_flags, ty != Type::Bool)?;
-    }
-    Ok(Scalar::strict(&format!("{name} {own_flags}"), ty, args, move |c| {
-        let (text, flags) = (c[0].text(), c.get(flags_at).map_or(own_flags, Cell::text));
-        let regex = patterns.get(c[1].text(), flags, kind != "regexp_like")?;
-        let groups = |found: Captures<'_>| {
-            let all = found.iter().skip(usize::from(found.len() > 1));
-            Vec::from_iter(all.map(|group| Cell::from(group.map(|group| group.as_str()))))
-        };
-        Ok(match kind.as_str() {
-            "regexp_like" => regex.is_match(text).into(),
-            "regexp_match" => regex.captures(text).map(groups).into(),
-            "substring" => regex.captures(text).map(|found| groups(found).remove(0)).into(),
-            _ if regex.is_match("") && (flags.contains('g') || kind != "regexp_replace") => {
-                return Err(Error::data(
-                    "a regular expression that is repeated must not match nothing",
-                ));
-            }
-            "regexp_count" => regex.find_iter(text).count().into(),
-            "regexp_split_to_array" => Vec::from_iter(regex.split(text).map(Cell::from)).into(),
-            _ => {
-                let limit = usize::from(!flags.contains('g'));
-                let expand = |found: &Captures<'_>| expand(c[2].text(), found);
-                Cell::from(&*regex.replacen(text, limit, expand))
-            }
-        })
-    }))
-}
-
 /// `concat`, or with a separator as its first argument `concat_ws`.
 fn concatenate(name: &str, args: &[Scalar]) -> Result<Scalar> {
     let (types, skipped) =
@@ -348,35 +240,24 @@ pub(super) fn special(name: &str, args: &[Scalar]) -> Result<Option<Scalar>> {
         ("octet_length", [value]) if is_text(value) || value.ty == Type::Bytea => {
             Scalar::strict(name, Type::Int4, args, |c| Ok(c[0].bytes().len()))
         }
-        ("substring", [value, pattern]) if is_text(pattern) => {
-            regular(name, &[value.clone().cast(&Type::Text)?, pattern.clone()], "")?
-        }
         ("substring", _) => super::call("substr", args.into())?,
-        ("regexp_count", [value, pattern]) if is_text(value) => {
-            regular(name, &[value.clone().cast(&Type::Text)?, pattern.clone()], "")?
-        }
-        ("~", [_, _]) => regular("regexp_like", args, "")?,
-        ("~*", [_, _]) => regular("regexp_like", args, "i")?,
-        ("!~" | "!~*", [_, _]) => super::call(&name[1..], args.into())?.negated(),
-        ("regexp_like" | "regexp_match" | "regexp_split_to_array", [value, _, ..])
-        | ("regexp_replace", [value, _, _, ..])
-            if args.len() <= 3 + usize::from(name == "regexp_replace") && is_text(value) =>
-        {
-            regular(name, &[&[value.clone().cast(&Type::Text)?], &args[1..]].concat(), "")?
-        }
-        ("string_to_array", [text, delimiter]) if is_text(text) && is_text(delimiter) => {
-            let args = [text.clone().cast(&Type::Text)?, delimiter.clone().cast(&Type::Text)?];
-            Scalar::lenient(name, Type::Text.array(), args, |c| {
-                Ok(match (c[0].text(), &c[1]) {
-                    _ if c[0].is_null() => Cell::Null,
-                    ("", _) => Cell::List(Vec::new()),
-                    (text, Cell::Null) => {
-                        Cell::List(text.chars().map(|it| it.to_string().into()).collect())
-                    }
-                    (text, by) => {
-                        Cell::List(split(text, by.text()).into_iter().map(Cell::from).collect())
-                    }
-                })
+        ("string_to_array", [_, _] | [_, _, _]) if args.iter().all(is_text) => {
+            let args = args.iter().map(|arg| arg.clone().cast(&Type::Text));
+            Scalar::lenient(name, Type::Text.array(), args.collect::<Result<Vec<_>>>()?, |c| {
+                let parts = match (c[0].text(), &c[1]) {
+                    _ if c[0].is_null() => return Ok(Cell::Null),
+                    ("", _) => Vec::new(),
+                    (text, Cell::Null) => text.split_inclusive(|_| true).collect(),
+                    (text, by) => split(text, by.text()),
+                };
+                let stands_for_null =
+                    |part: &&str| c.get(2).is_some_and(|it| *it == Cell::from(*part));
+                Ok(Cell::List(
+                    parts
+                        .into_iter()
+                        .map(|it| Some(it).filter(|it| !stands_for_null(it)).into())
+                        .collect(),
+                ))
             })
         }
         _ => return Ok(None),

@@ -14,7 +14,40 @@ fn no_unit(function: &str) -> Error {
 
 fn unit_name(text: &str) -> String {
     let lower = text.to_ascii_lowercase();
-    lower.strip_suffix('s').unwrap_or(&lower).to_owned()
+    let name = match lower.as_str() {
+        "us" | "usec" | "usecs" => "microsecond",
+        "ms" | "msec" | "msecs" => "millisecond",
+        "s" | "sec" | "secs" => "second",
+        "m" | "min" | "mins" => "minute",
+        "h" | "hr" | "hrs" => "hour",
+        "d" => "day",
+        "w" => "week",
+        "mon" | "mons" => "month",
+        "qtr" => "quarter",
+        "y" | "yr" | "yrs" => "year",
+        "centuries" => "century",
+        "millennia" => "millennium",
+        other => other.strip_suffix('s').unwrap_or(other),
+    };
+    name.to_owned()
+}
+
+fn truncate_interval(unit: &str, interval: Interval) -> Result<Interval> {
+    let Interval { months, days, micros } = interval;
+    let whole_months = |step: i32| Interval { months: months - months % step, days: 0, micros: 0 };
+    let whole_micros = |step: i64| Interval { months, days, micros: micros - micros % step };
+    Ok(match unit {
+        "microsecond" => interval,
+        "millisecond" => whole_micros(1000),
+        "second" => whole_micros(SECOND),
+        "minute" => whole_micros(MINUTE),
+        "hour" => whole_micros(HOUR),
+        "day" => Interval { micros: 0, ..interval },
+        "month" => whole_months(1),
+        "quarter" => whole_months(3),
+        "year" => whole_months(12),
+        _ => return Err(no_unit("date_trunc")),
+    })
 }
 
 fn truncate(unit: &str, time: i64) -> Result<i64> {
@@ -36,6 +69,7 @@ fn truncate(unit: &str, time: i64) -> Result<i64> {
                 "year" => midnight(year, 1, 1),
                 "decade" => midnight(year - year % 10, 1, 1),
                 "century" => midnight(year - (year - 1) % 100, 1, 1),
+                "millennium" => midnight(year - (year - 1) % 1000, 1, 1),
                 _ => return Err(no_unit("date_trunc")),
             };
             return start.ok_or_else(calendar::out_of_range);
@@ -77,6 +111,7 @@ fn part_of_date(unit: &str, time: i64) -> Option<i64> {
         "doy" => date.ordinal().into(),
         "decade" => year / 10,
         "century" => (year + 99) / 100,
+        "millennium" => (year + 999) / 1000,
         _ => return None,
     })
 }
@@ -112,15 +147,22 @@ fn extract(unit: &Scalar, value: Scalar) -> Result<Scalar> {
     Ok(Scalar::strict(&name, result, [value], move |c| Ok(part(&unit, &c[0], &ty))).infallible())
 }
 
-/// Postgres reads abbreviations and offsets in ways of its own, so only names are taken.
+/// What an abbreviation means is a setting of the server, so only names and offsets are taken. An offset
+/// counts westwards, as in POSIX.
 fn zone(name: &str) -> Result<Tz> {
-    let name = if name.eq_ignore_ascii_case("utc") || name.eq_ignore_ascii_case("gmt") {
-        "Etc/UTC"
-    } else {
-        name
+    let offset = name.strip_prefix("UTC").unwrap_or(name);
+    let own = match offset.split_at_checked(1) {
+        _ if name.eq_ignore_ascii_case("utc") || name.eq_ignore_ascii_case("gmt") => {
+            "Etc/UTC".into()
+        }
+        Some((sign @ ("+" | "-"), rest)) => {
+            let (hours, minutes) = rest.split_once(':').unwrap_or((rest, "00"));
+            format!("{}{hours:0>2}:{minutes}", if sign == "+" { '-' } else { '+' })
+        }
+        _ if name.len() > 4 || name.contains('/') => name.into(),
+        _ => String::new(),
     };
-    let zone = name.parse().ok().filter(|_| name.contains('/'));
-    zone.ok_or_else(|| {
+    own.parse().map_err(|_| {
         Error::data("a time zone is not known. Give a name such as 'Europe/Berlin', or 'UTC'")
     })
 }
@@ -171,6 +213,9 @@ pub(super) fn signatures() -> Vec<Signature> {
         }),
         signature("date_bin", &[interval(), Timestamp, Timestamp], Timestamp, bin),
         signature("date_bin", &[interval(), TimestampTz, TimestampTz], TimestampTz, bin),
+        signature("date_trunc", &[Text, interval()], interval(), |c| {
+            Ok(truncate_interval(&unit_name(c[0].text()), c[1].interval())?.into())
+        }),
         signature("date_trunc", &[Text, TimestampTz, Text], TimestampTz, |c| {
             let (unit, zone) = (unit_name(c[0].text()), zone(c[2].text())?);
             let local = to_local(&zone, c[1].int())?;
@@ -200,7 +245,7 @@ pub(super) fn signatures() -> Vec<Signature> {
             Ok(time_format::parse(c[0].text(), c[1].text())?.div_euclid(DAY).into())
         }),
         signature("to_char", &[TimestampTz, Text], Text, |c| {
-            Ok(time_format::format(c[0].int(), c[1].text())?.into())
+            Ok(time_format::format(c[0].int(), "UTC", c[1].text())?.into())
         }),
     ]
 }
@@ -224,12 +269,36 @@ pub(super) fn special(name: &str, args: &[Scalar]) -> Result<Option<Scalar>> {
             [],
         ) => now(),
         ("localtimestamp", []) => now().cast(&Timestamp)?,
+        ("localtime", []) => now().cast(&Type::Time)?,
+        ("date_trunc", [unit, value]) if value.ty == Type::Time => {
+            super::call(name, vec![unit.clone(), value.clone().cast(&Type::Interval)?])?
+        }
+        ("to_char", [value, format])
+            if value.ty == Type::Time && format.ty.becomes(&Type::Text) =>
+        {
+            let args = [value.clone(), format.clone().cast(&Type::Text)?];
+            Scalar::strict("time to_char", Type::Text, args, |c| {
+                time_format::format_time(c[0].int(), c[1].text())
+            })
+        }
+        ("to_char", [value, format]) if value.ty == Timestamp && format.ty.becomes(&Type::Text) => {
+            let args = [value.clone(), format.clone().cast(&Type::Text)?];
+            Scalar::strict("local to_char", Type::Text, args, |c| {
+                time_format::format(c[0].int(), "", c[1].text())
+            })
+        }
         ("current_date", []) => now().cast(&Date)?,
         ("date", [value]) => value.clone().cast(&Date)?,
         ("age", [value]) => super::call(name, vec![now().cast(&Date)?, value.clone()])?,
         ("extract", [unit, value]) if has_parts(value) => extract(unit, value.clone())?,
         ("date_part", [unit, value]) if has_parts(value) => {
             extract(unit, with_time(value)?)?.cast(&Type::Float8)?
+        }
+        ("date_trunc", [unit, value]) if value.ty.is_moment() && unit.as_constant().is_none() => {
+            let args = [unit.clone().cast(&Type::Text)?, with_time(value)?];
+            Scalar::strict(name, args[1].ty.clone(), args, |c| {
+                truncate(&unit_name(c[0].text()), c[1].int())
+            })
         }
         ("date_trunc", [unit, value]) if value.ty.is_moment() => {
             let (unit, value) = (unit_name(constant(name, unit)?.text()), with_time(value)?);

@@ -6,9 +6,9 @@ use crate::error::{Error, Result};
 use crate::values::calendar::{HOUR, MINUTE, SECOND, civil, midnight};
 
 /// A longer one comes before any that it starts with.
-const PATTERNS: [&str; 27] = [
+const PATTERNS: [&str; 29] = [
     "YYYY", "IYYY", "YY", "MONTH", "MON", "MM", "MI", "MS", "DDD", "DD", "DAY", "DY", "D", "HH24",
-    "HH12", "HH", "SSSS", "SS", "US", "IW", "ID", "WW", "W", "Q", "AM", "PM", "FM",
+    "HH12", "HH", "SSSS", "SS", "US", "IW", "ID", "WW", "W", "Q", "AM", "PM", "FM", "TZ", "OF",
 ];
 
 enum Piece<'a> {
@@ -24,23 +24,26 @@ fn pieces(mut format: &str) -> Result<Vec<Piece<'_>>> {
             format.get(..pattern.len()).filter(|it| it.eq_ignore_ascii_case(pattern))
         };
         let length = match PATTERNS.into_iter().find_map(|it| Some((it, written(it)?))) {
-            Some((pattern, written)) => {
+            // TZH and TZM are other patterns.
+            Some((pattern, written))
+                if pattern != "TZ" || !format[2..].starts_with(['H', 'h', 'M', 'm']) =>
+            {
                 pieces.push(Piece::Pattern(pattern, written));
                 pattern.len()
             }
-            None if first == '"' => {
+            _ if first == '"' => {
                 let quoted = format[1..].split('"').next().unwrap_or_default();
                 pieces.push(Piece::Literal(quoted));
                 format.len().min(quoted.len() + 2)
             }
-            None if first.is_ascii_alphabetic() || first == '\\' => {
+            _ if first.is_ascii_alphabetic() || first == '\\' => {
                 return Err(Error::data(format!(
                     "a date format has a pattern that waldelta does not have. It has {}. Put other \
                      letters in double quotes",
                     PATTERNS.join(", ")
                 )));
             }
-            None => {
+            _ => {
                 pieces.push(Piece::Literal(&format[..first.len_utf8()]));
                 first.len_utf8()
             }
@@ -76,7 +79,22 @@ fn number(pattern: &str, time: &NaiveDateTime) -> Option<(u32, usize)> {
     })
 }
 
-pub(super) fn format(time: i64, format: &str) -> Result<Option<String>> {
+/// A time of day has no date, so it takes only the patterns of the clock.
+pub(super) fn format_time(time: i64, pattern: &str) -> Result<Option<String>> {
+    const OF_CLOCK: [&str; 11] =
+        ["HH24", "HH12", "HH", "MI", "SS", "SSSS", "MS", "US", "AM", "PM", "FM"];
+    let is_of_date =
+        |piece: &Piece<'_>| matches!(piece, Piece::Pattern(it, _) if !OF_CLOCK.contains(it));
+    match time >= 24 * HOUR || pieces(pattern)?.iter().any(is_of_date) {
+        true => {
+            Err(Error::data("to_char takes a time before 24:00, and no pattern of a date for it"))
+        }
+        false => format(time, "", pattern),
+    }
+}
+
+/// `zone` is empty for a timestamp that has none.
+pub(super) fn format(time: i64, zone: &str, format: &str) -> Result<Option<String>> {
     let (time, mut result, mut is_filled) = (civil(time)?, String::new(), true);
     for piece in pieces(format)? {
         let (pattern, written) = match piece {
@@ -94,6 +112,8 @@ pub(super) fn format(time: i64, format: &str) -> Result<Option<String>> {
                 continue;
             }
             ("FM", _) => continue,
+            ("TZ", _) => (zone, 0),
+            ("OF", _) => (if is_filled { "+00" } else { "+0" }, 0),
             ("MONTH", _) => ("%B", 9),
             ("MON", _) => ("%b", 0),
             ("DAY", _) => ("%A", 9),

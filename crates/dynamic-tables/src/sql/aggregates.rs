@@ -6,8 +6,11 @@
 use std::cmp::Ordering as Order;
 
 use super::select::Ordering;
+use super::statistics::{float_sum, float_variance, of_pairs};
 use crate::error::{Error, Result};
-use crate::functions::{QUOTIENT_SCALE, arithmetic, call, equality_key, order, sort_key, to_jsonb};
+use crate::functions::{
+    QUOTIENT_SCALE, arithmetic, array_from_key, call, equality_key, order, sort_key, to_jsonb,
+};
 use crate::plan::{Call, Ids};
 use crate::values::decimal::{self, narrow, shift, wide};
 use crate::values::{Cell, Form, Interval, Numeric, Scalar, Type, Var};
@@ -28,7 +31,7 @@ const OF_PAIRS: [&str; 12] = [
     "regr_syy",
     "regr_sxy",
 ];
-const OTHERS: [&str; 17] = [
+const OTHERS: [&str; 18] = [
     "count",
     "sum",
     "avg",
@@ -46,6 +49,7 @@ const OTHERS: [&str; 17] = [
     "mode",
     "bit_and",
     "bit_or",
+    "bit_xor",
 ];
 
 pub(super) fn is_aggregate(name: &str) -> bool {
@@ -116,17 +120,6 @@ pub(super) enum Frame {
     Sliding,
 }
 
-fn float_sum(values: &[&Cell<'_>]) -> f64 {
-    values.iter().map(|value| value.float()).sum()
-}
-
-/// `lost` is the number of degrees of freedom that the mean takes.
-fn float_variance(values: &[&Cell<'_>], lost: usize) -> Cell<'static> {
-    let mean = float_sum(values) / values.len() as f64;
-    let squares: f64 = values.iter().map(|value| (value.float() - mean).powi(2)).sum();
-    Cell::from((values.len() > lost).then(|| squares / (values.len() - lost) as f64))
-}
-
 /// Flips the bits of a negative float so that all sort as integers, or flips them back.
 fn sortable(bits: i64) -> i64 {
     if bits < 0 { bits ^ i64::MAX } else { bits }
@@ -186,6 +179,9 @@ impl Aggregation<'_> {
 
     fn extreme(&mut self, name: &'static str, value: Scalar) -> Result<Scalar> {
         let (ty, key) = (value.ty.clone(), sort_key(value.clone())?);
+        if let Type::Array(element) = ty {
+            return Ok(array_from_key(self.simple(name, vec![key], Type::Bytea), *element));
+        }
         if !ty.is_float() {
             return Ok(self.simple(name, vec![value], ty));
         }
@@ -250,7 +246,11 @@ impl Aggregation<'_> {
         match name {
             "regr_count" => Ok(self.simple(name, args, Type::Int8)),
             _ if self.frame == Frame::Sliding => {
-                Err(Error::sql(format!("the frame of {name} must start at UNBOUNDED PRECEDING")))
+                let arrays =
+                    args.into_iter().map(|arg| self.collected(arg)).collect::<Result<Vec<_>>>()?;
+                Ok(Scalar::strict(name, Type::Float8, arrays, move |c| {
+                    Ok(of_pairs(name, c[0].list(), c[1].list()))
+                }))
             }
             // DataFusion has NULL for a constant y, which Postgres takes for a perfect fit.
             "regr_r2" => {
@@ -443,6 +443,11 @@ impl Aggregation<'_> {
             ("bit_or", [value]) if value.ty.is_integer() => {
                 self.of_present(name, value.clone(), &[], |all, _| {
                     Ok(all.iter().fold(0, |bits, it| bits | it.int()).into())
+                })?
+            }
+            ("bit_xor", [value]) if value.ty.is_integer() => {
+                self.of_present(name, value.clone(), &[], |all, _| {
+                    Ok(all.iter().fold(0, |bits, it| bits ^ it.int()).into())
                 })?
             }
             (_, [value]) if STATISTICS.contains(&name) => self.statistic(name, value.clone())?,

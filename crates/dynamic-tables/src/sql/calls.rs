@@ -6,12 +6,12 @@ use sqlparser::ast::{
 };
 
 use super::aggregates::{Aggregation, Collector, Frame, is_aggregate};
-use super::expression::Expressions;
+use super::expression::{Expressions, fields};
 use super::parse::parts_of;
 use super::select::Ordering;
 use super::{query, unsupported, windows};
 use crate::error::{Error, Result};
-use crate::functions::{call, set_returning};
+use crate::functions::{call, row_key, set_returning};
 use crate::values::{Cell, Scalar, Type};
 
 pub(super) fn function_name(name: &ObjectName) -> Result<String> {
@@ -45,11 +45,7 @@ fn array_of_query(
     let [(_, column)] = &columns[..] else {
         return Err(Error::sql("a subquery must return only one column"));
     };
-    let order = order.into_iter().map(|key| Ordering {
-        value: key.var.scalar(),
-        descending: key.descending,
-        nulls_first: key.nulls_first,
-    });
+    let order = order.iter().map(Ordering::by);
     let (mut collector, ids) = (Collector::default(), binder.ids);
     let mut aggregation = Aggregation {
         collector: &mut collector,
@@ -90,7 +86,15 @@ pub(super) fn bind(expressions: &mut Expressions<'_>, function: &Function) -> Re
         [FunctionArgumentClause::OrderBy(order)] if function.null_treatment.is_none() => order,
         _ => return unsupported("this clause of a function"),
     };
-    let args = args.into_iter().map(|arg| expressions.bind(arg)).collect::<Result<Vec<_>>>()?;
+    let args = match args[..] {
+        [row]
+            if name == "count"
+                && let Some(fields) = fields(row)? =>
+        {
+            vec![row_key(expressions.all(fields)?)?]
+        }
+        _ => expressions.all(args)?,
+    };
     let filter =
         function.filter.as_ref().map(|filter| expressions.condition(filter)).transpose()?;
     let order = order
@@ -116,9 +120,10 @@ pub(super) fn bind(expressions: &mut Expressions<'_>, function: &Function) -> Re
         None => match set_returning(&name, &args)?.as_deref() {
             None => call(&name, args),
             Some([(_, array @ Scalar { ty: Type::Array(element), .. })]) => {
-                let earlier = Vec::from_iter(expressions.sets.iter().map(|(var, _)| var.clone()));
-                if array.uses_any(&earlier) {
-                    return unsupported("a set-returning function inside another");
+                if let Some((known, _)) =
+                    expressions.sets.iter().find(|(_, it)| it == array && !it.is_volatile())
+                {
+                    return Ok(known.scalar());
                 }
                 let var = ids.var((**element).clone());
                 expressions.sets.push((var.clone(), array.clone()));
@@ -135,7 +140,7 @@ fn aggregate(
     args: Vec<Scalar>,
     distinct: bool,
     filter: Option<Scalar>,
-    order: Vec<Ordering>,
+    mut order: Vec<Ordering>,
 ) -> Result<Scalar> {
     let all = || args.iter().chain(&filter).chain(order.iter().map(|item| &item.value));
     if all().any(|it| expressions.is_computed_later(it)) {
@@ -153,10 +158,8 @@ fn aggregate(
     if !used.is_empty() && used.iter().all(|id| outer.contains(id)) {
         return unsupported("an aggregate of nothing but an outer query's columns");
     }
-    if name.ends_with("_agg") && order.is_empty() && !distinct && expressions.input_is_ordered {
-        return Err(Error::sql(format!(
-            "{name} needs an ORDER BY of its own, and does not go by its subquery's"
-        )));
+    if name.ends_with("_agg") && order.is_empty() && !distinct {
+        order = expressions.input_order.iter().map(Ordering::by).collect();
     }
     let (collector, ids, free_scale) =
         (&mut expressions.aggregates, expressions.binder.ids, expressions.binder.free_scale);

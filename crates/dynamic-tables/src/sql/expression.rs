@@ -14,7 +14,7 @@ use super::windows::Windows;
 use super::{Binder, calls, from, literals, query, unsupported};
 use crate::error::{Error, Result};
 use crate::functions::{self, arithmetic, array_of, call, compare, negate, resolve_literal, unify};
-use crate::plan::Rel;
+use crate::plan::{Rel, SortKey};
 use crate::values::{Comparison, Op, Scalar, Type, Var};
 
 const LARGEST_EXPRESSION: usize = 50_000;
@@ -23,8 +23,8 @@ pub(super) struct Expressions<'a> {
     pub(super) binder: &'a Binder<'a>,
     pub(super) scope: &'a Scope<'a>,
     pub(super) named_windows: &'a [NamedWindowDefinition],
-    /// Whether `FROM` is a subquery with `ORDER BY`.
-    pub(super) input_is_ordered: bool,
+    /// The order of `FROM`, if that is a subquery with `ORDER BY`.
+    pub(super) input_order: &'a [SortKey],
     pub(super) aggregates: Collector,
     /// The calls of `GROUPING`.
     pub(super) groupings: Vec<(Var, Vec<Scalar>)>,
@@ -75,6 +75,17 @@ fn negated_if(is_negated: bool, condition: Scalar) -> Scalar {
     if is_negated { condition.negated() } else { condition }
 }
 
+/// The fields of `(a, b)` or `ROW(a, b)`. None for any other expression.
+pub(super) fn fields(expr: &Expr) -> Result<Option<Vec<&Expr>>> {
+    Ok(match expr {
+        Expr::Tuple(items) => Some(items.iter().collect()),
+        Expr::Function(ast::Function {
+            name, args: ast::FunctionArguments::List(list), ..
+        }) if parts_of(name) == ["row"] => Some(calls::plain_arguments(&list.args)?),
+        _ => None,
+    })
+}
+
 /// Rows are compared by their first column that differs.
 fn compare_rows(comparison: Comparison, left: &[Scalar], right: &[Scalar]) -> Result<Scalar> {
     use Comparison::*;
@@ -102,7 +113,7 @@ impl<'a> Expressions<'a> {
             binder,
             scope,
             named_windows: &[],
-            input_is_ordered: false,
+            input_order: &[],
             aggregates: Collector::default(),
             groupings: Vec::new(),
             windows: Windows::default(),
@@ -173,13 +184,16 @@ impl<'a> Expressions<'a> {
         Ok(conditions)
     }
 
-    fn all<'e>(&mut self, exprs: impl IntoIterator<Item = &'e Expr>) -> Result<Vec<Scalar>> {
+    pub(super) fn all<'e>(
+        &mut self,
+        exprs: impl IntoIterator<Item = &'e Expr>,
+    ) -> Result<Vec<Scalar>> {
         exprs.into_iter().map(|expr| self.bind(expr)).collect()
     }
 
     /// The values of `(a, b)`, or the one of any other expression.
     fn row(&mut self, expr: &Expr) -> Result<Vec<Scalar>> {
-        if let Expr::Tuple(items) = expr { self.all(items) } else { self.all([expr]) }
+        self.all(fields(expr)?.unwrap_or(vec![expr]))
     }
 
     fn compare(&mut self, comparison: Comparison, left: &Expr, right: &Expr) -> Result<Scalar> {
@@ -399,8 +413,12 @@ impl<'a> Expressions<'a> {
                 }
                 _ => negate(self.bind(expr)?)?,
             },
-            Expr::IsNull(expr) => self.bind(expr)?.is_null(),
-            Expr::IsNotNull(expr) => self.bind(expr)?.is_null().negated(),
+            Expr::IsNull(expr) => {
+                Scalar::all(self.row(expr)?.iter().map(Scalar::is_null).collect())
+            }
+            Expr::IsNotNull(expr) => {
+                Scalar::all(self.row(expr)?.iter().map(|it| it.is_null().negated()).collect())
+            }
             Expr::IsUnknown(expr) => self.condition(expr)?.is_null(),
             Expr::IsNotUnknown(expr) => self.condition(expr)?.is_null().negated(),
             Expr::IsTrue(expr) => self.is(expr, true)?,
@@ -462,6 +480,15 @@ impl<'a> Expressions<'a> {
                 )?;
                 negated_if(*negated, matches)
             }
+            Expr::SimilarTo { negated, expr, pattern, escape_char } => {
+                let escape =
+                    escape_char.clone().and_then(|it| it.into_string()).unwrap_or("\\".into());
+                negated_if(
+                    *negated,
+                    functions::similar(self.bind(expr)?, self.bind(pattern)?, &escape)?,
+                )
+            }
+            _ if fields(expr)?.is_some() => return unsupported("a row as a value"),
             Expr::Case { operand, conditions, else_result, .. } => {
                 self.case(operand.as_deref(), conditions, else_result.as_deref())?
             }

@@ -54,6 +54,10 @@ impl Grouping {
         self.sets.is_empty()
     }
 
+    pub(super) fn uses(&self, var: &Var) -> bool {
+        self.keys.iter().any(|key| key.uses_any(std::slice::from_ref(var)))
+    }
+
     pub(super) fn bind(
         expressions: &mut Expressions<'_>,
         clause: &GroupByExpr,
@@ -118,10 +122,8 @@ impl Grouping {
         if value.ty == Type::Unknown {
             value = value.cast(&Type::Text)?;
         }
-        let checked = match expressions.is_computed_later(&value) {
-            true => Err(Error::sql(
-                "GROUP BY cannot have an aggregate, a window function or a set-returning function",
-            )),
+        let checked = match expressions.is_computed_later(&value.substitute(&expressions.sets)) {
+            true => Err(Error::sql("GROUP BY cannot have an aggregate or a window function")),
             false => equality_key(value.clone()),
         };
         checked.map_err(|error| placed(error, expr.span()))?;

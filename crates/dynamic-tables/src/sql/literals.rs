@@ -8,7 +8,7 @@ use super::parse::{name_of, parts_of};
 use super::unsupported;
 use crate::error::{Error, Result};
 use crate::functions::{QUOTIENT_SCALE, call};
-use crate::values::{Cell, Form, Interval, Numeric, Scalar, Type, decimal};
+use crate::values::{Cell, Form, Interval, Numeric, Scalar, Type, calendar, decimal};
 
 pub(super) fn number(text: &str) -> Result<Scalar> {
     let text = &text.replace('_', "");
@@ -50,8 +50,13 @@ pub(super) fn interval(interval: &ast::Interval) -> Result<Scalar> {
     };
     let text = match (text, &interval.leading_field) {
         _ if interval.last_field.is_some() => None,
+        (Some(text), Some(ast::DateTimeField::Second)) if interval.leading_precision.is_none() => {
+            text.trim().parse::<f64>().ok().map(|_| format!("{text} seconds"))
+        }
         (Some(text), Some(unit)) => {
-            text.trim().parse::<i32>().ok().map(|amount| format!("{amount} {unit}"))
+            // The unit also says how fine the result is.
+            let whole = text.trim().parse::<f64>().ok().map(f64::trunc);
+            whole.map(|amount| format!("{amount} {unit}"))
         }
         (text, _) => text,
     };
@@ -120,16 +125,34 @@ pub(super) fn cast(value: Scalar, data_type: &DataType, free_scale: u8) -> Resul
         ("char" | "character", &[length @ 1..=65_535]) => Type::Char(length as u32),
         ("bytea", []) => Type::Bytea,
         ("date", []) => Type::Date,
-        ("time" | "time without time zone", [] | [6]) => Type::Time,
-        ("timestamp" | "timestamp without time zone", [] | [6]) => Type::Timestamp,
-        ("timestamptz" | "timestamp with time zone", [] | [6]) => Type::TimestampTz,
+        ("time" | "time without time zone", [] | [0..=6]) => Type::Time,
+        ("timestamp" | "timestamp without time zone", [] | [0..=6]) => Type::Timestamp,
+        ("timestamptz" | "timestamp with time zone", [] | [0..=6]) => Type::TimestampTz,
         ("interval", []) => Type::Interval,
         ("uuid", []) => Type::Uuid,
         ("json", []) => Type::Json,
         ("jsonb", []) => Type::Jsonb,
         _ => return unsupported(&format!("a cast to {data_type}")),
     };
-    value.cast(&if is_array { ty.array() } else { ty })
+    match modifiers[..] {
+        [..6] if name.starts_with("time") && is_array => {
+            unsupported(&format!("a cast to {data_type}"))
+        }
+        [places @ ..6] if name.starts_with("time") => {
+            Ok(round_time(value.cast(&ty)?, places as u32))
+        }
+        _ => value.cast(&if is_array { ty.array() } else { ty }),
+    }
+}
+
+/// To some places of a second. A half goes away from the start of 2000, from which Postgres counts timestamps.
+fn round_time(value: Scalar, places: u32) -> Scalar {
+    let origin = if value.ty == Type::Time { 0 } else { 10_957 * calendar::DAY };
+    let step = 10_i64.pow(6 - places);
+    Scalar::strict(&format!("time to {places}"), value.ty.clone(), [value], move |c| {
+        let since = c[0].int() - origin;
+        Ok(origin + (since + since.signum() * step / 2) / step * step)
+    })
 }
 
 fn own_name(expr: &Expr) -> Option<String> {

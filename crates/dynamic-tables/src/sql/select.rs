@@ -26,6 +26,10 @@ pub(super) struct Ordering {
 }
 
 impl Ordering {
+    pub(super) fn by(key: &SortKey) -> Self {
+        Self { value: key.var.scalar(), descending: key.descending, nulls_first: key.nulls_first }
+    }
+
     pub(super) fn of(value: Scalar, item: &OrderByExpr) -> Self {
         let descending = item.options.asc == Some(false);
         Self { value, descending, nulls_first: item.options.nulls_first.unwrap_or(descending) }
@@ -230,6 +234,18 @@ impl Results {
     }
 }
 
+/// Adds the columns of set-returning functions. Those that are inside others come first.
+fn expand(mut rel: Rel, mut sets: Vec<(Var, Scalar)>, ids: &Ids) -> Rel {
+    while !sets.is_empty() {
+        let pending = Vec::from_iter(sets.iter().map(|(var, _)| var.clone()));
+        let (vars, arrays): (Vec<_>, Vec<_>) =
+            sets.extract_if(.., |(_, array)| !array.uses_any(&pending)).unzip();
+        let (unnested, elements) = from::unnest(rel, arrays, ids);
+        rel = unnested.extend(vars.into_iter().zip(elements).collect());
+    }
+    rel
+}
+
 pub(super) fn bind(
     binder: &Binder<'_>,
     select: &Select,
@@ -240,8 +256,7 @@ pub(super) fn bind(
     let (source, ids) = (from::bind(binder, &select.from, outer)?, binder.ids);
     let (scope, mut rel) = (Scope::inside(outer, source.names), source.rel);
     let mut expressions = Expressions::new(binder, &scope);
-    (expressions.named_windows, expressions.input_is_ordered) =
-        (&select.named_window, !source.order.is_empty());
+    (expressions.named_windows, expressions.input_order) = (&select.named_window, &source.order);
     if let Some(condition) = &select.selection {
         let conditions = expressions.conditions(condition)?;
         expressions.refuse_aggregates("WHERE").map_err(|error| placed(error, condition.span()))?;
@@ -263,6 +278,10 @@ pub(super) fn bind(
     let is_grouped =
         !grouping.is_empty() || !expressions.aggregates.calls.is_empty() || select.having.is_some();
     if is_grouped {
+        // A set-returning function in GROUP BY is expanded before the rows are grouped.
+        let early = Vec::from_iter(expressions.sets.extract_if(.., |(var, _)| grouping.uses(var)));
+        let arrays = Vec::from_iter(early.iter().map(|(_, array)| array.clone()));
+        rel = expand(expressions.subqueries.attach(rel, &arrays, ids)?, early, ids);
         rel =
             grouping.apply(rel, &mut expressions, results.values().chain(&mut having).collect())?;
     }
@@ -270,11 +289,7 @@ pub(super) fn bind(
     rel = subqueries.filter(rel, having, ids)?;
     rel = subqueries.attach_all(rel, ids)?;
     rel = std::mem::take(windows).apply(rel, ids)?;
-    if !sets.is_empty() {
-        let (vars, arrays): (Vec<_>, Vec<_>) = std::mem::take(sets).into_iter().unzip();
-        let (unnested, elements) = from::unnest(rel, arrays, ids);
-        rel = unnested.extend(vars.into_iter().zip(elements).collect());
-    }
+    rel = expand(rel, std::mem::take(sets), ids);
     rel = results.compute(rel, ids);
     rel = match &select.distinct {
         Some(Distinct::Distinct) => results.distinct(rel, ids)?,
@@ -287,7 +302,7 @@ pub(super) fn bind(
         _ => rel,
     };
     let (rel, order) = match results.order.is_empty() && !is_grouped && select.distinct.is_none() {
-        true => (rel, source.order),
+        true => (rel, source.order.clone()),
         false => sort_columns(rel, results.order, ids)?,
     };
     Ok(Relation { rel, outputs: results.outputs, order })

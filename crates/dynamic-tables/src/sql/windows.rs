@@ -290,7 +290,7 @@ pub(super) fn bind(
         }
         _ => frame.units == WindowFrameUnits::Rows,
     };
-    if sees_ties && order.is_empty() && expressions.input_is_ordered {
+    if sees_ties && order.is_empty() && !expressions.input_order.is_empty() {
         return Err(Error::sql(
             "a window needs an ORDER BY of its own, and does not go by its subquery's",
         ));

@@ -193,6 +193,7 @@ fn convert(cell: &Cell<'_>, from: &Type, to: &Type) -> Result<Cell<'static>> {
         (Array(from), Array(to)) => {
             cell.list().iter().map(|it| convert(it, from, to)).collect::<Result<Vec<_>>>()?.into()
         }
+        (Char(_), Type::Bytea) => parse(cell.text(), to)?,
         (Char(_), _) => parse(cell.text().trim_end_matches(' '), to)?,
         (Bool, _) if to.is_text() => parse(&cell.bool().to_string(), to)?,
         (Jsonb, _) if *to == Bool || to.is_number() => match json::kind(cell.text()) {

@@ -152,7 +152,10 @@ impl Type {
     }
 
     pub(crate) fn has_order(&self) -> bool {
-        self.has_equality() && !matches!(self, Self::Enum | Self::Array(_))
+        match self {
+            Self::Array(element) => self.has_equality() && element.has_order(),
+            _ => self.has_equality() && *self != Self::Enum,
+        }
     }
 
     /// Within one category, a type becomes any of a higher rank.
