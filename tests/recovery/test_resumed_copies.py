@@ -226,7 +226,7 @@ def test_a_key_is_read_again_though_its_domain_no_longer_allows_it(db, wd):
 
 
 def resume_after(db, wd, *transactions):
-    """Runs these beside a copy of `t` that is then killed, and checks that the next one reads only the rest."""
+    """Runs these beside a copy of `t` that is then killed. Returns a count of what is read afterwards."""
     reads, wd.config["copy"] = Reads(wd), {"max_rate": "1MiB/s", "workers": 1}
     process = wd.start()
     eventually("some pages are recorded", lambda: has_recorded_pages(wd))
@@ -355,12 +355,18 @@ def test_an_append_table_that_loses_its_identity_during_its_copy_can_be_updated(
 def test_the_copy_of_a_part_resumes(db, wd, options):
     create_partitioned(db)
     db.sql("""CREATE SCHEMA aside; ALTER TABLE t DETACH PARTITION old; ALTER TABLE old SET SCHEMA aside;
-              CREATE TABLE rest PARTITION OF t FOR VALUES FROM (10000) TO (30000); INSERT INTO t VALUES (10000)""")
+              CREATE TABLE rest PARTITION OF t FOR VALUES FROM (10000) TO (30000);
+              INSERT INTO t VALUES (10000)""")
     configure(wd, "t", **options)
     wd.once()
     db.sql("ALTER TABLE t ATTACH PARTITION aside.old FOR VALUES FROM (MINVALUE) TO (10000)")
-    assert_resumed(wd, resume_after(db, wd, *MOVES))
+    reads = resume_after(db, wd, *MOVES)
+    killed_at = db.value("SELECT pg_current_wal_lsn()::text")
+    assert_resumed(wd, reads)
     assert_targets_equal(wd)
+    if options:
+        [gap] = wd.table("t")["gaps"]
+        assert db.value("SELECT %s::pg_lsn > %s::pg_lsn", [gap["until"], killed_at])
     # Postgres 14 may not send the changes of a table that is attached, so there it is rebuilt.
     assert wd.copies("t") == (1 if db.cluster.version > 14 else 2) and not records_of_copies(wd)
 
@@ -374,15 +380,25 @@ def test_the_copy_of_a_new_tenant_resumes_after_its_connection_is_cut(db, wd):
     create_bulky(db, "t", 8)
     eventually("some pages are recorded", lambda: has_recorded_pages(wd))
     db.sql(f"UPDATE a.t SET v = 'meanwhile'; {MOVES[0]}")
-    db.sql(
-        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND query ~ '^COPY'"
-    )
+    db.sql("""SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+              WHERE datname = current_database() AND query ~ '^COPY'""")
     process.wait_for_log("resuming a copy")
     wd.run("verify")
     assert wd.copies("t") == 1
 
 
-def test_a_long_copy_takes_a_new_snapshot_so_that_vacuum_goes_on(db, wd):
+def test_a_long_copy_takes_a_new_snapshot_unless_that_would_cost_append_a_row(
+    db, wd, new_cluster, new_waldelta
+):
+    outbox = new_waldelta(new_cluster().create_database("outbox"))
+    create_bulky(outbox.db, "t", 4)
+    outbox.db.sql("ANALYZE t")
+    configure(outbox, "t", mode="append")
+    outbox.config |= {"copy": {"max_rate": "32KiB/s", "workers": 1}}
+    outbox.start()
+    wait_for_copy(outbox.db)
+    outbox.db.sql("INSERT INTO t VALUES (-1); DELETE FROM t WHERE id IN (-1, 1)")
+
     create_bulky(db, "t", 4)
     db.sql(f"ALTER TABLE t ADD big text; UPDATE t SET big = {BIG} WHERE id % 2000 = 7")
     configure(wd, "t")
@@ -397,3 +413,6 @@ def test_a_long_copy_takes_a_new_snapshot_so_that_vacuum_goes_on(db, wd):
     assert (db.value(oldest) or first + 1) > first
     assert_targets_equal(wd)
     assert "retrying" not in process.log()
+
+    outbox.sync()
+    assert oracle.lake_rows(outbox.location("t"))[1].total() == 4 * 1024 + 1

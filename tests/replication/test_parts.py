@@ -97,7 +97,6 @@ def test_a_changelog_records_the_rows_of_a_part_that_leaves_as_deleted(db, wd):
     configure(wd, "t", mode="changelog")
     wd.once()
     db.sql("DELETE FROM t WHERE v = 'gone'; DROP TABLE a")
-    db.sql("VACUUM FULL b")
     assert_targets_equal(wd)
     names, rows = oracle.lake_rows(wd.location("t"))
     entries = [dict(zip(names, row, strict=True)) for row in rows.elements()]
@@ -105,6 +104,24 @@ def test_a_changelog_records_the_rows_of_a_part_that_leaves_as_deleted(db, wd):
     assert deleted == ["gone", "twice", "twice"]
     assert len({(entry["_lsn"], entry["_seq"]) for entry in entries}) == len(entries)
     assert wd.copies("t") == 1
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        "UPDATE t SET v = 'changed' WHERE id = 1; DELETE FROM t WHERE id = 2; DROP TABLE t_a",
+        """CREATE TABLE c PARTITION OF t FOR VALUES FROM (900) TO (1000);
+           INSERT INTO t VALUES (900, 'x', 'again')""",
+    ],
+    ids=["grows", "shrinks"],
+)
+def test_a_truncated_default_partition_is_not_judged_by_its_later_bounds(db, wd, then):
+    db.sql(TREE.format(t="t"))
+    configure(wd, "t", mode="changelog")
+    wd.once()
+    db.sql("TRUNCATE t_rest")
+    db.sql(then)
+    assert_targets_equal(wd)
 
 
 def test_a_hash_partition_is_read_with_its_siblings_and_no_others(db, wd):

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use waldelta_model::{Bound, Mode, Oid, Region, TableDef, TableOptions};
+use waldelta_model::{Bound, Mode, Oid, Region, RowKey, TableDef, TableOptions};
 use waldelta_state::{Parts, Unread};
 use waldelta_wal_reader::Table;
 
@@ -85,6 +85,12 @@ impl Follower<'_> {
         let leaves = to_read(table, unread.keys().copied(), is_exact);
         let is_new = |oid: &Oid| unread.get(oid) == Some(&Unread::New);
         let can_replace = match shape.schema.mode {
+            // After a spell of being UNLOGGED, deletes of rows that it never had would count against others.
+            Mode::Changelog
+                if shape.schema.key == RowKey::WholeRow && !unread.keys().all(is_new) =>
+            {
+                false
+            }
             Mode::Append => shape.schema.has_steady_key(),
             Mode::Mirror | Mode::History | Mode::SoftDelete | Mode::Changelog => {
                 !(self.has_kept_rows && self.may_discard(table, unread))

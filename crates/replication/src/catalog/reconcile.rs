@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use waldelta_model::{Mode, Oid, OnSchemaChange, TableDef};
+use waldelta_model::{Mode, Oid, OnSchemaChange, Stamp, TableDef};
 use waldelta_state::{Earlier, Lapse, Leaving, Unread};
 use waldelta_wal_reader::{Catalog, Table, Unfit};
 
@@ -24,8 +24,6 @@ use crate::transform::{Shape, hidden_columns};
 
 const UNLOGGED: &str = "a partition was rewritten, and may have taken in rows while it was UNLOGGED. If it did, run `waldelta resync` on it";
 const UNPUBLISHED: &str = "it, or a partition of it, was out of the publication for a while";
-const PASSED_OVER: &str =
-    "a part of the table was copied, since the stream had not shown all its changes";
 
 pub(super) struct Reconciler<'a> {
     pub(super) settings: &'a Settings,
@@ -123,7 +121,8 @@ impl Reconciler<'_> {
             self.tables.update(self.id, |target| target.note_bounds(table));
             return Ok(());
         }
-        let labels = confusable_labels(target.next_definition().unwrap_or(&old), new);
+        let labels =
+            confusable_labels(target.earlier.as_ref().map_or(&old, |it| &it.definition), new);
         if !labels.is_empty() && self.catalog.were_renamed(&labels, &self.settings.name).await? {
             self.step(Event::SchemaChanged("a new enum label was renamed".into()));
             return Ok(());
@@ -286,7 +285,7 @@ impl Reconciler<'_> {
                 if target.source.options.shaping.mode.retains()
                     && plan.unread.values().any(|it| *it == Unread::New)
                 {
-                    target.note_lapse(Lapse { until: by, time, reason: PASSED_OVER.into() });
+                    target.contents.note_passed_over(&target.source.name, Stamp { lsn: by, time });
                 }
             });
         }

@@ -141,6 +141,11 @@ impl CatalogWatch {
                 && self.publisher.as_ref().is_some_and(Publisher::has_untried_changes)
     }
 
+    /// Whether a table is about to be dropped from a publication.
+    pub(crate) fn is_unpublishing(&self) -> bool {
+        self.publisher.as_ref().is_some_and(Publisher::has_untried_drops)
+    }
+
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let round = self.publisher.as_ref().and_then(Publisher::next_round_at);
         round.into_iter().chain(self.poller.is_some().then_some(self.due)).min()
@@ -267,9 +272,7 @@ impl CatalogWatch {
             let unpublished = publisher.plan(tables, inspector.catalog()).await?;
             inspector.note_unpublished(unpublished).await?;
         }
-        if self.poller.is_some()
-            && !self.publisher.as_ref().is_some_and(Publisher::has_untried_drops)
-        {
+        if self.poller.is_some() && !self.is_unpublishing() {
             self.settled = self.started;
         }
         Ok(())

@@ -35,7 +35,7 @@ pub(super) struct Reading<'a> {
     pub(super) request: &'a CopyRequest,
     pub(super) meter: &'a Arc<Meter>,
     /// When the snapshot is to be given up, if the copy can go on at another.
-    pub(super) deadline: Instant,
+    pub(super) deadline: Option<Instant>,
 }
 
 impl Reading<'_> {
@@ -128,7 +128,7 @@ impl Reading<'_> {
         }
         let encoder = Encoder::new(self.request, self.table, self.shape, self.stamp(), next_seq);
         // Without keys, what was touched is read again at this snapshot, however long that takes.
-        let deadline = key.is_some().then_some(self.deadline);
+        let deadline = self.deadline.filter(|_| key.is_some());
         while !tasks.is_empty() || needs_journal {
             if key.is_some() || !needs_journal {
                 self.read_pages(std::mem::take(&mut tasks), &extents, &encoder, progress, deadline)
@@ -229,10 +229,11 @@ impl Reading<'_> {
     /// Returns whether the journal has come to the snapshot in time.
     async fn await_stream(&self, progress: &Progress) -> bool {
         let (mut position, lsn) = (progress.position.subscribe(), self.snapshot.lsn);
-        let deadline = self.deadline.max(Instant::now() + PIECE_TIMES[1]);
+        let deadline = self.deadline.map(|it| it.max(Instant::now() + PIECE_TIMES[1]));
+        let patience = deadline.map_or(Duration::MAX, |it| it - Instant::now());
         progress.state().is_awaited = true;
         let has_come =
-            tokio::time::timeout_at(deadline, position.wait_for(|&it| it >= lsn)).await.is_ok();
+            tokio::time::timeout(patience, position.wait_for(|&it| it >= lsn)).await.is_ok();
         progress.state().is_awaited = false;
         has_come
     }
@@ -294,7 +295,7 @@ impl Reading<'_> {
             progress.save_soon();
             if is_settled
                 && unread.peek().is_some_and(|it| it.newest < lsn)
-                && self.deadline <= Instant::now()
+                && self.deadline.is_some_and(|it| it <= Instant::now())
             {
                 return Ok(false);
             }

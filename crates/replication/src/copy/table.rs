@@ -73,6 +73,8 @@ pub(super) async fn copy_table(
 
     tracing::info!(table = request.source.name.to_string(), snapshot = %snapshot.lsn, "copying");
     let (stamp, table) = (Stamp { lsn: snapshot.lsn, time: snapshot.time }, Arc::new(table));
+    // A later snapshot would lack the rows that were inserted and then deleted, which `append` is there to keep.
+    let deadline = Some(deadline).filter(|_| shape.schema.mode != Mode::Append);
     let reading = Reading {
         snapshot: &snapshot,
         table: &table,

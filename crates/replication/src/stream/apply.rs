@@ -7,7 +7,7 @@ use waldelta_wal_reader::pgoutput::{Change, Relation};
 use super::migrations::switch;
 use crate::catalog::Inspector;
 use crate::error::Error;
-use crate::fingerprint::{partition, region};
+use crate::fingerprint::{is_under_default, partition, region};
 use crate::lifecycle::{Event, State};
 use crate::spool::Commit;
 use crate::tables::{Feed, TableId, Tables, TargetTable, Tuples};
@@ -103,10 +103,14 @@ fn read_again(
     let mut others =
         described.bounds.keys().filter(|leaf| described.is_merged && !own.contains(leaf));
     let shares_label = others.any(|other| own.iter().any(|leaf| label(leaf) == label(other)));
+    // A default partition may have had other bounds when it was emptied.
+    let has_own_bounds =
+        parts.are_among(&own) || !own.iter().any(|&leaf| is_under_default(&described.bounds, leaf));
+    let can_record = unread == Unread::Changed && !shares_label && has_own_bounds;
     let is_possible = table.life().retained_wal().is_none()
         && table.life().kept_partitions().is_empty()
         && described.can_be_read_in_parts()
-        && (mode.is_mirror() || mode != Mode::Append && unread == Unread::Changed && !shares_label)
+        && (mode.is_mirror() || mode != Mode::Append && can_record)
         && (mode.is_mirror() || !leaves.iter().any(|&leaf| parts.is_leaving(leaf)));
     let Some(emptied) =
         emptied.filter(|_| is_possible && (unread == Unread::Changed || !own.is_empty()))

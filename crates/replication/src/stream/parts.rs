@@ -62,6 +62,9 @@ fn accept(table: &mut TargetTable, copied: Copied) -> Result<(), String> {
         && leaves.iter().all(is_same)
         && planned == plan(now, &feed.table, &leaves);
     let (_, region) = planned.filter(|(all, _)| fits && *all == leaves).ok_or_else(altered)?;
+    if leaves.iter().any(|&leaf| feed.table.parts().passes_over(leaf)) {
+        table.contents.end_passing_over(rows.snapshot);
+    }
     let copy = PartsCopy { leaves, region, rows };
     feed.table
         .change_parts(|parts, table, shape| parts.add_copy(copy, table, shape))

@@ -557,7 +557,8 @@ impl<'a> Session<'a> {
                 Some(Ending::Reconnect)
             }
             Course::StoppingBy(deadline)
-                if is_between && is_quiet() || deadline <= Instant::now() =>
+                if is_between && is_quiet() && !self.catalog.is_unpublishing()
+                    || deadline <= Instant::now() =>
             {
                 Some(Ending::Stopped)
             }

@@ -1,12 +1,14 @@
 //! What is known of a target's Delta table.
 
-use waldelta_model::TableName;
+use waldelta_model::{Stamp, TableName};
 use waldelta_state::{Lapse, TargetRecord};
 use waldelta_writer::Head;
 
 use crate::runtime::now_millis;
 
 const MOST_LAPSES: usize = 20;
+const PASSED_OVER: &str =
+    "a part of the table was copied, since the stream had not shown all its changes";
 
 /// [`TargetRecord`] and [`waldelta_state::Retained`] say what each field is.
 #[derive(Default)]
@@ -63,6 +65,18 @@ impl Contents {
             self.lapses.push(lapse);
             let surplus = self.lapses.len().saturating_sub(MOST_LAPSES);
             self.earlier_lapses += self.lapses.drain(..surplus).len() as u64;
+        }
+    }
+
+    /// The changes of a new part are passed over from now until its copy.
+    pub(crate) fn note_passed_over(&mut self, table: &TableName, Stamp { lsn, time }: Stamp) {
+        self.note_lapse(table, Lapse { until: lsn, time, reason: PASSED_OVER.into() });
+    }
+
+    /// The copy of that part is of this snapshot.
+    pub(crate) fn end_passing_over(&mut self, snapshot: Stamp) {
+        if let Some(lapse) = self.lapses.iter_mut().rfind(|it| it.reason == PASSED_OVER) {
+            (lapse.until, lapse.time) = (snapshot.lsn, snapshot.time);
         }
     }
 

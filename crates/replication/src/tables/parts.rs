@@ -103,6 +103,11 @@ impl PendingParts {
         self.departures.is_empty() && self.unread.is_empty()
     }
 
+    /// Whether no other part is leaving or unread.
+    pub(crate) fn are_among(&self, leaves: &[Oid]) -> bool {
+        self.departures.is_empty() && self.unread.keys().all(|leaf| leaves.contains(leaf))
+    }
+
     /// Whether a commit now would show the table as the source never had it.
     pub(crate) fn holds_commits(&self) -> bool {
         !self.unread.is_empty() || self.departures.iter().any(|it| it.is_removed)
