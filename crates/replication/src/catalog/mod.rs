@@ -5,6 +5,7 @@
 //! table that is about to be committed, with queries that take no lock on a user's table. Whatever does
 //! need such a lock is left to the [`Publisher`], on a connection of its own.
 
+mod adjust;
 mod attached;
 mod inspector;
 mod partitions;
