@@ -413,3 +413,17 @@ extract(millennium FROM d)
 to_char(tz, 'HH24 TZ OF tz')
 to_char(ts, 'HH24 TZ OF')
 to_char(tm, 'HH12:MI:SS.MS am')
+-- Exact powers, small shifts, and long or divided patterns
+floor(power(10.0, 21))
+power(1e21, 1) = 1e21
+power(1.000000001, 1e10)
+power(-1.0, 9007199254740993)
+power(sm * 1.0, 0)
+round(log(1.000000000001, 1.00000001), 10)
+exp(-200.0)
+sm << 14
+sm >> i
+t SIMILAR TO '%#"b#"%' ESCAPE '#'
+t ~ '^\w{1,255}$'
+regexp_count(repeat('<a>b', 50000), '<.*?>')
+ARRAY(SELECT unnest(ints))

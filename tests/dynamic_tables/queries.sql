@@ -63,3 +63,8 @@ SELECT string_agg(t, ',') a, array_agg(id) b FROM (SELECT * FROM sample ORDER BY
 SELECT id, generate_series(1, unnest(ints)) a, unnest(ints) b FROM sample
 SELECT unnest(ints) + 1 AS e, count(*) FROM sample GROUP BY e
 SELECT unnest(ints), generate_series(1, count(*)) FROM sample GROUP BY unnest(ints)
+SELECT string_agg(e, ' ') FROM (SELECT id, regexp_split_to_table('the quick brown fox', ' ') e FROM sample WHERE id < 3 ORDER BY id) s
+SELECT id, array_agg(e), jsonb_agg(e + 1) FROM sample, unnest(ints) e WHERE id IN (SELECT unnest(ARRAY[1, 3])) GROUP BY id
+SELECT x, row_number() OVER (), lag(x) OVER () FROM unnest(ARRAY[9, 3, 5]) x
+SELECT array_agg(x), row_number() OVER () FROM unnest(ARRAY[9, 3, 5]) x
+SELECT id, (SELECT string_agg(e::text, '-') FROM unnest(ints) e) FROM sample

@@ -341,3 +341,14 @@ def test_a_join_that_outgrows_memory_spills_and_limits_end_in_an_error(wd):
     assert (
         "sql.timeout" in wd.run("query", "SELECT count(*) FROM t a, t b WHERE a.v + b.v = 7", code=2).stderr
     )
+
+
+def test_words_keep_their_order_and_arrays_their_extremes_through_refreshes(wd):
+    words = "regexp_split_to_table(note, '\\s+|-') word"
+    define(wd, "titles", f"SELECT id, string_agg(initcap(word), ' ') AS title FROM t, {words} GROUP BY id")
+    define(wd, "latest", "SELECT k, max(ARRAY[v, id]) AS most FROM t GROUP BY k")
+    for change in ["SET note = 'the quick-brown  fox' WHERE id < 3", "SET v = 0, note = 'z y' WHERE id > 98"]:
+        wd.db.sql(f"UPDATE t {change}")
+        wd.once()
+        assert_answers(wd)
+    assert last(wd, "titles")["kind"] == "incremental"

@@ -20,6 +20,14 @@ pub(crate) fn array_of(elements: Vec<Scalar>) -> Result<Scalar> {
     Ok(array.infallible())
 }
 
+/// The numbers from 1 to the length of the longest of these arrays.
+pub(crate) fn ordinality(arrays: Vec<Scalar>) -> Scalar {
+    Scalar::lenient("ordinality", Type::Int8.array(), arrays, |arrays| {
+        let longest = arrays.iter().map(|array| array.list().len()).max().unwrap_or(0);
+        Ok(Cell::List((1..=longest).map(Cell::from).collect()))
+    })
+}
+
 /// One element, or with `last` a slice.
 pub(crate) fn subscript(array: Scalar, first: Scalar, last: Option<Scalar>) -> Result<Scalar> {
     let Type::Array(element) = array.ty.clone() else {

@@ -1,6 +1,7 @@
 //! Turns values into bytes that sort as the values do, and are equal only where those are.
 //!
-//! That lets the engine sort arrays, and count distinct rows, by Postgres's rules. A NULL sorts last.
+//! That lets the engine sort arrays, and count distinct rows, by Postgres's rules. A NULL sorts last. Floats
+//! keep only their equality, and occur only in rows.
 
 use super::equality_key;
 use crate::error::Result;
@@ -22,7 +23,6 @@ fn write(cell: &Cell<'_>, key: &mut Vec<u8>) {
             return key.push(0);
         }
         Cell::Bool(value) => i128::from(*value),
-        // Only the equality of floats is asked for.
         Cell::Float(value) => value.to_bits().into(),
         Cell::Int(_) | Cell::Decimal(_) => cell.decimal(),
     };

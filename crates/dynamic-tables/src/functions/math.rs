@@ -14,7 +14,7 @@ fn finite(result: f64, cells: &[Cell<'_>]) -> Result<Cell<'static>> {
 }
 
 pub(super) fn signatures() -> Vec<Signature> {
-    use Type::{Float8, Int4, Int8};
+    use Type::{Float8, Int2, Int4, Int8};
     macro_rules! floats {
         ($($name:literal: $method:ident),*) => {
             vec![$(signature($name, &[Float8], Float8, |c| finite(c[0].float().$method(), c))),*]
@@ -39,6 +39,10 @@ pub(super) fn signatures() -> Vec<Signature> {
         signature("sign", &[Float8], Float8, |c| {
             Ok((f64::from(c[0].float() > 0.0) - f64::from(c[0].float() < 0.0)).into())
         }),
+        signature("<<", &[Int2, Int4], Int2, |c| {
+            Ok(i64::from((c[0].int() as i32).wrapping_shl(c[1].int() as u32) as i16).into())
+        }),
+        signature(">>", &[Int2, Int4], Int2, |c| Ok((c[0].int() >> (c[1].int() & 31)).into())),
         signature("<<", &[Int4, Int4], Int4, |c| {
             Ok(i64::from((c[0].int() as i32).wrapping_shl(c[1].int() as u32)).into())
         }),

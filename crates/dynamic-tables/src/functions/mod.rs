@@ -17,7 +17,7 @@ mod time_format;
 use std::sync::LazyLock;
 
 pub(crate) use self::arithmetic::{QUOTIENT_SCALE, arithmetic, negate};
-pub(crate) use self::arrays::{array_of, set_returning, subscript};
+pub(crate) use self::arrays::{array_of, ordinality, set_returning, subscript};
 pub(crate) use self::comparison::{compare, equality_key, order, resolve_literal, sort_key, unify};
 pub(crate) use self::json::to_jsonb;
 pub(crate) use self::keys::{array_from_key, row_key};

@@ -23,11 +23,14 @@ fn pieces(mut format: &str) -> Result<Vec<Piece<'_>>> {
         let written = |pattern: &str| {
             format.get(..pattern.len()).filter(|it| it.eq_ignore_ascii_case(pattern))
         };
+        // TZH and TZM are other patterns, and Tz or Of is none.
+        let is_other = |pattern: &str, written: &str| match pattern {
+            "TZ" if format[2..].starts_with(['H', 'h', 'M', 'm']) => true,
+            "TZ" | "OF" => !["TZ", "tz", "OF"].contains(&written),
+            _ => false,
+        };
         let length = match PATTERNS.into_iter().find_map(|it| Some((it, written(it)?))) {
-            // TZH and TZM are other patterns.
-            Some((pattern, written))
-                if pattern != "TZ" || !format[2..].starts_with(['H', 'h', 'M', 'm']) =>
-            {
+            Some((pattern, written)) if !is_other(pattern, written) => {
                 pieces.push(Piece::Pattern(pattern, written));
                 pattern.len()
             }

@@ -9,7 +9,7 @@ use super::aggregates::{Aggregation, Collector, Frame, is_aggregate};
 use super::expression::{Expressions, fields};
 use super::parse::parts_of;
 use super::select::Ordering;
-use super::{query, unsupported, windows};
+use super::{positions, query, unsupported, windows};
 use crate::error::{Error, Result};
 use crate::functions::{call, row_key, set_returning};
 use crate::values::{Cell, Scalar, Type};
@@ -45,7 +45,14 @@ fn array_of_query(
     let [(_, column)] = &columns[..] else {
         return Err(Error::sql("a subquery must return only one column"));
     };
-    let order = order.iter().map(Ordering::by);
+    let position = positions::column_for(&rel, binder.ids);
+    let order = Vec::from_iter(
+        order.iter().map(Ordering::by).chain(position.iter().map(Ordering::ascending)),
+    );
+    let rel = match position {
+        Some(position) => positions::add(rel, position, binder.ids)?,
+        None => rel,
+    };
     let (mut collector, ids) = (Collector::default(), binder.ids);
     let mut aggregation = Aggregation {
         collector: &mut collector,
@@ -53,7 +60,7 @@ fn array_of_query(
         free_scale: 0,
         distinct: false,
         filter: None,
-        order: order.collect(),
+        order,
         frame: Frame::Group,
     };
     let array = aggregation.bind("array_agg", vec![column.scalar()])?;
@@ -160,6 +167,7 @@ fn aggregate(
     }
     if name.ends_with("_agg") && order.is_empty() && !distinct {
         order = expressions.input_order.iter().map(Ordering::by).collect();
+        order.extend(expressions.position.as_ref().map(Ordering::ascending));
     }
     let (collector, ids, free_scale) =
         (&mut expressions.aggregates, expressions.binder.ids, expressions.binder.free_scale);

@@ -25,6 +25,8 @@ pub(super) struct Expressions<'a> {
     pub(super) named_windows: &'a [NamedWindowDefinition],
     /// The order of `FROM`, if that is a subquery with `ORDER BY`.
     pub(super) input_order: &'a [SortKey],
+    /// Stands for the place of each row of `FROM` in its array, if it comes from one.
+    pub(super) position: Option<Var>,
     pub(super) aggregates: Collector,
     /// The calls of `GROUPING`.
     pub(super) groupings: Vec<(Var, Vec<Scalar>)>,
@@ -71,6 +73,12 @@ fn as_reals(value: &[Scalar], list: Vec<Vec<Scalar>>) -> Result<Vec<Vec<Scalar>>
     list.into_iter().map(|item| item.into_iter().map(cast).collect()).collect()
 }
 
+fn escape_of(written: Option<&ast::ValueWithSpan>) -> Result<String> {
+    let text = written.map_or(Some("\\".into()), |it| it.clone().into_string());
+    text.filter(|it| it.chars().count() < 2)
+        .ok_or_else(|| Error::sql("ESCAPE takes one character, or none"))
+}
+
 fn negated_if(is_negated: bool, condition: Scalar) -> Scalar {
     if is_negated { condition.negated() } else { condition }
 }
@@ -81,7 +89,9 @@ pub(super) fn fields(expr: &Expr) -> Result<Option<Vec<&Expr>>> {
         Expr::Tuple(items) => Some(items.iter().collect()),
         Expr::Function(ast::Function {
             name, args: ast::FunctionArguments::List(list), ..
-        }) if parts_of(name) == ["row"] => Some(calls::plain_arguments(&list.args)?),
+        }) if parts_of(name) == ["row"] => {
+            Some(calls::plain_arguments(&list.args)?).filter(|fields| fields.len() > 1)
+        }
         _ => None,
     })
 }
@@ -114,6 +124,7 @@ impl<'a> Expressions<'a> {
             scope,
             named_windows: &[],
             input_order: &[],
+            position: None,
             aggregates: Collector::default(),
             groupings: Vec::new(),
             windows: Windows::default(),
@@ -470,8 +481,7 @@ impl<'a> Expressions<'a> {
             }
             Expr::Like { negated, any: false, expr: value, pattern, escape_char }
             | Expr::ILike { negated, any: false, expr: value, pattern, escape_char } => {
-                let escape =
-                    escape_char.clone().and_then(|it| it.into_string()).unwrap_or("\\".into());
+                let escape = escape_of(escape_char.as_ref())?;
                 let matches = functions::like(
                     &self.bind(value)?,
                     self.bind(pattern)?,
@@ -481,8 +491,7 @@ impl<'a> Expressions<'a> {
                 negated_if(*negated, matches)
             }
             Expr::SimilarTo { negated, expr, pattern, escape_char } => {
-                let escape =
-                    escape_char.clone().and_then(|it| it.into_string()).unwrap_or("\\".into());
+                let escape = escape_of(escape_char.as_ref())?;
                 negated_if(
                     *negated,
                     functions::similar(self.bind(expr)?, self.bind(pattern)?, &escape)?,

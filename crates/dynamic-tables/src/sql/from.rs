@@ -11,9 +11,9 @@ use super::parse::{name_of, parts_of, placed};
 use super::scope::{Name, Scope};
 use super::{Binder, Descendants, Relation, query, unsupported};
 use crate::error::{Error, Result};
-use crate::functions::{call, compare, set_returning, unify};
+use crate::functions::{call, compare, ordinality, set_returning, unify};
 use crate::plan::{self, Ids, Input, JoinKind, Rel, Scan, SortKey};
-use crate::values::{Cell, Comparison, Form, Numeric, Scalar, Type};
+use crate::values::{Comparison, Form, Numeric, Scalar, Type};
 
 /// Rows with their names.
 pub(super) struct Source {
@@ -309,11 +309,7 @@ fn function(
     let is_scalar = columns.len() == 1;
     if has_ordinality {
         let arrays = Vec::from_iter(columns.iter().map(|(_, array)| array.clone()));
-        let numbers = Scalar::lenient("ordinality", Type::Int8.array(), arrays, |arrays| {
-            let longest = arrays.iter().map(|array| array.list().len()).max().unwrap_or(0);
-            Ok(Cell::List((1..=longest).map(Cell::from).collect()))
-        });
-        columns.push(("ordinality".into(), numbers));
+        columns.push(("ordinality".into(), ordinality(arrays)));
     }
     let (names, arrays): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
     let (rel, elements) = unnest(input, arrays, binder.ids);

@@ -123,7 +123,9 @@ impl Grouping {
             value = value.cast(&Type::Text)?;
         }
         let checked = match expressions.is_computed_later(&value.substitute(&expressions.sets)) {
-            true => Err(Error::sql("GROUP BY cannot have an aggregate or a window function")),
+            true => Err(Error::sql(
+                "GROUP BY cannot have an aggregate, a window function, or one set-returning function inside another",
+            )),
             false => equality_key(value.clone()),
         };
         checked.map_err(|error| placed(error, expr.span()))?;

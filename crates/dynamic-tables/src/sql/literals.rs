@@ -43,6 +43,7 @@ pub(super) fn literal(value: &Value) -> Result<Scalar> {
 
 /// `INTERVAL '3 days'`, or `INTERVAL '3' DAY`.
 pub(super) fn interval(interval: &ast::Interval) -> Result<Scalar> {
+    use ast::DateTimeField::{Day, Hour, Minute, Month, Second, Year};
     let text = if let Expr::Value(value) = &*interval.value {
         value.value.clone().into_string()
     } else {
@@ -50,14 +51,18 @@ pub(super) fn interval(interval: &ast::Interval) -> Result<Scalar> {
     };
     let text = match (text, &interval.leading_field) {
         _ if interval.last_field.is_some() => None,
-        (Some(text), Some(ast::DateTimeField::Second)) if interval.leading_precision.is_none() => {
+        _ if interval.leading_precision.or(interval.fractional_seconds_precision).is_some() => None,
+        (Some(text), Some(Second)) => {
             text.trim().parse::<f64>().ok().map(|_| format!("{text} seconds"))
         }
-        (Some(text), Some(unit)) => {
-            // The unit also says how fine the result is.
-            let whole = text.trim().parse::<f64>().ok().map(f64::trunc);
-            whole.map(|amount| format!("{amount} {unit}"))
+        // The unit also says how fine the result is.
+        (Some(text), Some(unit @ (Month | Day | Hour | Minute))) => {
+            text.trim().parse::<f64>().ok().map(|amount| format!("{} {unit}", amount.trunc()))
         }
+        (Some(text), Some(Year)) => {
+            text.trim().parse::<i32>().ok().map(|amount| format!("{amount} years"))
+        }
+        (_, Some(_)) => None,
         (text, _) => text,
     };
     let text = text.ok_or_else(|| Error::sql("write an interval like INTERVAL '3 days'"))?;

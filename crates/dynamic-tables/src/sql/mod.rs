@@ -11,6 +11,7 @@ mod from;
 mod grouping;
 mod literals;
 mod parse;
+mod positions;
 mod query;
 mod scope;
 mod select;

@@ -11,7 +11,7 @@ use super::grouping::{self, Grouping};
 use super::literals::output_name;
 use super::parse::{name_of, parts_of, placed};
 use super::scope::Scope;
-use super::{Binder, Relation, from, unsupported};
+use super::{Binder, Relation, from, positions, unsupported};
 use crate::error::{Error, Result};
 use crate::functions::{equality_key, sort_key};
 use crate::plan::{Call, Ids, Rel, SortKey, Window};
@@ -26,6 +26,10 @@ pub(super) struct Ordering {
 }
 
 impl Ordering {
+    pub(super) fn ascending(var: &Var) -> Self {
+        Self { value: var.scalar(), descending: false, nulls_first: false }
+    }
+
     pub(super) fn by(key: &SortKey) -> Self {
         Self { value: key.var.scalar(), descending: key.descending, nulls_first: key.nulls_first }
     }
@@ -257,6 +261,7 @@ pub(super) fn bind(
     let (scope, mut rel) = (Scope::inside(outer, source.names), source.rel);
     let mut expressions = Expressions::new(binder, &scope);
     (expressions.named_windows, expressions.input_order) = (&select.named_window, &source.order);
+    expressions.position = positions::column_for(&rel, ids);
     if let Some(condition) = &select.selection {
         let conditions = expressions.conditions(condition)?;
         expressions.refuse_aggregates("WHERE").map_err(|error| placed(error, condition.span()))?;
@@ -277,6 +282,18 @@ pub(super) fn bind(
     let mut results = Results { outputs, order, distinct_on };
     let is_grouped =
         !grouping.is_empty() || !expressions.aggregates.calls.is_empty() || select.having.is_some();
+    if let Some(position) = expressions.position.take() {
+        let Expressions { aggregates, windows, .. } = &mut expressions;
+        let none = [(position.clone(), Scalar::null(position.ty.clone()))];
+        // A window over groups has no place in an array to go by.
+        for value in windows.values().filter(|_| is_grouped) {
+            *value = value.substitute(&none);
+        }
+        let arguments = aggregates.items.iter_mut().map(|(_, value)| value);
+        if windows.values().chain(arguments).any(|value| value.ids().contains(&position.id)) {
+            rel = positions::add(rel, position, ids)?;
+        }
+    }
     if is_grouped {
         // A set-returning function in GROUP BY is expanded before the rows are grouped.
         let early = Vec::from_iter(expressions.sets.extract_if(.., |(var, _)| grouping.uses(var)));

@@ -295,6 +295,9 @@ pub(super) fn bind(
             "a window needs an ORDER BY of its own, and does not go by its subquery's",
         ));
     }
+    if sees_ties && order.is_empty() {
+        order.extend(expressions.position.as_ref().map(Ordering::ascending));
+    }
     if is_whole {
         frame = WindowFrame::new(None);
     }

@@ -90,7 +90,8 @@ impl Journal {
     /// Call for each Relation message.
     pub(crate) fn describe(&mut self, relation: &Relation, commit_start: Lsn) {
         self.places.remove(&relation.oid);
-        // The root's message has the root's identity, but a leaf's decides what is sent.
+        // The root's message has the root's identity, but a leaf's decides what is sent. If that is not the
+        // key, any row of the leaf may be the one that changes.
         let has_key = || self.key.as_ref().is_some_and(|key| is_identified_by(relation, key));
         if self.via_root.is_some_and(|root| root != relation.oid) && !has_key() {
             self.progress.note(relation.oid, None, commit_start);
@@ -138,7 +139,7 @@ impl Journal {
             .send_if_modified(|known| std::mem::replace(known, position.max(*known)) < position);
     }
 
-    /// How far the slot may go, if a later process is to find it whole.
+    /// The slot must not pass this, or a restart would miss keys.
     pub(crate) fn saved_until(&self) -> Option<Lsn> {
         if let Saving::Until(lsn) = self.progress.state().saving { Some(lsn) } else { None }
     }
@@ -207,7 +208,7 @@ impl SavedCopies {
             manifest.record.rewind_to(fork);
         }
         let saving = Saving::Until(manifest.until);
-        // The checkpoint may be behind the table's position, which is compared once its writer is open.
+        // The checkpoint may not have the table's position, so that is left for `serves` to compare.
         if let (Replaced::Parts(_), Replaced::Parts(_)) =
             (purpose.replaced, manifest.purpose.replaced)
         {

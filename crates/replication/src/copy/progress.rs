@@ -49,7 +49,8 @@ pub(crate) struct JournalStore {
     pub(crate) secret: Option<MaskKey>,
 }
 
-/// What a copy is to take the place of. That is another thing once the copy has been committed.
+/// What a copy is to take the place of. Committing the copy changes this, so a record that is left over
+/// matches no later copy.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Replaced {

@@ -131,7 +131,7 @@ fn has_same_values(old: &TableDef, new: &TableDef) -> bool {
 
 /// A snapshot at which a copy goes on.
 pub(super) struct Visit<'a> {
-    /// As the publication has it that shows most of its changes.
+    /// As the publication of all changes has it, if it is in that, and else as `own`.
     pub(super) table: &'a Table,
     /// As the target's own publication has it.
     pub(super) own: &'a TableDef,
@@ -189,9 +189,10 @@ impl Record {
         if !is_same || self.via_root != via_root {
             *self = Self { via_root, ..Self::default() };
         }
-        // The journal has every row of a leaf that has been made since the copy began.
         let before = self.table.replace(now.clone().into());
         let is_rewound = std::mem::take(&mut self.is_rewound);
+        // The journal has every row of a leaf that was created in the table since the last snapshot. Not so for one
+        // that may have been filled elsewhere, been published late, or had changes without a key.
         let is_journaled = |leaf: Oid| {
             visit.is_keyed
                 && !is_rewound
@@ -226,13 +227,15 @@ impl Record {
         }
         let planned = &visit.planned.definition;
         for &Extent { leaf, pages, rows, .. } in visit.extents {
-            let (own, is_journaled) = (file(now, leaf), is_journaled(leaf));
+            let (current, is_journaled) = (file(now, leaf), is_journaled(leaf));
             let is_watched = (is_journaled || file(visit.own, leaf) == file(planned, leaf))
                 && (&now.columns, &now.key, table.via_root)
                     == (&planned.columns, &planned.key, visit.planned.via_root);
             self.leaves.entry(leaf).or_insert(match is_watched && is_journaled {
-                true => Leaf { file: own, since: Lsn::default(), pages: 0, rows: 0 },
-                false => Leaf { file: own.filter(|_| is_watched), since: visit.lsn, pages, rows },
+                true => Leaf { file: current, since: Lsn::default(), pages: 0, rows: 0 },
+                false => {
+                    Leaf { file: current.filter(|_| is_watched), since: visit.lsn, pages, rows }
+                }
             });
         }
     }

@@ -1,8 +1,8 @@
 //! Whether the stream shows each change to the rows of a table that is being copied.
 //!
 //! For an `append` table it shows only inserts, so an update could move a row unseen from the pages that are
-//! still to be read to those that have been. Such a table's updates are therefore published too while it is
-//! copied, if it has a replica identity.
+//! still to be read to those that have been. So a large one with a key has its updates published too
+//! while it is copied: see [`crate::tables::Publishing::Watched`].
 
 use std::borrow::Cow;
 

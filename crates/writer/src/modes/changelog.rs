@@ -198,7 +198,7 @@ impl Stager<'_> {
         copy: Vec<StagedFile>,
         mut stamp: Stamp,
     ) -> Result<(), WriterError> {
-        // The copy's entries have the first numbers at its snapshot, and no transaction ends just before that.
+        // The deletes must sort before the copy, so they take the LSN before its own, at which no transaction ends.
         if !copy.is_empty() {
             stamp.lsn = Lsn(stamp.lsn.0.saturating_sub(1));
         }
@@ -209,7 +209,7 @@ impl Stager<'_> {
         Ok(())
     }
 
-    /// Deletes those of these entries that are rows of the table.
+    /// Appends a `delete` for each of these entries that is still a current row.
     fn log_deletes(&mut self, own: Vec<RoaringBitmap>, stamp: Stamp) -> Result<(), WriterError> {
         let (destination, stored) = (self.destination, self.stored);
         let order = EntryOrder::new(destination, stored, self.properties);

@@ -161,6 +161,7 @@ fn bind(
     body: Body,
 ) -> Result<Scalar> {
     use Argument::{Flags, Replacement};
+    // The text and the pattern are typed as a replacement is.
     let kinds = [Replacement; 2].iter().chain(arguments);
     let typed = args.iter().zip(kinds).map(|(arg, kind)| match kind {
         Replacement | Flags => padded(name, arg),

@@ -1,7 +1,7 @@
 //! Finds the match that Postgres finds, and the same text for each of its groups.
 //!
-//! Most engines take the first alternative that fits. Postgres takes the longest match, or the shortest if the
-//! expression's first quantifier is lazy. It then divides that match among the parts from left to right, by
+//! Most engines take the first alternative that fits. Postgres takes the longest match, or the shortest if
+//! its first quantifier is lazy and comes before any alternatives. It then divides that match among the parts from left to right, by
 //! each part's own preference. Here the engine only says where a part can end, and a [`Plan`] does the dividing.
 
 use std::collections::BTreeSet;
@@ -12,20 +12,35 @@ use regex_automata::util::syntax;
 use regex_automata::{Anchored, Input, MatchKind};
 
 use super::syntax::{Node, Parsed, Preference, Repeat, parse, refuse};
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 const LONGEST_PATTERN: usize = 32 << 10;
 const MOST_GROUPS: usize = 100;
-/// Dividing one match can take the square of its length, or more. It may look at this many bytes.
+/// What one pattern may take once it is compiled, and any one part of it.
+const MOST_BYTES: usize = 128 << 20;
+const MOST_BYTES_OF_A_PART: usize = MOST_BYTES / 4;
+/// Dividing one match can take the square of its length, or more. This bounds the bytes that its parts match.
 const MOST_EFFORT: usize = 1 << 30;
 
 type Span = Range<usize>;
 
-fn compile(node: &Node, kind: MatchKind, ignores_case: bool) -> Result<Regex> {
-    let mut builder = Regex::builder();
-    builder.configure(Regex::config().match_kind(kind));
-    builder.syntax(syntax::Config::new().case_insensitive(ignores_case).nest_limit(1000));
-    builder.build(&node.to_string()).map_err(|_| refuse("too many parts or repetitions"))
+struct Compiler {
+    ignores_case: bool,
+    bytes: usize,
+}
+
+impl Compiler {
+    fn compile(&mut self, node: &Node, kind: MatchKind) -> Result<Regex> {
+        let mut builder = Regex::builder();
+        builder
+            .configure(Regex::config().match_kind(kind).nfa_size_limit(Some(MOST_BYTES_OF_A_PART)));
+        builder.syntax(syntax::Config::new().case_insensitive(self.ignores_case).nest_limit(1000));
+        let regex = builder.build(&node.to_string()).ok();
+        self.bytes += regex.as_ref().map_or(0, Regex::memory_usage);
+        regex
+            .filter(|_| self.bytes <= MOST_BYTES)
+            .ok_or_else(|| refuse("too many parts or repetitions"))
+    }
 }
 
 /// Tells where a part of the expression can end.
@@ -35,9 +50,9 @@ struct Part {
 }
 
 impl Part {
-    fn new(node: &Node, ignores_case: bool) -> Result<Self> {
+    fn new(node: &Node, compiler: &mut Compiler) -> Result<Self> {
         let is_lazy = node.preference() == Some(Preference::Shortest);
-        Ok(Self { ends: compile(node, MatchKind::All, ignores_case)?, is_lazy })
+        Ok(Self { ends: compiler.compile(node, MatchKind::All)?, is_lazy })
     }
 
     /// The first or the last end within `span` of a match from its start.
@@ -64,18 +79,18 @@ fn is_mixed(nodes: &[Node]) -> bool {
 }
 
 impl Plan {
-    fn new(node: &Node, ignores_case: bool) -> Result<Self> {
-        let part = |node: &Node| {
-            Ok::<_, Error>((Part::new(node, ignores_case)?, Self::new(node, ignores_case)?))
-        };
+    fn with_part(node: &Node, compiler: &mut Compiler) -> Result<(Part, Self)> {
+        Ok((Part::new(node, compiler)?, Self::new(node, compiler)?))
+    }
+
+    fn new(node: &Node, compiler: &mut Compiler) -> Result<Self> {
+        let mut part = |node: &Node| Self::with_part(node, compiler);
         Ok(match node {
-            Node::Group(number, inner) => {
-                Self::Group(*number, Self::new(inner, ignores_case)?.into())
-            }
+            Node::Group(number, inner) => Self::Group(*number, Self::new(inner, compiler)?.into()),
             Node::Atom(_) => Self::Nothing,
             _ if !node.has_groups() => Self::Nothing,
             Node::Alternatives(all) => Self::FirstOf(all.iter().map(part).collect::<Result<_>>()?),
-            Node::Sequence(items) if items.len() == 1 => Self::new(&items[0], ignores_case)?,
+            Node::Sequence(items) if items.len() == 1 => Self::new(&items[0], compiler)?,
             Node::Sequence(items) => {
                 // Items that have no groups and agree in their preference are taken together.
                 let is_plain =
@@ -91,8 +106,10 @@ impl Plan {
             Node::Repeat(own) => {
                 let earlier =
                     Repeat { least: own.least - 1, most: own.most.map(|it| it - 1), ..own.clone() };
-                let earlier = Part::new(&Node::Repeat(earlier), ignores_case)?;
-                Self::Split([(earlier, Self::Nothing), part(&own.inner)?].into())
+                let last = part(&own.inner)?;
+                Self::Split(
+                    [(Part::new(&Node::Repeat(earlier), compiler)?, Self::Nothing), last].into(),
+                )
             }
         })
     }
@@ -203,14 +220,13 @@ impl Pattern {
             return Err(refuse("more than 32 KiB"));
         }
         let Parsed { root, groups, ignores_case } = parse(pattern, flags)?;
+        let compiler = &mut Compiler { ignores_case, bytes: 0 };
         let whole = match need {
             Need::Whether => None,
             Need::Groups if groups > MOST_GROUPS => return Err(refuse("more than 100 groups")),
-            Need::Groups => {
-                Some((Part::new(&root, ignores_case)?, Plan::new(&root, ignores_case)?))
-            }
+            Need::Groups => Some(Plan::with_part(&root, compiler)?),
         };
-        Ok(Self { starts: compile(&root, MatchKind::LeftmostFirst, ignores_case)?, whole, groups })
+        Ok(Self { starts: compiler.compile(&root, MatchKind::LeftmostFirst)?, whole, groups })
     }
 
     pub(super) fn is_in(&self, text: &str) -> bool {

@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 const DEEPEST: usize = 100;
 const MOST_REPEATS: u32 = 255;
 const WORD: &str = r"\p{Alphabetic}\p{Nd}_";
-/// A space that does not break is none.
+/// White space, except U+0085 and the spaces that do not break.
 const SPACE: &str = r"\s--\x85\xA0\x{2007}\x{202F}";
 
 /// Which of several possible matches a part takes.
@@ -17,10 +17,11 @@ pub(super) enum Preference {
     Shortest,
 }
 
-/// It prints in the syntax of the engine that runs it, without its groups and preferences.
+/// It prints in the syntax of the engine that runs it, without its groups. Every quantifier is printed as lazy,
+/// so that a search for a match's start stops soon after that.
 #[derive(Clone, Debug)]
 pub(super) enum Node {
-    /// One character, or a condition on a place, in the engine's syntax.
+    /// Text to match as it is, or a condition on a place, in the engine's syntax.
     Atom(String),
     /// Groups count from 1.
     Group(usize, Box<Node>),
@@ -77,7 +78,7 @@ impl fmt::Display for Node {
             Self::Alternatives(all) => write!(f, "(?:{})", parts(all).join("|")),
             Self::Repeat(Repeat { inner, least, most, .. }) => {
                 let most = most.map(|most| most.to_string()).unwrap_or_default();
-                write!(f, "(?:{inner}){{{least},{most}}}")
+                write!(f, "(?:{inner}){{{least},{most}}}?")
             }
         }
     }
@@ -338,9 +339,11 @@ pub(super) fn from_similar(pattern: &str, escape: Option<char>) -> String {
     let mut brackets = 0;
     while let Some(character) = characters.next() {
         match (character, class_start) {
-            _ if Some(character) == escape => {
-                own.extend(characters.next().into_iter().flat_map(|it| ['\\', it]))
-            }
+            _ if Some(character) == escape => match characters.next() {
+                // That pair divides the pattern into parts.
+                Some('"') if class_start.is_none() => own += ")(?:",
+                next => own.extend(next.into_iter().flat_map(|it| ['\\', it])),
+            },
             ('\\', _) | ('.' | '^' | '$', None) => own.extend(['\\', character]),
             ('%', None) => own += ".*",
             ('_', None) => own.push('.'),
