@@ -117,7 +117,8 @@ def random_pattern(random, depth=0):
     return "|".join("".join(item() for _ in range(random.randint(1, 3))) for _ in branches)
 
 
-def test_random_regular_expressions_match_and_divide_as_in_postgres(db, wd):
+def test_random_regular_expressions_match_and_divide_as_in_postgres(new_cluster, new_waldelta):
+    wd = new_waldelta(db := new_cluster(binaries=PG18).create_database("cases"))
     random = Random(int(os.environ.get("SEED", "1")))
     db.sql('CREATE TABLE cases (id serial PRIMARY KEY, t text COLLATE "und-x-icu", p text, flags text)')
     with db.connect() as connection, connection.cursor().copy("COPY cases (t, p, flags) FROM STDIN") as copy:

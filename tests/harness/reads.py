@@ -1,6 +1,7 @@
 """Counts the rows that waldelta reads from the source, by Postgres's own statistics."""
 
 import contextlib
+import time
 from collections import Counter
 from collections.abc import Iterator
 
@@ -25,6 +26,9 @@ class Reads:
         """By table, those of public by their bare names. waldelta must not be running."""
         db, connected = self.wd.db, "SELECT count(*) FROM pg_stat_activity WHERE usename = %s"
         eventually("its connections have ended", lambda: not db.value(connected, [self.role]))
+        # Postgres 14 answers from a file of statistics that may be half a second old.
+        if db.cluster.version == 14:
+            time.sleep(0.6)
         query = (
             "SELECT relid::regclass::text, seq_tup_read + coalesce(idx_tup_fetch, 0) FROM pg_stat_user_tables"
         )

@@ -54,6 +54,11 @@ def connect_as_owner(wd: Waldelta) -> str:
     return role
 
 
+def follows_attachments(db: Database) -> bool:
+    """Postgres 14 may not send the changes of a table that is attached, so there its root is rebuilt."""
+    return db.cluster.version > 14
+
+
 def copiers(db: Database) -> int:
     """How many connections are in a transaction that runs a COPY, or has just run one."""
     query = r"""SELECT count(*) FROM pg_stat_activity

@@ -44,7 +44,7 @@ def test_rebuild_lands_though_a_detached_partition_is_still_written(db, wd):
     wd.config["defaults"] = {"mode": "changelog"}
     wd.once()
     wd.config["copy"] = {"max_rate": "1MiB/s"}
-    db.sql("ALTER TABLE t DETACH PARTITION p1")
+    db.sql("ALTER TABLE t DETACH PARTITION p1; ALTER TABLE t ALTER v TYPE text USING v || ''")
 
     assert_rebuild_lands_under_writes_to(db, wd, "p1")
 

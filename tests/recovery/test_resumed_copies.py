@@ -16,6 +16,7 @@ from harness.scenarios import (
     BIG,
     create,
     create_bulky,
+    follows_attachments,
     has_recorded_pages,
     in_state,
     records_of_copies,
@@ -362,13 +363,13 @@ def test_the_copy_of_a_part_resumes(db, wd, options):
     db.sql("ALTER TABLE t ATTACH PARTITION aside.old FOR VALUES FROM (MINVALUE) TO (10000)")
     reads = resume_after(db, wd, *MOVES)
     killed_at = db.value("SELECT pg_current_wal_lsn()::text")
-    assert_resumed(wd, reads)
+    if follows_attachments(db):
+        assert_resumed(wd, reads)
     assert_targets_equal(wd)
     if options:
         [gap] = wd.table("t")["gaps"]
         assert db.value("SELECT %s::pg_lsn > %s::pg_lsn", [gap["until"], killed_at])
-    # Postgres 14 may not send the changes of a table that is attached, so there it is rebuilt.
-    assert wd.copies("t") == (1 if db.cluster.version > 14 else 2) and not records_of_copies(wd)
+    assert wd.copies("t") == (1 if follows_attachments(db) else 2) and not records_of_copies(wd)
 
 
 def test_the_copy_of_a_new_tenant_resumes_after_its_connection_is_cut(db, wd):

@@ -6,7 +6,7 @@ from harness import oracle
 from harness.operating import Endpoints
 from harness.postgres import system_pg_bin
 from harness.reads import Reads
-from harness.scenarios import BIG, assert_all_equal, create, wait_for_copy
+from harness.scenarios import BIG, PG18, assert_all_equal, create, follows_attachments, wait_for_copy
 from harness.system import eventually
 from harness.targets import assert_feeds_give_tables, assert_targets_equal, configure
 
@@ -74,17 +74,18 @@ WRITE = f"""UPDATE {{t}} SET v = {BIG} WHERE id % 100 = 3; DELETE FROM {{t}} WHE
 )
 def test_only_the_part_is_read(db, wd, options, running):
     db.sql("CREATE SCHEMA aside")
-    for table in CHANGES:
+    changes = {name: it for name, it in CHANGES.items() if follows_attachments(db) or it[1] != "aside.{t}"}
+    for table in changes:
         db.sql(TREE.format(t=table))
         configure(wd, table, **options)
     with Reads(wd).during(running=running) as read:
-        for table, (transactions, _) in CHANGES.items():
+        for table, (transactions, _) in changes.items():
             for transaction in [WRITE, *transactions, WRITE]:
                 db.sql(transaction.format(t=table))
-    allowed = {leaf.format(t=table) for table, (_, leaf) in CHANGES.items() if leaf}
+    allowed = {leaf.format(t=table) for table, (_, leaf) in changes.items() if leaf}
     assert set(read) == allowed and max(read.values()) <= 10
     assert_targets_equal(wd)
-    assert {wd.copies(table) for table in CHANGES} == {1}
+    assert {wd.copies(table) for table in changes} == {1}
     if options.get("change_feed"):
         assert_feeds_give_tables(wd)
 
@@ -137,7 +138,8 @@ def test_a_hash_partition_is_read_with_its_siblings_and_no_others(db, wd):
     wd.assert_equal("t")
 
 
-def test_a_range_of_text_is_not_judged_by_the_lakes_order(db, wd):
+def test_a_range_of_text_is_not_judged_by_the_lakes_order(new_cluster, new_waldelta):
+    wd = new_waldelta(db := new_cluster(binaries=PG18).create_database("shop"))
     db.sql("""CREATE TABLE t (id text COLLATE "en-x-icu" PRIMARY KEY) PARTITION BY RANGE (id);
               CREATE TABLE a PARTITION OF t FOR VALUES FROM ('a') TO ('c');
               CREATE TABLE z PARTITION OF t DEFAULT;

@@ -10,7 +10,7 @@ from harness.faults import kill_at
 from harness.privacy import KEY, SECRET, assert_hidden
 from harness.proxies import after, commits, hold, writes
 from harness.reads import Reads
-from harness.scenarios import BIG, assert_all_equal, churn, column, create, delta_types
+from harness.scenarios import BIG, assert_all_equal, churn, column, create, delta_types, follows_attachments
 from harness.system import eventually
 from harness.targets import assert_feeds_give_tables, assert_targets_equal, configure, set_mask_key
 
@@ -214,8 +214,10 @@ def test_check_says_what_each_change_will_cost(db, wd):
               ALTER TABLE p ATTACH PARTITION leaf FOR VALUES IN (1)""")
     report = json.loads(wd.run("check", "--json").stdout)
     costs = {change["name"].removeprefix("public."): change["cost"] for change in report["changes"]}
-    assert costs == {"dropped": "nothing", "renamed": "rewrite", "p": "partial_copy", "retyped": "copy"}
-    assert [rebuild["name"] for rebuild in report["rebuilds"]] == ["public.retyped"]
+    attached = "partial_copy" if follows_attachments(db) else "copy"
+    assert costs == {"dropped": "nothing", "renamed": "rewrite", "p": attached, "retyped": "copy"}
+    rebuilt = {rebuild["name"].removeprefix("public.") for rebuild in report["rebuilds"]}
+    assert rebuilt == {name for name, cost in costs.items() if cost == "copy"}
     assert 'rewrites public/renamed in the lake, with no copy: column "v"' in wd.run("check").stdout
     assert_all_equal(wd, costs)
     assert json.loads(wd.run("check", "--json").stdout)["changes"] == []

@@ -10,7 +10,6 @@ use waldelta_storage::Folder;
 use waldelta_wal_reader::{Server, SourceError, Sql};
 use waldelta_writer::{Lineage, Owner};
 
-use crate::copy::JournalStore;
 use crate::error::Error;
 use crate::monitor::Monitor;
 use crate::settings::Settings;
@@ -70,12 +69,6 @@ impl Context {
             row_group_bytes: self.settings.row_group_bytes(),
             activity: self.monitor.activity.clone(),
         })
-    }
-
-    /// Where unfinished copies keep their records.
-    pub(crate) fn journal_store(&self) -> JournalStore {
-        let folder = self.lake.child("_waldelta").child(&self.settings.name).child("copies");
-        JournalStore { folder, secret: self.settings.mask_key.clone() }
     }
 
     /// Takes the spare connection, if there is one that is still open.

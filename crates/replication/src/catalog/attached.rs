@@ -48,7 +48,7 @@ pub(crate) fn is_attachment_unseen(source: &Source, table: &TargetTable) -> bool
     need(source, table).is_some()
 }
 
-/// Whether a connection that started at `saved`, the stored checkpoint, is the one that a copy waits for.
+/// Whether a connection that started at `saved`, where the slot can be by now, is the one that a copy waits for.
 pub(crate) async fn needs_later_stream(
     source: &Source,
     tables: &mut Tables,

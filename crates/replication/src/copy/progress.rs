@@ -20,6 +20,7 @@ use waldelta_writer::Lineage;
 
 use super::cipher::{decrypt, encrypt};
 use super::record::Record;
+use crate::context::Context;
 use crate::error::Error;
 use crate::transform::MaskKey;
 
@@ -44,9 +45,16 @@ pub(super) struct Segment {
 /// Where the records are kept.
 #[derive(Clone)]
 pub(crate) struct JournalStore {
-    pub(crate) folder: Folder,
+    pub(super) folder: Folder,
     /// If there is one, it encrypts the keys.
-    pub(crate) secret: Option<MaskKey>,
+    pub(super) secret: Option<MaskKey>,
+}
+
+impl JournalStore {
+    pub(crate) fn of(Context { lake, settings, .. }: &Context) -> Self {
+        let folder = lake.child("_waldelta").child(&settings.name).child("copies");
+        Self { folder, secret: settings.mask_key.clone() }
+    }
 }
 
 /// What a copy is to take the place of. Committing the copy changes this, so a record that is left over

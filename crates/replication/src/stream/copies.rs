@@ -10,7 +10,7 @@ use waldelta_writer::WriterError;
 
 use crate::catalog::{Inspector, doubtful_partitions, is_attachment_unseen};
 use crate::context::{Context, Marker, Source};
-use crate::copy::{CopiedRows, CopyId, CopyJobs, Report, Room, Scope};
+use crate::copy::{CopiedRows, CopyId, CopyJobs, JournalStore, Report, Room, Scope};
 use crate::error::Error;
 use crate::lifecycle::{Event, State};
 use crate::spool::SpoolDisk;
@@ -139,7 +139,7 @@ pub(super) fn start_group(
         requests.extend(tables.start_journaled_copy(
             id,
             Scope::Table,
-            context.journal_store(),
+            JournalStore::of(context),
             disk,
         ));
         if let Some(table) = &tables[id].described {

@@ -14,7 +14,7 @@ use waldelta_wal_reader::Table;
 
 use crate::catalog::Inspector;
 use crate::context::Context;
-use crate::copy::{Copied, CopiedRows, CopyRequest, Scope};
+use crate::copy::{Copied, CopiedRows, CopyRequest, JournalStore, Scope};
 use crate::error::{COMMAND_ATTEMPTS, Error, backoff};
 use crate::fingerprint::{have_changed, partition, to_read};
 use crate::lifecycle::Event;
@@ -156,7 +156,7 @@ impl PartCopies {
                 Some((leaves, _)) if table.is_published => {
                     inspector.note_copy(&table);
                     tables.update(id, |table| table.pause(disk));
-                    let store = context.journal_store();
+                    let store = JournalStore::of(context);
                     return tables.start_journaled_copy(id, Scope::Parts(leaves), store, disk);
                 }
                 Some(_) if attempts.not_before.elapsed() < PUBLISHED_WITHIN => continue,

@@ -9,7 +9,7 @@ use waldelta_state::{Checkpoint, Covered, Lapse, Status, TargetRecord};
 use waldelta_writer::{CommittedCopy, committed_copy};
 
 use crate::context::{Context, Marker, Source};
-use crate::copy::{CopySource, SavedCopies};
+use crate::copy::{CopySource, JournalStore, SavedCopies};
 use crate::error::Error;
 use crate::lifecycle::{Event, Progress, State};
 use crate::runtime::{blocking, now_millis};
@@ -112,7 +112,7 @@ pub(super) async fn resume_copies(
     slot: Lsn,
     tables: &mut Tables,
 ) -> Result<(), Error> {
-    let saved = SavedCopies::list(context.journal_store()).await?;
+    let saved = SavedCopies::list(JournalStore::of(context)).await?;
     for id in [Group::Waiting, Group::LacksParts].map(|group| tables.members(group)).concat() {
         if tables[id].journal.is_none() {
             let journal =

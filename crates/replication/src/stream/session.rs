@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::future::OptionFuture;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use waldelta_model::{Lsn, Target};
+use waldelta_model::Target;
 use waldelta_wal_reader::{Chunk, Stream};
 
 use super::acquire::Acquired;
@@ -474,8 +474,7 @@ impl<'a> Session<'a> {
             self.requests.answer(context, request, answer).await?;
         }
         if !self.receiver.is_auditing() {
-            let journals = tables.journals().filter_map(Journal::saved_until);
-            self.stream.confirm(journals.fold(commits.slot_limit(), Lsn::min));
+            self.stream.confirm(tables.slot_within(commits.slot_limit()));
         }
         Ok(settled.needs_batch)
     }
@@ -533,7 +532,8 @@ impl<'a> Session<'a> {
 
     /// How the session ends, if it is to end now.
     async fn ending(&mut self) -> Result<Option<Ending>, Error> {
-        let (position, saved) = (self.receiver.position(), self.commits.checkpointer().saved_lsn());
+        let position = self.receiver.position();
+        let saved = self.tables.slot_within(self.commits.checkpointer().saved_lsn());
         let is_between = !self.receiver.is_in_transaction();
         if self.course == Course::Streaming
             && is_between

@@ -111,6 +111,11 @@ impl Tables {
         })
     }
 
+    /// How far the slot can go towards `wanted`, since it must not pass what any journal has saved.
+    pub(crate) fn slot_within(&self, wanted: Lsn) -> Lsn {
+        self.journals().filter_map(Journal::saved_until).fold(wanted, Lsn::min)
+    }
+
     pub(crate) fn journals(&self) -> impl Iterator<Item = &Journal> {
         self.each_in(Group::Journaled).filter_map(|(_, table)| table.journal.as_deref())
     }
