@@ -182,3 +182,110 @@ pub(crate) fn to_read(
     let leaves = leaves.filter(is_read).collect();
     Some((leaves, Region::Any(units.into_values().collect())))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ROOT: Oid = 1;
+    type Row = [Option<i32>; 2];
+
+    fn holds(region: &Region, row: Row) -> bool {
+        let cell = |column: &i16| row[*column as usize - 1];
+        match region {
+            Region::All(all) => all.iter().all(|it| holds(it, row)),
+            Region::Any(any) => any.iter().any(|it| holds(it, row)),
+            Region::Not(other) => !holds(other, row),
+            Region::AtLeast(column, least) => cell(column) >= Some(least.parse().unwrap()),
+            Region::Among(column, all) => all.contains(&cell(column).map(|it| it.to_string())),
+        }
+    }
+
+    fn between(start: &str, end: &str) -> BoundValues {
+        let limit = |text| match text {
+            "min" => Limit::Least,
+            "max" => Limit::Greatest,
+            value => Limit::Value(String::from(value)),
+        };
+        BoundValues::Range(
+            start.split(' ').map(limit).collect(),
+            end.split(' ').map(limit).collect(),
+        )
+    }
+
+    fn bound(parent: Oid, key: &[i16], values: BoundValues) -> Bound {
+        Bound { parent, attached: 1, key: key.to_vec(), values }
+    }
+
+    fn owners(bounds: &Bounds, row: Row) -> Vec<Oid> {
+        let has_row = |oid: &Oid| holds(&region(bounds, *oid).unwrap(), row);
+        bounds.keys().copied().filter(has_row).collect()
+    }
+
+    /// Ranges of the first column with a default. 11 is split again by a list of the second.
+    fn two_levels() -> Bounds {
+        Bounds::from([
+            (10, bound(ROOT, &[1], between("min", "0"))),
+            (11, bound(ROOT, &[1], between("0", "10"))),
+            (12, bound(ROOT, &[1], between("20", "max"))),
+            (13, bound(ROOT, &[1], BoundValues::Default)),
+            (20, bound(11, &[2], BoundValues::List(vec![Some("7".into()), None]))),
+            (21, bound(11, &[2], BoundValues::Default)),
+        ])
+    }
+
+    #[test]
+    fn a_row_is_in_the_partitions_that_postgres_routes_it_through() {
+        let cases: [(Row, &[Oid]); 8] = [
+            ([Some(-1), Some(7)], &[10]),
+            ([Some(0), Some(7)], &[11, 20]),
+            ([Some(9), None], &[11, 20]),
+            ([Some(9), Some(8)], &[11, 21]),
+            ([Some(10), Some(7)], &[13]),
+            ([Some(19), None], &[13]),
+            ([Some(20), None], &[12]),
+            ([None, Some(7)], &[13]),
+        ];
+        for (row, expected) in cases {
+            assert_eq!(owners(&two_levels(), row), expected, "{row:?}");
+        }
+    }
+
+    #[test]
+    fn a_range_of_two_columns_is_ordered_as_rows_are_and_has_no_null() {
+        let bounds = Bounds::from([
+            (10, bound(ROOT, &[1, 2], between("1 5", "3 2"))),
+            (11, bound(ROOT, &[1, 2], between("3 2", "3 max"))),
+            (12, bound(ROOT, &[1, 2], between("5 min", "max max"))),
+            (13, bound(ROOT, &[1, 2], BoundValues::Default)),
+        ]);
+        let values = || (0..7).map(Some).chain([None]);
+        for row in values().flat_map(|a| values().map(move |b| [a, b])) {
+            let expected = match row[0].zip(row[1]) {
+                Some(key) if ((1, 5)..(3, 2)).contains(&key) => 10,
+                Some((3, 2..)) => 11,
+                Some((5.., _)) => 12,
+                _ => 13,
+            };
+            assert_eq!(owners(&bounds, row), [expected], "{row:?}");
+        }
+    }
+
+    #[test]
+    fn a_bound_that_only_the_source_can_tell_hides_the_default_beside_it_and_all_below_it() {
+        let mut bounds = two_levels();
+        bounds.insert(11, bound(ROOT, &[1], BoundValues::Unknown));
+        let known = bounds.keys().copied().filter(|&oid| region(&bounds, oid).is_some());
+        assert_eq!(Vec::from_iter(known), [10, 12]);
+        assert_eq!(departures(&bounds, &BTreeSet::from([10, 20])), None);
+    }
+
+    #[test]
+    fn a_partition_that_leaves_takes_those_below_it_in_one_step() {
+        let bounds = two_levels();
+        let left = departures(&bounds, &BTreeSet::from([10, 11, 20, 21]));
+        let of = |oid| region(&bounds, oid).unwrap();
+        assert_eq!(left, Some(vec![(vec![10], of(10)), (vec![11, 20, 21], of(11))]));
+        assert_eq!(departures(&bounds, &BTreeSet::from([99])), None);
+    }
+}

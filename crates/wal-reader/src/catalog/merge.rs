@@ -250,3 +250,122 @@ pub fn merge<'a>(
     merged.definition.storage = Storage::Partitioned(leaves);
     Ok(merged)
 }
+
+#[cfg(test)]
+mod tests {
+    use waldelta_model::ColumnType;
+
+    use super::super::Readable;
+    use super::*;
+
+    fn named(schema: &str) -> TableName {
+        TableName { schema: schema.into(), table: "orders".into() }
+    }
+
+    /// Its key is the first column. A column is an `integer`, or `text` if its name ends in `$`.
+    fn tenant(oid: Oid, schema: &str, columns: &str) -> Table {
+        let column = |(name, attnum): (&str, i16)| {
+            let text = ColumnDef { attnum, name: name.replace('$', ""), ..source_column() };
+            match name.ends_with('$') {
+                true => text,
+                false => ColumnDef {
+                    type_oid: 23,
+                    scalar_oid: 23,
+                    column_type: ColumnType::Integer,
+                    ..text
+                },
+            }
+        };
+        let columns = Vec::from_iter(columns.split(' ').zip(1..).map(column));
+        let readable = Readable {
+            from: (oid, named(schema)),
+            files: vec![(oid, oid)],
+            has_pages: true,
+            row_filter: None,
+        };
+        Table {
+            definition: TableDef {
+                oid,
+                name: named(schema),
+                last_attnum: columns.len() as i16,
+                columns,
+                dropped_columns: 0,
+                key: RowKey::Unique(vec![0]),
+                key_constraint: Some(oid),
+                storage: Storage::Heap { relfilenode: oid },
+                membership: String::new(),
+            },
+            is_published: true,
+            via_root: false,
+            to_publish: Vec::new(),
+            readable: BTreeMap::from([(oid, readable)]),
+            condition: None,
+            layouts: BTreeMap::new(),
+            born_attached: BTreeSet::new(),
+            left_out: Vec::new(),
+            inheriting_table: None,
+            semantics: Semantics::default(),
+            missing: BTreeMap::new(),
+            dropped: BTreeMap::new(),
+            bounds: BTreeMap::new(),
+            left_out_parts: Vec::new(),
+            is_merged: false,
+            members: vec![(oid, named(schema))],
+            continued: BTreeMap::new(),
+        }
+    }
+
+    fn merged(tenants: &[&Table], previous: Option<&Table>) -> Table {
+        let found = Vec::from_iter(tenants.iter().map(|&it| (&it.definition, Ok(it.clone()))));
+        let members = found.iter().map(|(own, table)| (own.oid, &own.name, table));
+        merge(&named("all"), members, previous.map(|it| &it.definition)).unwrap()
+    }
+
+    fn numbers(table: &Table) -> Vec<(i16, &str)> {
+        table.definition.columns[1..].iter().map(|it| (it.attnum, &*it.name)).collect()
+    }
+
+    #[test]
+    fn columns_keep_their_numbers_while_tenants_come_and_go() {
+        let (a, b) = (tenant(10, "a", "id note$"), tenant(11, "b", "id total"));
+        let first = merged(&[&b], None);
+        assert_eq!(numbers(&first), [(1, "id"), (2, "total")]);
+
+        let both = merged(&[&a, &b], Some(&first));
+        assert_eq!(numbers(&both), [(1, "id"), (2, "total"), (3, "note")]);
+        assert_eq!(both.definition.key, RowKey::Unique(vec![0, 1]));
+
+        let last = merged(&[&a], Some(&both));
+        assert_eq!(numbers(&last), [(1, "id"), (3, "note")]);
+        assert_eq!(numbers(&merged(&[&a, &b], Some(&last)))[2], (4, "total"));
+    }
+
+    #[test]
+    fn of_two_that_conflict_the_one_in_the_lake_stays_and_both_are_named() {
+        let known = tenant(11, "b", "id total");
+        let previous = merged(&[&known], None);
+        for (columns, cause) in [("id total$", "another type"), ("total id", "another key")] {
+            let table = merged(&[&tenant(10, "a", columns), &known], Some(&previous));
+            assert_eq!(table.members, known.members);
+            let [(leaves, unfit)] = &table.left_out_parts[..] else { panic!("one is left out") };
+            assert_eq!(leaves, &[10]);
+            for part in [cause, "a.orders", "b.orders"] {
+                assert!(unfit.reason().contains(part), "{unfit:?} lacks {part}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_part_continues_only_after_gaining_columns_that_have_no_value() {
+        let before = merged(&[&tenant(10, "a", "id total")], None);
+        let membership = &before.definition.partitions()[0].membership;
+        let continues =
+            |now: &Table| merged(&[now], Some(&before)).continued[&10].contains(membership);
+
+        let mut wider = tenant(10, "a", "id total note$");
+        assert!(continues(&wider));
+        wider.definition.columns[2].has_missing = true;
+        assert!(!continues(&wider));
+        assert!(!continues(&tenant(10, "a", "id amount note$")));
+    }
+}
