@@ -65,6 +65,7 @@ soak-schemas: release
 
 soak-queries: release
 	$(RELEASE) SEEDS=$(QUERY_SEEDS_TO_SOAK) $(PYTEST) tests/dynamic_tables/test_random_queries.py
+	$(RELEASE) SEEDS=1..20 $(PYTEST) tests/dynamic_tables/test_functions.py -k random_regular
 
 soak-kills: release
 	scripts/setup stores

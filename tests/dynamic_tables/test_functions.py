@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import os
 from pathlib import Path
 from random import Random
 
@@ -14,6 +13,7 @@ from harness import dynamic
 from harness.postgres import Cluster
 from harness.scenarios import PG18
 from harness.service import Waldelta
+from harness.system import seeds
 
 SAMPLE = r"""
     CREATE EXTENSION citext;
@@ -117,12 +117,13 @@ def random_pattern(random, depth=0):
     return "|".join("".join(item() for _ in range(random.randint(1, 3))) for _ in branches)
 
 
-def test_random_regular_expressions_match_and_divide_as_in_postgres(new_cluster, new_waldelta):
+@pytest.mark.parametrize("seed", seeds(1))
+def test_random_regular_expressions_match_and_divide_as_in_postgres(new_cluster, new_waldelta, seed):
     wd = new_waldelta(db := new_cluster(binaries=PG18).create_database("cases"))
-    random = Random(int(os.environ.get("SEED", "1")))
+    random = Random(seed)
     db.sql('CREATE TABLE cases (id serial PRIMARY KEY, t text COLLATE "und-x-icu", p text, flags text)')
     with db.connect() as connection, connection.cursor().copy("COPY cases (t, p, flags) FROM STDIN") as copy:
-        for _ in range(600):
+        for _ in range(80):
             pattern, flags = random_pattern(random), random.choice(["", "", "", "i", "n"])
             for _ in range(6):
                 copy.write_row(

@@ -1,14 +1,13 @@
 """Random queries under random changes equal Postgres's answers. SEEDS=1..500 runs those seeds."""
 
-import os
 import shutil
 from random import Random
 
 import pytest
 
 from harness import dynamic, random_queries
+from harness.system import seeds
 
-first, _, last = os.environ.get("SEEDS", "1..6").partition("..")
 QUERIES, ROUNDS = 6, 6
 DDL = [
     "ALTER TABLE {} ADD COLUMN IF NOT EXISTS extra int",
@@ -18,7 +17,7 @@ DDL = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(int(first), int(last or first) + 1))
+@pytest.mark.parametrize("seed", seeds(1, 2, 3, 4, 5, 6))
 def test_every_table_equals_its_query(wd, seed):
     random = Random(seed)
     wd.db.sql(random_queries.SCHEMA)

@@ -1,9 +1,9 @@
-"""Where programs are, free ports, and waiting for a condition."""
+"""Where programs are, free ports, seeds, and waiting for a condition."""
 
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +17,14 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
+
+
+def seeds(*usual: int) -> Sequence[int]:
+    """`SEEDS=1..200` picks a range instead, and `SEEDS=17` one seed."""
+    if not os.environ.get("SEEDS"):
+        return usual
+    first, _, last = os.environ["SEEDS"].partition("..")
+    return range(int(first), int(last or first) + 1)
 
 
 def java_home() -> Path:

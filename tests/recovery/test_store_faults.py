@@ -4,7 +4,6 @@ Each kind of work meets a kill just after its decisive write, another fault at t
 a request chosen from all that it makes. A restart and a comparison with the source follow each.
 """
 
-import os
 import random
 import signal
 
@@ -25,12 +24,10 @@ from harness.proxies import (
     swallow,
     writes,
 )
-from harness.system import eventually
+from harness.system import eventually, seeds
 
 pytest_plugins = ["harness.store_fixtures"]
 
-FIRST, _, LAST = os.environ.get("SEEDS", "1").partition("..")
-SEEDS = range(int(FIRST), int(LAST or FIRST) + 1)
 ONCE, PURGE = ("run", "--once"), ("maintain", "--purge")
 
 
@@ -140,7 +137,7 @@ class Trial:
         self.restart(may_copy=False)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(1))
 def test_lake_equals_source_after_a_fault_at_any_request(db, wd, proxy, seed):
     create_tables(db)
     wd.config["batch"]["interval"] = "10ms"

@@ -1,19 +1,11 @@
 """Random schemas, writes, migrations and restarts. `SEEDS=1..200` picks a range of seeds, `SEEDS=17` one."""
 
-import os
-
 import pytest
 
 from harness.generator import Generator
 from harness.parts_generator import PartsGenerator
 from harness.play import play
-
-
-def seeds(*usual):
-    if not os.environ.get("SEEDS"):
-        return usual
-    first, _, last = os.environ["SEEDS"].partition("..")
-    return range(int(first), int(last or first) + 1)
+from harness.system import seeds
 
 
 # Those that sum a change feed meet, between them, every kind of DDL that the generator has.
