@@ -141,10 +141,16 @@ class Soak:
         time.sleep(self.random.uniform(0, longest))
 
     def watch(self, process: Process, condition: Callable[[], object]) -> None:
-        """Polls often enough to stop a process between two of its writes."""
-        deadline = time.monotonic() + 60
+        """Polls often enough to stop a process between two of its writes.
+
+        `maintain` takes the tables in turn, so each one that it compacts counts as progress.
+        """
+        deadline, compacted = time.monotonic() + 60, 0
         while process.running and not condition():
-            assert time.monotonic() < deadline, f"no progress:\n{process.log()}"
+            if time.monotonic() > deadline:
+                before, compacted = compacted, process.log().count("compacted")
+                assert compacted > before, f"no progress:\n{process.log()}"
+                deadline += 60
             time.sleep(0.001)
 
     def next_write(self, process: Process, subfolder: str = "") -> None:
