@@ -46,11 +46,12 @@ impl Size {
         (u128::from(self.bytes) * u128::from(self.live_rows) / u128::from(self.rows.max(1))) as u64
     }
 
-    /// None for a file that is large enough.
+    /// None for a file that was written large enough. Deletions do not make it small, or the first few
+    /// changes would rewrite every file that is just over the limit.
     fn tier(self) -> Option<u32> {
         let small = self.kind != FileKind::FullySorted
-            && self.live_rows < FILE_ROWS as u64 / 2
-            && self.live_bytes() < FILE_BYTES as u64 / 2;
+            && self.rows < FILE_ROWS as u64 / 2
+            && self.bytes < FILE_BYTES as u64 / 2;
         let above_first = (self.live_bytes() / FIRST_TIER_BYTES).checked_ilog(FAN_IN as u64);
         small.then(|| above_first.map_or(0, |tiers| tiers + 1))
     }
@@ -267,6 +268,8 @@ mod tests {
             (vec![tiny; 7], Effort::Routine, vec![]),
             ([vec![full, medium], vec![tiny; 8]].concat(), Effort::Routine, (2..10).collect()),
             (vec![full; 20], Effort::Routine, vec![]),
+            (vec![file(24_000, 1 << 19, 490_000); 20], Effort::Routine, vec![]),
+            (vec![file(64 << 10, 50_000, 49_000); 20], Effort::Routine, vec![]),
             (vec![dented, hollow], Effort::Routine, vec![1]),
             (vec![dented, medium, tiny], Effort::Thorough, vec![1, 2]),
             (vec![full, tiny], Effort::Thorough, vec![]),
