@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,7 @@ RETAINING: dict[str, dict[str, Any]] = {
     "notices_tombstones": {"soft_delete": True, "change_feed": True},
 }
 ALL = TARGETS | RETAINING
+BUSY = (*ALL, "by_bucket", "books")
 SCHEMA = f"""
     CREATE TABLE accounts (id int PRIMARY KEY, balance bigint NOT NULL, branch int);
     INSERT INTO accounts SELECT g, {BALANCE}, nullif(g % 3, 0) FROM generate_series(1, {ACCOUNTS}) g;
@@ -141,21 +142,15 @@ class Soak:
         time.sleep(self.random.uniform(0, longest))
 
     def watch(self, process: Process, condition: Callable[[], object]) -> None:
-        """Polls often enough to stop a process between two of its writes.
-
-        `maintain` takes the tables in turn, so each one that it compacts counts as progress.
-        """
-        deadline, compacted = time.monotonic() + 60, 0
+        """Polls often enough to stop a process between two of its writes."""
+        deadline = time.monotonic() + 60
         while process.running and not condition():
-            if time.monotonic() > deadline:
-                before, compacted = compacted, process.log().count("compacted")
-                assert compacted > before, f"no progress:\n{process.log()}"
-                deadline += 60
+            assert time.monotonic() < deadline, f"no progress:\n{process.log()}"
             time.sleep(0.001)
 
-    def next_write(self, process: Process, subfolder: str = "") -> None:
+    def next_write(self, process: Process, subfolder: str = "", among: Sequence[str] = BUSY) -> None:
         """Waits until a table's folder changes. MinIO too keeps a folder for each prefix."""
-        folder = self.lake / "public" / self.random.choice([*ALL, "by_bucket", "books"]) / subfolder
+        folder = self.lake / "public" / self.random.choice(among) / subfolder
         seen = folder.stat().st_mtime_ns
         self.watch(process, lambda: folder.stat().st_mtime_ns != seen)
 
@@ -216,7 +211,9 @@ class Soak:
         self.pause(1)
 
     def during_maintenance(self) -> None:
-        self.next_write(self.wd.spawn("maintain"))
+        """`maintain` comes to the dynamic tables last. Under load that can take longer than the retention,
+        within which the feeds and the sampled versions must be read."""
+        self.next_write(self.wd.spawn("maintain"), among=list(ALL))
         self.pause(0.1)
 
     def after_a_postgres_crash(self) -> None:
