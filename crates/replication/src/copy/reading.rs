@@ -27,6 +27,17 @@ const PIECE_TIMES: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(
 const PIECE_ROWS: [u64; 2] = [1 << 19, (1 << 20) - (1 << 17)];
 const KEYS_AT_ONCE: usize = 200_000;
 
+/// Whether a piece that has read `rows` in `time` is to end. `share` is an eighth of the copy's time so far.
+fn ends_piece(rows: u64, time: Duration, share: Duration, is_partitioned: bool) -> bool {
+    let ([shortest, longest], [enough, most]) = (PIECE_TIMES, PIECE_ROWS);
+    // Each piece makes a file in every one of the Delta table's partitions.
+    if is_partitioned || time >= longest {
+        return time >= longest;
+    }
+    let stays_small = (rows as f64) * longest.as_secs_f64() < (enough as f64) * time.as_secs_f64();
+    rows >= most || rows >= enough && time >= share || stays_small && time >= share.max(shortest)
+}
+
 /// One snapshot's part of a copy.
 pub(super) struct Reading<'a> {
     pub(super) snapshot: &'a Snapshot,
@@ -184,10 +195,7 @@ impl Reading<'_> {
     ) -> Result<(), Error> {
         let (encoder, progress, cancelled, lsn) =
             (encoder.clone(), progress.clone(), self.request.cancelled.clone(), self.snapshot.lsn);
-        let [shortest, longest] = PIECE_TIMES;
-        // Each piece makes a file in every one of the Delta table's partitions.
-        let shortest =
-            if self.shape.schema.layout.partition_by.is_empty() { shortest } else { longest };
+        let is_partitioned = !self.shape.schema.layout.partition_by.is_empty();
         let (started, is_resumed) =
             (Instant::now(), progress.state().manifest.record.spans_snapshots(lsn));
         let work = move |reader: &mut RowReader| {
@@ -201,10 +209,7 @@ impl Reading<'_> {
                 }
                 let (share, opened) = (started.elapsed() / 8, Instant::now());
                 reader.pause_when(move |rows| {
-                    opened.elapsed() >= share.clamp(shortest, longest)
-                        || shortest < longest
-                            && (rows >= PIECE_ROWS[1]
-                                || rows >= PIECE_ROWS[0] && opened.elapsed() >= share)
+                    ends_piece(rows, opened.elapsed(), share, is_partitioned)
                 });
                 let (files, rescued) = encoder.encode(reader)?;
                 let piece =
@@ -301,5 +306,31 @@ impl Reading<'_> {
             }
         }
         Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_piece_ends_with_a_small_file_only_if_it_would_not_fill_one_in_time() {
+        // Rows, seconds, the share in seconds, and whether it ends.
+        let cases = [
+            (1000, 1, 0, false),
+            (1000, 2, 0, true),
+            (1000, 2, 5, false),
+            (300_000, 2, 0, false),
+            (300_000, 9, 0, true),
+            (600_000, 1, 0, true),
+            (600_000, 4, 5, false),
+            (950_000, 4, 5, true),
+            (600_000, 15, 60, true),
+        ];
+        for (rows, time, share, expected) in cases {
+            let [time, share] = [time, share].map(Duration::from_secs);
+            assert_eq!(ends_piece(rows, time, share, false), expected, "{rows} {time:?} {share:?}");
+            assert_eq!(ends_piece(rows, time, share, true), time >= PIECE_TIMES[1]);
+        }
     }
 }
