@@ -183,7 +183,7 @@ impl Pipeline {
                 Err(error) if error.may_pass() && last_seen.elapsed() < BEAR_FAULTS_FOR => {}
                 Err(error) => return Err(error),
             }
-            let pause = (started.elapsed() / 10).clamp(Duration::from_millis(10), LONGEST_POLL);
+            let pause = (started.elapsed() / 20).clamp(Duration::from_millis(2), LONGEST_POLL);
             let _ = tokio::time::timeout(pause, changed.changed()).await;
         }
     }
