@@ -15,7 +15,7 @@ from harness.targets import configure
 
 SUBJECTS = {
     "connection", "version", "wal_level", "slots", "senders", "role", "publication", "failover",
-    "synchronous_standby_names", "max_slot_wal_keep_size", "slot", "lake", "state", "cache",
+    "synchronous_standby_names", "max_slot_wal_keep_size", "slot", "lake", "state", "backlog", "cache",
 }  # fmt: skip
 STATEMENT = re.compile(r"\b(?:ALTER|GRANT|SELECT pg_|DROP)[^;…<]*;")
 

@@ -1,5 +1,6 @@
 """Plays a generator's steps against the service, with the mode and layout that the seed picks."""
 
+import os
 import re
 import shutil
 import time
@@ -7,7 +8,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
-from harness import audit, modes, oracle
+from harness import audit, modes, oracle, shortcuts
 from harness.generator import Generator, Restart, Step, Table
 from harness.merging import assert_merged
 from harness.scenarios import assert_all_equal, assert_nothing_was_mended, has_recorded_pages
@@ -111,7 +112,10 @@ def restart(wd: Waldelta, how: Restart) -> None:
 
 
 def play(wd: Waldelta, seed: int, rounds: int = 4, kind: type[Generator] = Generator) -> None:
-    """Runs a seed, and compares every table after each round. `steps.sql` in `wd.home` has what was done."""
+    """Runs a seed, and compares every table after each round. `steps.sql` in `wd.home` has what was done.
+
+    Three seeds of five force the stream's shortcuts on, and with `SHORTCUTS=1` all do.
+    """
     options = wd.config["defaults"] = LAYOUTS[seed % len(LAYOUTS)] | MODES[seed % len(MODES)]
     appends = modes.kind(options) == "append"
     generator, judge = kind(seed, streamed_only=appends), Judge(wd)
@@ -120,6 +124,8 @@ def play(wd: Waldelta, seed: int, rounds: int = 4, kind: type[Generator] = Gener
         "memory": generator.random.choice(["1MiB", "64MiB"]),
     }
     wd.config["exclude"] = ["audit.*"]
+    if seed % 5 < 3 or os.environ.get("SHORTCUTS"):
+        shortcuts.force(wd.db, streams_all=seed % 5 % 2 == 0)
 
     def record(line: str) -> None:
         with (wd.home / "steps.sql").open("a") as script:

@@ -47,7 +47,7 @@ class Cluster:
         self.bin = (binaries or pg_bin()).resolve()
         self.home = Path(tempfile.mkdtemp(prefix="waldelta-pg-"))
         self.data = self.home / "data"
-        self.port = free_port()
+        self.host, self.port = "127.0.0.1", free_port()
         self.settings = DEFAULT_SETTINGS | (settings or {})
         self.owner = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
         self.give(self.home)
@@ -129,7 +129,9 @@ class Database:
         self._connection: psycopg.Connection[Any] | None = None
 
     def url(self, user: str = "postgres", password: str = PASSWORD, port: int | None = None) -> str:
-        return f"postgres://{user}:{password}@127.0.0.1:{port or self.cluster.port}/{self.name}"
+        """`port` is that of a proxy on loopback."""
+        address = f"127.0.0.1:{port}" if port else f"{self.cluster.host}:{self.cluster.port}"
+        return f"postgres://{user}:{password}@{address}/{self.name}"
 
     def connect(self, *, autocommit: bool = True) -> psycopg.Connection[Any]:
         return psycopg.connect(

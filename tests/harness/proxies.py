@@ -74,8 +74,8 @@ class Listener:
 class TcpProxy(Listener):
     """Relays bytes to `upstream`, each read `delay` seconds late. While `refusing`, it lets nobody in."""
 
-    def __init__(self, upstream: int) -> None:
-        self.upstream = upstream
+    def __init__(self, upstream: int, host: str = "127.0.0.1") -> None:
+        self.upstream, self.host = upstream, host
         self.delay = 0.0
         self.refusing = False
         self.relayed = 0
@@ -89,7 +89,7 @@ class TcpProxy(Listener):
     def serve(self, client: socket.socket) -> None:
         if self.refusing:
             return
-        with self.tracked(socket.create_connection(("127.0.0.1", self.upstream))) as server:
+        with self.tracked(socket.create_connection((self.host, self.upstream))) as server:
             replies = threading.Thread(target=self._relay, args=(server, client, True), daemon=True)
             replies.start()
             self._relay(client, server)

@@ -1,11 +1,15 @@
-"""A copy in binary stores just what the same values' text would."""
+"""A copy or a backlog in binary stores just what the same values' text would."""
 
 import random
 import re
 from functools import partial
 
+import pytest
+
 from harness.samples import NUMBERS, STRINGS, TIMES, USER_TYPES
 from harness.scenarios import assert_all_equal
+from harness.shortcuts import READ_IN_BULK, read_in_bulk
+from harness.targets import configure, set_mask_key
 
 BINARY = re.compile(r"(bool|int\d|float|numeric|date|timestamp|text|(var)?char|bytea|uuid|jsonb?$)")
 
@@ -15,7 +19,8 @@ def random_numeric(dice, digits, scale):
     return f"{dice.choice('+-')}{dice.randrange(10 ** min(digits, whole + scale))}e{-scale}"
 
 
-def test_every_type_with_a_binary_form_is_stored_as_its_text_is(db, wd):
+def binary_columns():
+    """Literals by type."""
     dice, count = random.Random(1), 300
     days = partial(dice.randint, -2_451_000, 5_000_000)
     samples = [*NUMBERS, *TIMES, *STRINGS]
@@ -29,12 +34,24 @@ def test_every_type_with_a_binary_form_is_stored_as_its_text_is(db, wd):
     for kind in ("timestamp", "timestamptz"):
         steps = [f"{days()} days {dice.randrange(10**8)} ms" for _ in range(count)]
         columns[kind] += [f"{kind} '2000-01-01' + interval '{step}'" for step in steps]
+    return columns
+
+
+def create(db, columns):
     db.sql(f"""{USER_TYPES};
                CREATE TABLE t ({", ".join(f"c{n} {kind}" for n, kind in enumerate(columns))});
                ALTER TABLE t REPLICA IDENTITY FULL; ALTER DATABASE {db.name} SET log_statement = 'all'""")
+
+
+def insert(db, columns):
     for row in range(max(map(len, columns.values()))):
         cells = (values[row] if row < len(values) else "NULL" for values in columns.values())
         db.sql(f"INSERT INTO t VALUES ({', '.join(cells)})")
+
+
+def test_every_type_with_a_binary_form_is_stored_as_its_text_is(db, wd):
+    create(db, columns := binary_columns())
+    insert(db, columns)
 
     logged = len(db.cluster.log())
     assert_all_equal(wd, ["t"])
@@ -44,6 +61,24 @@ def test_every_type_with_a_binary_form_is_stored_as_its_text_is(db, wd):
     db.sql("DELETE FROM t")
     assert_all_equal(wd, ["t"])
     assert wd.copies("t") == 1
+
+
+@pytest.mark.parametrize("has_floats", [False, True])
+def test_backlog_is_read_in_binary_only_where_that_gives_the_servers_very_text(db, wd, has_floats):
+    columns = {kind: it for kind, it in binary_columns().items() if has_floats or "float" not in kind}
+    create(db, columns)
+    read_in_bulk(db, "1MB")
+    set_mask_key(wd, "a mask key for the tests")
+    configure(wd, "t")
+    configure(wd, "t", "hashed", mask={f"c{n}": "hash" for n in range(len(columns))})
+    wd.once()
+    insert(db, columns)
+
+    logged = len(db.cluster.log())
+    assert READ_IN_BULK in wd.once()
+    assert set(re.findall(r"'binary', E?'(\w+)'", db.cluster.log()[logged:])) == {str(not has_floats).lower()}
+    wd.assert_equal("t")
+    wd.run("verify")
 
 
 def test_column_of_another_type_that_takes_a_name_after_the_snapshot_only_delays_the_copy(db, wd):

@@ -71,7 +71,8 @@ fn main() -> ExitCode {
             )
             .await;
         }
-        let pipeline = Arc::new(Pipeline::open(configuration.pipeline.clone())?);
+        let pipeline = Pipeline::open(configuration.pipeline.clone())?;
+        let pipeline = Arc::new(pipeline.with_row_cache(configuration.row_cache));
         tokio::select! {
             result = execute(command, &pipeline, configuration, &location, &stop) => result,
             never = terminal::show_progress(pipeline.clone()) => match never {},

@@ -8,6 +8,7 @@ mod layout;
 mod lsn;
 mod mode;
 mod names;
+mod numeric;
 mod options;
 mod parts;
 mod schema;

@@ -241,6 +241,12 @@ pub(crate) fn render(
         count(counters.replays.load(Relaxed)),
     );
     page.put(
+        "bulk_read_bytes_total",
+        "Bytes of backlogs that were read in bulk, through temporary files on the source",
+        &[],
+        count(counters.bulk_bytes.load(Relaxed)),
+    );
+    page.put(
         "verify_failures_total",
         "Scheduled verifications that came to no result",
         &[],

@@ -14,6 +14,12 @@ impl Pipeline {
         Ok(Self { context: Context::open(settings)? })
     }
 
+    /// Lets the cache keep so many bytes of the rows that updates read back. Without this it keeps none.
+    pub fn with_row_cache(self, bytes: u64) -> Self {
+        self.context.row_cache.set_limit(bytes);
+        self
+    }
+
     /// The tables that are being copied or verified.
     pub fn tasks(&self) -> Vec<Task> {
         self.context.monitor.tasks()

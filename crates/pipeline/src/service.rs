@@ -1,7 +1,6 @@
 //! A pipeline as a long-running service: reloads, scheduled verification, health and metrics.
 
 use std::convert::Infallible;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -11,6 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use waldelta_replication::selection::check_options;
 use waldelta_state::{Checkpoint, Status};
+use waldelta_writer::size_of_folder;
 
 use crate::commands::{Records, SourceStatus};
 use crate::{Error, Pipeline, Settings, Standing, StatusReport, metrics};
@@ -51,14 +51,6 @@ pub struct Service {
     /// None while the source cannot be reached.
     source: watch::Sender<Option<SourceStatus>>,
     has_refused_reload: AtomicBool,
-}
-
-fn size_of_folder(path: &Path) -> u64 {
-    let size = |entry: std::fs::DirEntry| {
-        let metadata = entry.metadata().ok()?;
-        Some(if metadata.is_dir() { size_of_folder(&entry.path()) } else { metadata.len() })
-    };
-    std::fs::read_dir(path).into_iter().flatten().flatten().filter_map(size).sum()
 }
 
 impl Service {

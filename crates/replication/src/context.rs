@@ -8,7 +8,7 @@ use waldelta_model::Lsn;
 use waldelta_state::{Checkpoint, StateStore};
 use waldelta_storage::Folder;
 use waldelta_wal_reader::{Server, SourceError, Sql};
-use waldelta_writer::{Lineage, Owner};
+use waldelta_writer::{Lineage, Owner, RowCache};
 
 use crate::error::Error;
 use crate::monitor::Monitor;
@@ -27,6 +27,7 @@ pub struct Context {
     /// A connection that the writer opened as it started, for the command that it stands in for.
     spare: Arc<Mutex<Option<Sql>>>,
     pub monitor: Arc<Monitor>,
+    pub row_cache: Arc<RowCache>,
     /// Whether its tables were taken from the checkpoint, which it must then not set back to them.
     pub(crate) is_as_last_run: bool,
     prepared: OnceCell<()>,
@@ -48,6 +49,7 @@ impl Context {
             state_changed: watch::Sender::new(()),
             spare: Arc::default(),
             monitor: Monitor::new().into(),
+            row_cache: Arc::default(),
             is_as_last_run: false,
             prepared: OnceCell::new(),
         })
@@ -118,10 +120,15 @@ impl Marker {
         }
     }
 
+    /// Whether a message with this prefix is some pipeline's marker.
+    pub(crate) fn is_ours(prefix: &[u8]) -> bool {
+        prefix == Self::PREFIX.as_bytes()
+    }
+
     pub(crate) fn parse(pipeline_name: &str, prefix: &[u8], content: &[u8]) -> Option<Self> {
         let mut all = [Self::Cut, Self::PartialCut, Self::Requests].into_iter();
         all.find(|marker| {
-            prefix == Self::PREFIX.as_bytes() && content == marker.content(pipeline_name).as_bytes()
+            Self::is_ours(prefix) && content == marker.content(pipeline_name).as_bytes()
         })
     }
 

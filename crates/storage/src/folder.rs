@@ -13,8 +13,9 @@ use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 use url::Url;
 
 use crate::error::{describe, is_full};
-use crate::listing::OrderedListings;
+use crate::listing::KernelStore;
 use crate::local::{self, DurableDisk};
+use crate::recent::RecentWrites;
 use crate::{StorageError, Upload, cloud, is_disk_full};
 
 /// No `Debug`: the options can hold keys.
@@ -33,6 +34,9 @@ pub struct Folder {
     prefix: Path,
     location: String,
     is_local: bool,
+    /// None on a local disk.
+    recent: Option<Arc<RecentWrites>>,
+    reads_recent: bool,
 }
 
 /// A file directly inside a folder.
@@ -105,7 +109,8 @@ impl Folder {
         };
         let prefix = Path::from_url_path(url.path()).map_err(|error| invalid(error.to_string()))?;
         let location = settings.url.trim_end_matches('/').to_owned();
-        Ok(Folder { store, prefix, location, is_local: false })
+        let recent = Some(Arc::default());
+        Ok(Folder { store, prefix, location, is_local: false, recent, reads_recent: false })
     }
 
     fn on_disk(path: PathBuf, settings: &LakeSettings) -> Result<Folder, StorageError> {
@@ -131,11 +136,30 @@ impl Folder {
             prefix: Path::from_absolute_path(&resolved).map_err(|e| invalid(e.to_string()))?,
             location: resolved.display().to_string(),
             is_local: true,
+            recent: None,
+            reads_recent: false,
         })
     }
 
     pub fn child(&self, relative: &str) -> Folder {
         Folder { prefix: self.path(relative), location: self.locate(relative), ..self.clone() }
+    }
+
+    /// The same folder, in which [`Folder::get_ranges`] and [`Folder::as_store`] take from memory the small files
+    /// that this process has just written by [`Folder::upload`] or [`Folder::put_if_absent`].
+    pub fn remembering(&self) -> Folder {
+        Folder { reads_recent: true, ..self.clone() }
+    }
+
+    /// Call if somebody else may have given other bytes to a name that we wrote here.
+    pub async fn forget_writes(&self) {
+        if let Some(recent) = &self.recent {
+            recent.forget(&self.prefix).await;
+        }
+    }
+
+    fn memory(&self) -> Option<Arc<dyn ObjectStore>> {
+        self.recent.as_ref().filter(|_| self.reads_recent).map(|recent| recent.files.clone() as _)
     }
 
     /// The path or URL, as a reader would be given it.
@@ -154,8 +178,11 @@ impl Folder {
 
     /// This folder as a store of its own, for libraries that want one.
     pub fn as_store(&self) -> Arc<dyn ObjectStore> {
-        let folder = PrefixStore::new(self.store.clone(), self.prefix.clone());
-        Arc::new(OrderedListings(Arc::new(folder)))
+        let inside = |store| Arc::new(PrefixStore::new(store, self.prefix.clone())) as _;
+        Arc::new(KernelStore {
+            store: inside(self.store.clone()),
+            memory: self.memory().map(inside),
+        })
     }
 
     fn path(&self, relative: &str) -> Path {
@@ -187,6 +214,11 @@ impl Folder {
         name: &str,
         ranges: &[Range<u64>],
     ) -> Result<Vec<Bytes>, StorageError> {
+        if let Some(memory) = self.memory()
+            && let Ok(remembered) = memory.get_ranges(&self.path(name), ranges).await
+        {
+            return Ok(remembered);
+        }
         self.store.get_ranges(&self.path(name), ranges).await.map_err(self.failed(name))
     }
 
@@ -212,7 +244,12 @@ impl Folder {
         name: &str,
         bytes: Bytes,
     ) -> Result<PutOutcome, StorageError> {
-        let Err(error) = self.create(name, &bytes).await else { return Ok(PutOutcome::Written) };
+        let Err(error) = self.create(name, &bytes).await else {
+            if let Some(recent) = &self.recent {
+                recent.note(&self.path(name), &bytes).await;
+            }
+            return Ok(PutOutcome::Written);
+        };
         // On disk no reply gets lost, and a file that is there after a failed fsync is not durable.
         if self.is_local && !matches!(error, object_store::Error::AlreadyExists { .. }) {
             return Err(self.failed(name)(error));
@@ -232,7 +269,7 @@ impl Folder {
 
     /// Starts a file of unknown length. Call it, and use the result, on a blocking thread.
     pub fn upload(&self, name: &str) -> Upload {
-        Upload::new(self.store.clone(), self.path(name), self.locate(name))
+        Upload::new(self.store.clone(), self.recent.clone(), self.path(name), self.locate(name))
     }
 
     /// The files directly inside, by name, and the names of the folders inside.

@@ -17,11 +17,15 @@ use object_store::{
 };
 
 #[derive(Debug)]
-pub(crate) struct OrderedListings(pub(crate) Arc<dyn ObjectStore>);
+pub(crate) struct KernelStore {
+    pub(crate) store: Arc<dyn ObjectStore>,
+    /// Copies of some of its files, which are read instead.
+    pub(crate) memory: Option<Arc<dyn ObjectStore>>,
+}
 
-impl fmt::Display for OrderedListings {
+impl fmt::Display for KernelStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.store.fmt(f)
     }
 }
 
@@ -36,9 +40,9 @@ fn in_order(
 }
 
 #[async_trait]
-impl ObjectStore for OrderedListings {
+impl ObjectStore for KernelStore {
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        in_order(self.0.list(prefix).try_collect())
+        in_order(self.store.list(prefix).try_collect())
     }
 
     /// A table's log is never empty past the offsets that the kernel gives, so a store that can list
@@ -48,7 +52,7 @@ impl ObjectStore for OrderedListings {
         prefix: Option<&Path>,
         offset: &Path,
     ) -> BoxStream<'static, Result<ObjectMeta>> {
-        let (store, prefix, offset) = (self.0.clone(), prefix.cloned(), offset.clone());
+        let (store, prefix, offset) = (self.store.clone(), prefix.cloned(), offset.clone());
         in_order(async move {
             let from_offset = store.list_with_offset(prefix.as_ref(), &offset).try_collect().await;
             let mut all: Vec<ObjectMeta> = from_offset.unwrap_or_default();
@@ -61,7 +65,7 @@ impl ObjectStore for OrderedListings {
     }
 
     async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
-        self.0.list_with_delimiter(prefix).await
+        self.store.list_with_delimiter(prefix).await
     }
 
     async fn put_opts(
@@ -70,7 +74,7 @@ impl ObjectStore for OrderedListings {
         payload: PutPayload,
         opts: PutOptions,
     ) -> Result<PutResult> {
-        self.0.put_opts(at, payload, opts).await
+        self.store.put_opts(at, payload, opts).await
     }
 
     async fn put_multipart_opts(
@@ -78,25 +82,30 @@ impl ObjectStore for OrderedListings {
         at: &Path,
         options: PutMultipartOptions,
     ) -> Result<Box<dyn MultipartUpload>> {
-        self.0.put_multipart_opts(at, options).await
+        self.store.put_multipart_opts(at, options).await
     }
 
     async fn get_opts(&self, at: &Path, options: GetOptions) -> Result<GetResult> {
-        self.0.get_opts(at, options).await
+        if let Some(memory) = &self.memory
+            && let Ok(remembered) = memory.get_opts(at, options.clone()).await
+        {
+            return Ok(remembered);
+        }
+        self.store.get_opts(at, options).await
     }
 
     async fn get_ranges(&self, at: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
-        self.0.get_ranges(at, ranges).await
+        self.store.get_ranges(at, ranges).await
     }
 
     fn delete_stream(
         &self,
         paths: BoxStream<'static, Result<Path>>,
     ) -> BoxStream<'static, Result<Path>> {
-        self.0.delete_stream(paths)
+        self.store.delete_stream(paths)
     }
 
     async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
-        self.0.copy_opts(from, to, options).await
+        self.store.copy_opts(from, to, options).await
     }
 }

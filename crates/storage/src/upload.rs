@@ -1,12 +1,14 @@
 use std::io;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use object_store::path::Path;
 use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
 use crate::StorageError;
+use crate::recent::RecentWrites;
 
 /// Above S3's minimum, and the same for all parts but the last, as some compatible stores demand.
 const PART_BYTES: usize = 8 << 20;
@@ -15,6 +17,7 @@ const PART_BYTES: usize = 8 << 20;
 /// otherwise in parts, each sent while the next is filled. It appears whole or not at all.
 pub struct Upload {
     store: Arc<dyn ObjectStore>,
+    recent: Option<Arc<RecentWrites>>,
     path: Path,
     location: String,
     runtime: Handle,
@@ -25,17 +28,36 @@ pub struct Upload {
 }
 
 impl Upload {
-    pub(crate) fn new(store: Arc<dyn ObjectStore>, path: Path, location: String) -> Self {
+    pub(crate) fn new(
+        store: Arc<dyn ObjectStore>,
+        recent: Option<Arc<RecentWrites>>,
+        path: Path,
+        location: String,
+    ) -> Self {
         let (runtime, buffer) = (Handle::current(), Vec::new());
-        Self { store, path, location, runtime, buffer, multipart: None, sending: None, written: 0 }
+        Self {
+            store,
+            recent,
+            path,
+            location,
+            runtime,
+            buffer,
+            multipart: None,
+            sending: None,
+            written: 0,
+        }
     }
 
     /// Call once, after the last write. Returns the file's size.
     pub fn finish(&mut self) -> Result<u64, StorageError> {
         let finished = self.runtime.clone().block_on(async {
             if self.multipart.is_none() {
-                let whole = std::mem::take(&mut self.buffer);
-                return self.store.put(&self.path, whole.into()).await.map(drop);
+                let whole = Bytes::from(std::mem::take(&mut self.buffer));
+                self.store.put(&self.path, whole.clone().into()).await?;
+                if let Some(recent) = &self.recent {
+                    recent.note(&self.path, &whole).await;
+                }
+                return Ok(());
             }
             if !self.buffer.is_empty() {
                 self.send_part().await?;

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use waldelta_model::{quote_identifier, quote_literal};
 
 use crate::provider::Provider;
+use crate::stream::Allowance;
 use crate::{SourceError, Sql};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -185,6 +186,21 @@ impl Sql {
         Ok((facts.ok_or(SourceError::Malformed("a result has no row"))?, Provider::of(self).await?))
     }
 
+    async fn backlog_finding(&self) -> Result<Finding, SourceError> {
+        let query = format!("SELECT {}", Allowance::columns(self.server.version));
+        let row = self.query(&query, &[]).await?.pop();
+        let row = row.ok_or(SourceError::Malformed("a result has no row"))?;
+        let version = row.try_get::<_, i32>(0)?.unsigned_abs();
+        let message = match Allowance::new(version, row.try_get(1)?, row.try_get(2)?) {
+            Ok(allowance) => format!(
+                "a large one is read in bulk, up to {} MiB at a time, through a temporary file on the source",
+                allowance.bytes.div_ceil(1 << 20)
+            ),
+            Err(reason) => format!("a large one is streamed, which is slower, since {reason}"),
+        };
+        Ok(Finding::ok("backlog", message))
+    }
+
     /// All that there is to say of the server's settings and the role's attributes.
     pub async fn diagnose(&self, slot: &str) -> Result<Vec<Finding>, SourceError> {
         let ((facts, provider), user) = (self.facts(slot).await?, self.server.user());
@@ -210,6 +226,7 @@ impl Sql {
             facts.standby_names(provider, self.server.application_name()),
             facts.failover(provider),
             facts.keep_size(provider),
+            self.backlog_finding().await?,
         ])
     }
 

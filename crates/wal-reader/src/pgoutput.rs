@@ -1,5 +1,5 @@
-//! Decodes pgoutput's protocol 1, as "Logical Replication Message Formats" in Postgres's manual
-//! defines it. Cells borrow from the message.
+//! Decodes pgoutput's protocols 1 and 2, as "Logical Replication Message Formats" in Postgres's manual
+//! defines them. Cells borrow from the message.
 
 use waldelta_model::{Cell, Lsn, Oid, TableName};
 
@@ -28,6 +28,33 @@ pub enum Message<'a> {
     /// Origin and Type, which say nothing about rows, and the Stream Abort that Postgres 18 can
     /// send without having streamed anything.
     Irrelevant,
+}
+
+/// What protocol 2 adds. A large transaction comes in *blocks* while it is open, between the other
+/// transactions. Inside a block, each message but Origin has its subtransaction's id after its first byte.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Streaming {
+    Start {
+        xid: u32,
+        is_first: bool,
+    },
+    Stop,
+    Commit(StreamedCommit),
+    /// The whole transaction has been rolled back if both ids are the same.
+    Abort {
+        xid: u32,
+        subtransaction: u32,
+    },
+}
+
+/// `time` is in microseconds since 2000.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StreamedCommit {
+    pub xid: u32,
+    /// Of the commit record.
+    pub start: Lsn,
+    pub end: Lsn,
+    pub time: i64,
 }
 
 /// The layout of the tuples that follow for this relation.
@@ -134,6 +161,19 @@ impl<'a> Reader<'a> {
         Some(Message::Change(Change { kind, relation: self.u32()?, tuples: self.0 }))
     }
 
+    fn streaming(&mut self, tag: u8) -> Option<Streaming> {
+        Some(match tag {
+            b'S' => Streaming::Start { xid: self.u32()?, is_first: self.byte()? == 1 },
+            b'A' => Streaming::Abort { xid: self.u32()?, subtransaction: self.u32()? },
+            b'c' => {
+                let (xid, _flags) = (self.u32()?, self.byte()?);
+                let (start, end, time) = (Lsn(self.u64()?), Lsn(self.u64()?), self.u64()? as i64);
+                Streaming::Commit(StreamedCommit { xid, start, end, time })
+            }
+            _ => Streaming::Stop,
+        })
+    }
+
     fn message(&mut self, tag: u8) -> Option<Message<'a>> {
         Some(match tag {
             b'I' => self.change(ChangeKind::Insert)?,
@@ -173,6 +213,27 @@ pub fn decode(message: &[u8]) -> Result<Message<'_>, SourceError> {
             Reader(body).message(*tag).ok_or(CUT_SHORT)
         }
         _ => Err(SourceError::Malformed("it is not one of pgoutput's protocol 1")),
+    }
+}
+
+impl Streaming {
+    /// None for a message that protocol 1 has too.
+    #[inline]
+    pub fn decode(message: &[u8]) -> Result<Option<Self>, SourceError> {
+        match message.split_first() {
+            Some((tag @ (b'S' | b'E' | b'c' | b'A'), body)) => {
+                Reader(body).streaming(*tag).map(Some).ok_or(CUT_SHORT)
+            }
+            _ => Ok(None),
+        }
+    }
+}
+
+impl StreamedCommit {
+    /// The Commit message that protocol 1 has for it.
+    pub fn as_plain(&self) -> Vec<u8> {
+        let words = [self.start.0, self.end.0, self.time as u64].map(u64::to_be_bytes);
+        [b"C\0", words.as_flattened()].concat()
     }
 }
 
@@ -250,6 +311,16 @@ mod tests {
             assert!(decode_whole(message).is_ok());
             for length in 0..message.len() {
                 assert!(decode_whole(&message[..length]).is_err(), "{message:?} at {length}");
+            }
+        }
+    }
+
+    #[test]
+    fn every_truncation_of_a_streaming_message_is_an_error() {
+        for message in [&[b'S'; 6][..], &[b'A'; 9], &[b'c'; 30]] {
+            assert!(matches!(Streaming::decode(message), Ok(Some(_))));
+            for length in 1..message.len() {
+                assert!(Streaming::decode(&message[..length]).is_err(), "{message:?} at {length}");
             }
         }
     }

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use waldelta_model::{Oid, printable_identifier, quote_identifier, quote_literal};
 
 use crate::provider::Provider;
+use crate::stream::MOST_TEMPORARY_BYTES;
 use crate::{Operations, Publications, SourceError, Sql, Table};
 
 fn block(declarations: &str, lines: &[String]) -> String {
@@ -49,6 +50,24 @@ fn join_owner(name: &str, publisher: &str, database: &str, version: u32) -> Vec<
         "END IF;".into(),
     ];
     lines.into()
+}
+
+/// The statements that let the role read a backlog in bulk. They keep a limit that it has, and do nothing if the
+/// administrator may not set one.
+fn limit_temporary_files(name: &str) -> [String; 6] {
+    let has_limit = format!(
+        "EXISTS (SELECT FROM pg_roles, unnest(rolconfig) setting\n    WHERE rolname = {} AND starts_with(setting, 'temp_file_limit='))",
+        quote_literal(name)
+    );
+    let (role, gibibytes) = (printable_identifier(name), MOST_TEMPORARY_BYTES >> 30);
+    [
+        "-- A large backlog is read through a temporary file, but only if that has a limit.".into(),
+        format!("IF current_setting('temp_file_limit') = '-1' AND NOT {has_limit} THEN"),
+        format!("  BEGIN ALTER ROLE {role} SET temp_file_limit = '{gibibytes}GB';"),
+        "  EXCEPTION WHEN insufficient_privilege THEN NULL;".into(),
+        "  END;".into(),
+        "END IF;".into(),
+    ]
 }
 
 /// An SQL condition, from Postgres 16 on: the administrator can give objects to the role, and alter them afterwards.
@@ -154,6 +173,7 @@ impl Publications {
                 &provider.grant_replication(name, version).unwrap_or_else(refuse),
             ),
         ];
+        attributes.extend(limit_temporary_files(name));
         if self.is_own {
             attributes.push("-- Only a member of a role can hand a publication over to it.".into());
             attributes.extend(join_owner(name, &self.publisher(), &database, version));

@@ -1,17 +1,16 @@
 //! Replication connections and slots.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use waldelta_model::{Lsn, Oid, quote_identifier};
 
-use crate::connection::Wire;
-use crate::pace::Pace;
-use crate::stream::Sender;
+use crate::connection::{Wire, parse};
+use crate::stream::Subscription;
 use crate::{Server, SourceError, Sql, Stream};
 
-/// Where the server has none, a frozen writer would hold the slot for ever.
-const FALLBACK_SENDER_TIMEOUT: Duration = Duration::from_secs(60);
 const LOOK_FOR_BLOCKERS: Duration = Duration::from_millis(100);
 /// A shorter wait for transactions is not worth a line in the log.
 const REPORT_BLOCKERS_AFTER: Duration = Duration::from_secs(1);
@@ -40,9 +39,13 @@ pub struct SystemIdentity {
     pub database_oid: Oid,
 }
 
-fn parse<T: std::str::FromStr>(text: &str) -> Result<T, SourceError> {
-    text.parse()
-        .map_err(|_| SourceError::Malformed("a replication command's result has the wrong form"))
+/// An SQL condition: one of the transactions in `xids`, an array of 32-bit ids, has this status. One that the
+/// server has forgotten counts as aborted.
+pub(crate) fn with_status(xids: &str, status: &str) -> String {
+    format!(
+        "EXISTS (SELECT FROM unnest({xids}::int8[]) xid, CAST(pg_snapshot_xmax(pg_current_snapshot())::text AS int8) near
+                 WHERE coalesce(pg_xact_status((near + ((xid - near) << 32 >> 32))::text::xid8), 'aborted') = '{status}')"
+    )
 }
 
 impl Sql {
@@ -74,6 +77,11 @@ impl Sql {
             Err(error) if error.code() == Some("55006") => Err(SourceError::SlotInUse),
             dropped => dropped.map(drop),
         }
+    }
+
+    /// Whether any of these transactions or subtransactions has been rolled back.
+    pub async fn is_any_aborted(&self, xids: &[i64]) -> Result<bool, SourceError> {
+        self.value(&format!("SELECT {}", with_status("$1", "aborted")), &[&xids]).await
     }
 
     /// In microseconds since 1970.
@@ -208,33 +216,22 @@ impl Replication {
         Ok((parse(&position)?, snapshot))
     }
 
-    /// Takes the slot, and streams from its confirmed position.
-    pub async fn start(
-        mut self,
+    /// Takes the slot, and streams from its confirmed position, in protocol 1.
+    pub async fn start(self, slot: &str, publications: &[String]) -> Result<Stream, SourceError> {
+        Stream::start(self.wire, Subscription::new(self.server, slot, publications), None).await
+    }
+
+    /// As [`Replication::start`], but large transactions may be [streamed](crate::pgoutput::Streaming), and
+    /// a large backlog may be read in bulk, which adds to `bulk_bytes`. The consumer must call
+    /// [`Stream::awaits_confirmation`] whenever its position has moved.
+    pub async fn start_with_shortcuts(
+        self,
         slot: &str,
         publications: &[String],
+        bulk_bytes: Arc<AtomicU64>,
     ) -> Result<Stream, SourceError> {
-        let setting = "SELECT setting FROM pg_settings WHERE name = 'wal_sender_timeout'";
-        let [milliseconds] = self.wire.query_row(setting).await?;
-        let mut timeout = Duration::from_millis(parse(&milliseconds)?);
-        if timeout.is_zero() {
-            timeout = FALLBACK_SENDER_TIMEOUT;
-            self.wire.query(&format!("SET wal_sender_timeout = {}", timeout.as_millis())).await?;
-        }
-        let names: Vec<_> = publications.iter().map(|name| quote_identifier(name)).collect();
-        // Replication commands have no escape strings, and take backslashes as they are.
-        let names = names.join(",").replace('\'', "''");
-        let command = format!(
-            "START_REPLICATION SLOT {} LOGICAL 0/0 (proto_version '1', publication_names '{names}', messages 'true')",
-            quote_identifier(slot)
-        );
-        let pace = Pace::new(self.wire.link);
-        let sender = Sender { server: self.server, pid: self.wire.pid, timeout };
-        match self.wire.into_copy_both(&command).await {
-            Ok((socket, buffered)) => Ok(Stream::new(socket, buffered, sender, pace)),
-            Err(error) if error.code() == Some("55006") => Err(SourceError::SlotInUse),
-            Err(error) => Err(error),
-        }
+        let subscription = Subscription::new(self.server, slot, publications);
+        Stream::start(self.wire, subscription, Some(bulk_bytes)).await
     }
 
     pub async fn close(self) {

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use uuid::Uuid;
 use waldelta_model::{Lsn, Target};
 use waldelta_storage::Folder;
 
+use crate::cache_budget::RowCache;
 use crate::error::WriterError;
 
 /// The pipeline that writes, and its settings that all its tables share.
@@ -27,6 +28,12 @@ pub struct Owner {
     /// Decoded bytes in one row group, which is the most that reading a file holds at a time.
     pub row_group_bytes: usize,
     pub activity: Arc<Activity>,
+}
+
+impl Owner {
+    pub(crate) fn row_cache_folder(&self) -> PathBuf {
+        self.cache_dir.join(format!("{}.rows", self.pipeline))
+    }
 }
 
 /// What a process's writers let others see of their work.
@@ -52,13 +59,34 @@ pub struct Destination {
     pub(crate) owner: Arc<Owner>,
     pub(crate) folder: Folder,
     pub(crate) cache: Arc<Path>,
+    /// Where its entries of the row cache lie.
+    pub(crate) cached_rows: Arc<Path>,
+    row_cache: Option<Arc<RowCache>>,
     staged: Arc<Mutex<HashSet<String>>>,
+    /// Whether the log has said that the table has too many partitions.
+    pub(crate) has_warned: Arc<AtomicBool>,
 }
 
 impl Destination {
     pub fn new(owner: Arc<Owner>, lake: &Folder, target: &Target) -> Self {
         let cache = owner.cache_dir.join(owner.pipeline.to_string()).join(target.as_str()).into();
-        Self { owner, folder: lake.child(target.as_str()), cache, staged: Arc::default() }
+        let cached_rows = owner.row_cache_folder().join(target.as_str()).into();
+        let (folder, (row_cache, staged, has_warned)) =
+            (lake.child(target.as_str()), Default::default());
+        Self { owner, folder, cache, cached_rows, row_cache, staged, has_warned }
+    }
+
+    pub fn with_row_cache(self, row_cache: Arc<RowCache>) -> Self {
+        Self { row_cache: Some(row_cache), ..self }
+    }
+
+    pub(crate) fn row_cache(&self) -> Option<&RowCache> {
+        self.row_cache.as_deref().filter(|cache| cache.is_on())
+    }
+
+    /// For an open writer's reads of what it has just written, which then need no request.
+    pub(crate) fn remembering(&self) -> Self {
+        Self { folder: self.folder.remembering(), ..self.clone() }
     }
 
     pub(crate) fn note_progress(&self) {

@@ -5,12 +5,13 @@
 //! alternative, `MERGE`, scans and rewrites data files.
 //!
 //! The modules are layers. Each imports only from those before it in this list: `error`, `threads`,
-//! `destination`, `rows`, `log`, `index`, `files`, `versions`, `schema`, `changes`, `feed`, `modes`, `maintenance`,
-//! `verify`, `table`, `postgres`. Start reading at `table`. Only `postgres` knows how a source encodes
-//! its values.
+//! `cache_budget`, `destination`, `rows`, `log`, `index`, `files`, `versions`, `schema`, `changes`, `feed`, `modes`,
+//! `maintenance`, `verify`, `table`, `postgres`. Start reading at `table`. Only `postgres` knows how a source
+//! encodes its values.
 //!
 //! Everything here blocks, and must run on a blocking thread of a Tokio runtime.
 
+mod cache_budget;
 mod changes;
 mod destination;
 mod error;
@@ -32,6 +33,7 @@ mod versions;
 #[cfg(test)]
 mod tests;
 
+pub use cache_budget::{RowCache, size_of_folder};
 pub use changes::{
     ArrowChanges, Assembly, CopyStamper, Counts, FolderListing, Operation, PartReplacement,
     RangeBackfill, SavedFile, StagedCopy,
@@ -39,6 +41,7 @@ pub use changes::{
 pub use destination::{Activity, Destination, Lineage, Owner};
 pub use error::{WriterError, catch_panic};
 pub use feed::{ChangeLog, ExportError, ExportFormat, Extent, Sink};
+pub use files::row_cache::sweep_row_cache;
 pub use files::{FileWriter, StagedFile};
 pub use former_names::*;
 #[cfg(fuzzing)]

@@ -37,11 +37,12 @@ cronjob:
   schedule: "*/15 * * * *"
   suspend: false
 
-# Each pod's index, spools and column cache. Losing them costs time, never data.
+# Each pod's index, spools, row cache and column cache. Losing them costs time, never data.
 cache:
   # false is an emptyDir of the same size.
   persistent: true
-  # copy.max_spool, and 24 bytes for each row. Add sql.cache if there are dynamic tables.
+  # copy.max_spool, batch.cache, and 24 bytes for each row. A large transaction during a copy can take
+  # copy.max_spool once more. Add sql.cache if there are dynamic tables.
   size: 30Gi
   storageClass: ""
 

@@ -96,6 +96,7 @@ pub(super) struct State {
 pub(super) struct Batch {
     pub(super) interval: Option<Interval>,
     pub(super) memory: Option<Size<MIB>>,
+    pub(super) cache: Option<Size<0>>,
 }
 
 #[derive(Default, Deserialize)]

@@ -56,6 +56,8 @@ pub(crate) struct Logging {
 
 pub(crate) struct Configuration {
     pub(crate) pipeline: Settings,
+    /// In bytes.
+    pub(crate) row_cache: u64,
     pub(crate) service: ServiceSettings,
     pub(crate) dynamic_tables: Vec<DynamicTable>,
     pub(crate) sql: SqlLimits,
@@ -77,6 +79,7 @@ fn resolve(sources: &Sources) -> Result<Configuration, ConfigError> {
     let mut fixed = BTreeMap::from_iter(tree.as_object().cloned().unwrap_or_default());
     fixed.retain(|key, _| !RELOADED_KEYS.contains(&key.as_str()));
     Ok(Configuration {
+        row_cache: settings::row_cache(&root),
         service: settings::service(&root),
         dynamic_tables: dynamic_tables::tables(&root, sources.flags.config.as_deref())?,
         sql: dynamic_tables::limits(&root.sql),

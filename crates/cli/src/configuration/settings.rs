@@ -19,6 +19,10 @@ pub(super) fn service(root: &Root) -> ServiceSettings {
     }
 }
 
+pub(super) fn row_cache(root: &Root) -> u64 {
+    root.batch.cache.as_ref().map_or(4 * 1024 * MIB, |size| size.0)
+}
+
 pub(super) fn logging(log: &Log) -> Logging {
     Logging {
         format: log.format.map(|format| format.0),

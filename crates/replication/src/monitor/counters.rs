@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use prometheus::{Histogram, HistogramOpts};
@@ -22,6 +22,7 @@ pub struct Counters {
     pub retries: AtomicU64,
     pub replays: AtomicU64,
     pub verify_failures: AtomicU64,
+    pub bulk_bytes: Arc<AtomicU64>,
     tables: Mutex<BTreeMap<Target, TableCounters>>,
     pub commits: Option<Histogram>,
 }
@@ -37,6 +38,7 @@ impl Default for Counters {
             retries: 0.into(),
             replays: 0.into(),
             verify_failures: 0.into(),
+            bulk_bytes: Arc::default(),
             tables: Mutex::default(),
             commits,
         }

@@ -13,9 +13,9 @@ use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use tokio::sync::{Notify, oneshot};
 use waldelta_model::Lsn;
 
+use super::records::TAG_BYTES;
 use super::{Cursor, Reading, Records};
 
-const TAG_BYTES: usize = 16;
 /// With more than this on its way to the disk, the stream must pause.
 const MOST_UNWRITTEN_BYTES: usize = 8 << 20;
 
@@ -97,6 +97,8 @@ impl SpoolFile {
                 for (commit, message) in records.iter().filter(|(it, _)| it.start != block.newest) {
                     all.push(commit, message);
                 }
+            } else if all.0.is_empty() {
+                all.0 = bytes;
             } else {
                 all.0.append(&mut bytes);
             }

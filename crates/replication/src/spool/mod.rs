@@ -108,7 +108,14 @@ impl Spool {
                 self.tail.push(commit, description);
             }
         }
-        self.tail.push(commit, message);
+        self.disk.count((self.tail.size() - before) as i64);
+        self.append_parts(commit, &[message])
+    }
+
+    /// Appends one message, which needs no Relation message beside it.
+    pub(crate) fn append_parts(&mut self, commit: Commit, message: &[&[u8]]) -> io::Result<()> {
+        let before = self.tail.size();
+        self.tail.push_parts(commit, message);
         self.newest = commit.start;
         self.disk.count((self.tail.size() - before) as i64);
         if self.tail.size() >= BLOCK_BYTES {
@@ -176,8 +183,10 @@ impl Spool {
             return Read::Rest(self.tail.starting_at((cursor - self.on_disk.end) as usize));
         }
         let first = self.blocks.partition_point(|block| block.end() <= cursor);
-        let blocks = self.blocks.range(first..).take_while(|it| it.start < cursor + BYTES_PER_READ);
-        let blocks = Vec::from_iter(blocks.copied());
+        // A large block is read by itself, which spares a copy of it.
+        let more =
+            self.blocks.range(first + 1..).take_while(|it| it.end() <= cursor + BYTES_PER_READ);
+        let blocks = Vec::from_iter(self.blocks.get(first).into_iter().chain(more).copied());
         let end = blocks.last().map_or(self.on_disk.end, Block::end);
         Read::Pending(self.disk.read(&self.file, blocks, cursor), end)
     }

@@ -3,6 +3,7 @@
 use waldelta_model::{Lsn, Stamp};
 
 const HEADER_WORDS: usize = 4;
+pub(super) const TAG_BYTES: usize = 16;
 
 /// Of the transaction that a message is in.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,11 +28,20 @@ impl Records {
 
     /// A message has at most 1 GiB.
     pub(crate) fn push(&mut self, commit: Commit, message: &[u8]) {
-        let xid_and_length = u64::from(commit.xid) << 32 | message.len() as u64;
+        self.push_parts(commit, &[message]);
+    }
+
+    pub(super) fn push_parts(&mut self, commit: Commit, parts: &[&[u8]]) {
+        let length: usize = parts.iter().map(|part| part.len()).sum();
+        // Growing once more for the cipher's tag would copy a huge message.
+        self.0.reserve(8 * HEADER_WORDS + length + TAG_BYTES);
+        let xid_and_length = u64::from(commit.xid) << 32 | length as u64;
         let header: [u64; HEADER_WORDS] =
             [commit.start.0, commit.stamp.lsn.0, commit.stamp.time as u64, xid_and_length];
         self.0.extend_from_slice(header.map(u64::to_le_bytes).as_flattened());
-        self.0.extend_from_slice(message);
+        for part in parts {
+            self.0.extend_from_slice(part);
+        }
     }
 
     pub(super) fn starting_at(&self, offset: usize) -> Self {

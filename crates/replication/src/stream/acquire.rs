@@ -13,6 +13,7 @@ use waldelta_state::{Ask, Checkpoint, Revision, Source, Status, TargetRecord};
 use waldelta_wal_reader::{Replication, Server, Slot, SourceError, Sql, Stream};
 use waldelta_writer::{Destination, WriterError, stored_position};
 
+use super::caution::Caution;
 use crate::catalog::await_restore;
 use crate::context::Context;
 use crate::error::{Error, Gap};
@@ -55,6 +56,7 @@ pub(super) async fn acquire(
     context: &Context,
     known_gap: Option<Gap>,
     wants_spare: bool,
+    caution: &mut Caution,
     standing_by: impl FnOnce(),
 ) -> Result<Acquisition, Error> {
     let (server, sql) = context.settings.source.connect_to_primary().await?;
@@ -66,6 +68,9 @@ pub(super) async fn acquire(
     let (slot, replication) = tokio::join!(checked, Replication::connect(&server));
     let (slot, mut replication) = (slot?, replication?);
     let attempt = Attempt::new(context, &sql, replication.timeline().await?).await?;
+    if *caution == Caution::Due {
+        *caution = Caution::until(sql.flushed_lsn().await?);
+    }
 
     // A restart has no slot to wait for, so it can open meanwhile what the session is about to need.
     let is_restart = slot.is_some_and(|slot| !slot.active);
@@ -73,7 +78,7 @@ pub(super) async fn acquire(
     let connecting =
         async { (connect_if(is_restart).await, connect_if(is_restart && wants_spare).await) };
     let (started, (for_polls, spare)) =
-        tokio::join!(attempt.run(replication, known_gap), connecting);
+        tokio::join!(attempt.run(replication, known_gap, *caution), connecting);
     match started {
         Ok((stream, slot_position, revision, checkpoint)) => {
             context.replace_spare(spare);
@@ -114,6 +119,7 @@ impl<'a> Attempt<'a> {
         &self,
         mut replication: Replication,
         known_gap: Option<Gap>,
+        caution: Caution,
     ) -> Result<(Stream, Lsn, Revision, Checkpoint), Error> {
         let (settings, state) = (&self.context.settings, &self.context.state);
         // In this order: a checkpoint is saved before its slot is created, and before it moves.
@@ -175,8 +181,14 @@ impl<'a> Attempt<'a> {
             checkpoint.source = Source { forked_at, ..self.source.clone() };
         }
 
+        let (name, publications) = (&settings.name, settings.publications().names());
+        let stream = if caution == Caution::None {
+            let bulk_bytes = self.context.monitor.counters.bulk_bytes.clone();
+            replication.start_with_shortcuts(name, &publications, bulk_bytes).await?
+        } else {
+            replication.start(name, &publications).await?
+        };
         // The server moves a start position forward without a word, so compare only now.
-        let stream = replication.start(&settings.name, &settings.publications().names()).await?;
         let slot = self.sql.slot(&settings.name).await?.and_then(|slot| slot.confirmed);
         let unchanged = state.load_head().await?.is_some_and(|(now, _)| now == revision);
         match slot.zip(checkpoint.slot_limit()) {

@@ -14,6 +14,11 @@ use crate::lifecycle::BatchNumber;
 
 /// With nothing to commit, the checkpoint still follows the stream, but no more often than this.
 const SHORTEST_IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// While it has little WAL to free, it waits this many intervals, within the bound.
+const IDLE_INTERVALS: u32 = 12;
+const LONGEST_IDLE_INTERVAL: Duration = Duration::from_secs(60);
+/// The source frees WAL in segments of 16 MiB, and only at its own checkpoints.
+const LITTLE_WAL: u64 = 64 << 20;
 /// How long a batch waits for the commits of the one before. It then closes without the tables that are slow.
 const WAIT_FOR_COMMITS: Duration = Duration::from_millis(50);
 
@@ -106,8 +111,13 @@ impl Batcher {
         is_urgent: bool,
         is_writing: bool,
     ) -> Option<Instant> {
-        let idle = (position.bytes_since(self.from) > own_wal)
-            .then(|| self.last_closed + self.interval.max(SHORTEST_IDLE_INTERVAL));
+        let advance = position.bytes_since(self.from);
+        let pause = match advance {
+            LITTLE_WAL.. => SHORTEST_IDLE_INTERVAL,
+            _ => (self.interval.saturating_mul(IDLE_INTERVALS))
+                .clamp(SHORTEST_IDLE_INTERVAL, LONGEST_IDLE_INTERVAL),
+        };
+        let idle = (advance > own_wal).then(|| self.last_closed + self.interval.max(pause));
         let due = if is_urgent { self.last_closed } else { self.due.or(idle)? };
         Some(if is_writing { due.max(self.last_closed + WAIT_FOR_COMMITS) } else { due })
     }
@@ -157,7 +167,11 @@ mod tests {
         let mut batcher = Batcher::new(Lsn(100), INTERVAL, 800);
         let start = batcher.last_closed;
         assert_eq!(batcher.deadline(Lsn(110), 10, false, false), None);
-        assert_eq!(batcher.deadline(Lsn(111), 10, false, false), Some(start + INTERVAL));
+        assert_eq!(batcher.deadline(Lsn(111), 10, false, false), Some(start + 12 * INTERVAL));
+        assert_eq!(
+            batcher.deadline(Lsn(100 + LITTLE_WAL), 10, false, false),
+            Some(start + INTERVAL)
+        );
         assert_eq!(batcher.deadline(Lsn(100), 10, true, false), Some(start));
         assert_eq!(batcher.deadline(Lsn(100), 10, true, true), Some(start + WAIT_FOR_COMMITS));
         batcher.add(699);

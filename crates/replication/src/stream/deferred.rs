@@ -1,10 +1,14 @@
-//! `_lsn` is where a transaction ends, and only its last message says that. So while any target has
-//! that column, a transaction is received whole before it is applied: in memory, or else in a spool.
+//! A transaction that is received whole before it is applied: in memory, or else in a spool.
+//!
+//! That is so for a [streamed](super::streamed) one. It is so for all while any target has `_lsn`, since that
+//! is where a transaction ends, and only its last message says that.
 
 use std::io;
 
+use roaring::RoaringBitmap;
 use waldelta_model::Lsn;
 
+use super::streamed::Whole;
 use crate::spool::{Commit, Cursor, Read, Records, Spool, SpoolDisk};
 
 pub(super) struct Deferred {
@@ -16,6 +20,8 @@ pub(super) struct Deferred {
     offset: usize,
     rest: Option<(Spool, Cursor)>,
     is_whole: bool,
+    /// The subtransactions whose messages are to be left out.
+    rolled_back: RoaringBitmap,
 }
 
 impl Deferred {
@@ -27,7 +33,18 @@ impl Deferred {
             offset: 0,
             rest: None,
             is_whole: false,
+            rolled_back: RoaringBitmap::new(),
         }
+    }
+
+    /// Call between transactions.
+    pub(super) fn adopt(&mut self, Whole { spool, rolled_back }: Whole) {
+        (self.rest, self.rolled_back, self.is_whole) = (Some((spool, 0)), rolled_back, true);
+    }
+
+    /// Takes a record's `commit`.
+    pub(super) fn is_rolled_back(&self, commit: Commit) -> bool {
+        self.rolled_back.contains(commit.xid)
     }
 
     /// Whether the transaction has all come, and is being applied.
@@ -73,8 +90,12 @@ impl Deferred {
     /// The messages before `offset` have been applied.
     pub(super) fn put_back(&mut self, records: Records, offset: usize) {
         (self.records, self.offset) = (records, offset);
-        if self.rest.is_none() && offset == self.records.size() {
+        if offset == self.records.size() && offset > self.most_in_memory {
+            (self.records, self.offset) = (Records::default(), 0);
+        }
+        if self.rest.is_none() && self.offset == self.records.size() {
             self.records.clear();
+            self.rolled_back.clear();
             (self.offset, self.is_whole) = (0, false);
         }
     }

@@ -12,7 +12,9 @@
 
 mod acquire;
 mod apply;
+mod audit;
 mod batcher;
+mod caution;
 mod checkpointer;
 mod closing;
 mod commits;
@@ -30,6 +32,7 @@ mod requests;
 mod restore;
 mod run;
 mod session;
+mod streamed;
 mod written;
 
 pub use self::acquire::Attempt;

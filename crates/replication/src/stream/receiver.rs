@@ -7,15 +7,17 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use waldelta_model::{Lsn, Oid, Stamp};
 use waldelta_state::Transaction;
-use waldelta_wal_reader::pgoutput::{self, Change, ChangeKind, Message, Relation};
-use waldelta_wal_reader::{Chunk, Event, SourceError};
+use waldelta_wal_reader::pgoutput::{self, Change, ChangeKind, Message, Relation, StreamedCommit};
+use waldelta_wal_reader::{Chunk, Event, SourceError, Sql};
 
 use super::apply::{apply_slowly, lose_spool, truncate};
+use super::audit::Audit;
 use super::batcher::Batcher;
 use super::deferred::Deferred;
+use super::streamed::{Doubt, Step, Streamed};
 use crate::catalog::{Inspector, check_leaf, look_for_lost_partition, look_for_partitions};
 use crate::context::{Context, Marker};
-use crate::error::{Error, Gap};
+use crate::error::Error;
 use crate::runtime::MICROS_BEFORE_2000;
 use crate::settings::Settings;
 use crate::spool::{Commit, RecentMessages, SpoolDisk};
@@ -27,14 +29,6 @@ const OUT_OF_PLACE: SourceError =
 struct KnownRelation {
     relation: Arc<Relation>,
     message: Vec<u8>,
-}
-
-/// Checks that what is read again ends with the transaction that the checkpoint ended with. If not,
-/// the source was restored from a backup and has since written other WAL at the same positions.
-struct Audit {
-    until: Lsn,
-    expected: Option<Transaction>,
-    seen: Option<Transaction>,
 }
 
 /// The transaction that is arriving.
@@ -50,6 +44,7 @@ struct Arriving {
 /// Where the messages go.
 pub(super) struct Sinks<'a> {
     pub(super) context: &'a Context,
+    pub(super) sql: &'a Sql,
     pub(super) tables: &'a mut Tables,
     pub(super) inspector: &'a mut Inspector,
     pub(super) batcher: &'a mut Batcher,
@@ -74,8 +69,10 @@ pub(super) struct Receiver {
     arriving: Option<Arriving>,
     relations: HashMap<Oid, KnownRelation>,
     audit: Option<Audit>,
-    /// Set if some target needs a transaction's end before its changes.
-    deferred: Option<Deferred>,
+    streamed: Streamed,
+    deferred: Deferred,
+    /// Whether some target needs a transaction's end before its changes.
+    defers_all: bool,
     /// Set if some target may retain WAL.
     recent: Option<RecentMessages>,
     /// A chunk, and how many of its events have been taken.
@@ -84,6 +81,8 @@ pub(super) struct Receiver {
     owes_a_turn: bool,
     markers: Vec<Marker>,
     is_undecodable: bool,
+    /// Once it is set, nothing more is taken.
+    doubt: Option<Doubt>,
 }
 
 impl Receiver {
@@ -95,26 +94,25 @@ impl Receiver {
         settings: &Settings,
     ) -> Self {
         let shapings = || settings.selection.rules.iter().map(|rule| &rule.options.shaping);
-        let deferred = shapings().any(|it| it.has_lsn()).then(|| {
-            let disk = SpoolDisk::new(settings.cache_dir.clone());
-            Deferred::new(disk, settings.row_group_bytes() / 4)
-        });
+        let disk = SpoolDisk::new(settings.cache_dir.clone());
         let recent = shapings()
             .any(|it| it.mode.retains())
             .then(|| RecentMessages::new(slot, settings.batch_bytes() / 4));
-        let expected = last.filter(|last| !slot.includes_commit_at(last.commit_start));
         Self {
             position: checkpoint,
             last_transaction: last,
             arriving: None,
             relations: HashMap::default(),
-            audit: (slot < checkpoint).then_some(Audit { until: checkpoint, expected, seen: None }),
-            deferred,
+            audit: Audit::new(slot, checkpoint, last),
+            streamed: Streamed::new(disk.clone(), settings.max_spool),
+            deferred: Deferred::new(disk, settings.row_group_bytes() / 4),
+            defers_all: shapings().any(|it| it.has_lsn()),
             recent,
             unread: None,
             owes_a_turn: false,
             markers: Vec::new(),
             is_undecodable: false,
+            doubt: None,
         }
     }
 
@@ -145,8 +143,13 @@ impl Receiver {
         self.is_undecodable
     }
 
+    /// Why the stream must be read again without streamed transactions, if it must.
+    pub(super) fn doubt(&self) -> Option<&Doubt> {
+        self.doubt.as_ref()
+    }
+
     pub(super) fn has_unread(&self) -> bool {
-        self.unread.is_some() || self.deferred.as_ref().is_some_and(Deferred::is_whole)
+        self.unread.is_some() || self.deferred.is_whole()
     }
 
     /// Those of the transactions that have ended since the last call.
@@ -158,9 +161,13 @@ impl Receiver {
         self.recent.as_mut()
     }
 
-    /// The disk of deferred transactions, if it is slower than the stream.
+    pub(super) fn spooled_bytes(&self) -> u64 {
+        self.deferred.disk().bytes()
+    }
+
+    /// The disk of streamed and deferred transactions, if it is slower than the stream.
     pub(super) fn slow_disk(&self) -> Option<SpoolDisk> {
-        self.deferred.as_ref().map(Deferred::disk).filter(|disk| disk.is_behind()).cloned()
+        Some(self.deferred.disk()).filter(|disk| disk.is_behind()).cloned()
     }
 
     /// Takes messages from what is unread, or else from `chunk`.
@@ -185,14 +192,21 @@ impl Receiver {
                 self.is_undecodable = e.is_bad_encoding() || e.code() == Some("42704")
             })?;
             flow = match event {
-                Event::Data(bytes) if self.deferred.is_some() && self.is_in_transaction() => {
+                Event::Data(bytes) if self.defers_all && self.is_in_transaction() => {
                     match self.defer(bytes, sinks.context)? {
                         true => Box::pin(self.apply_deferred(sinks)).await?,
                         false => Flow::GoOn,
                     }
                 }
-                Event::Data(bytes) => self.on_data(bytes, &mut tuples, sinks).await?,
-                Event::Keepalive(_) if self.is_in_transaction() => Flow::GoOn,
+                Event::Data(bytes) => match self.streamed.offer(bytes)? {
+                    None => self.on_data(bytes, &mut tuples, sinks).await?,
+                    Some(Step::GoOn) => Flow::GoOn,
+                    Some(Step::Commit(commit)) => Box::pin(self.on_streamed(commit, sinks)).await?,
+                    Some(Step::Doubt(doubt)) => self.give_up(doubt),
+                },
+                Event::Keepalive(_) if self.is_in_transaction() || self.streamed.is_in_block() => {
+                    Flow::GoOn
+                }
                 Event::Keepalive(position) => self.on_keepalive(position, sinks)?,
             };
             taken += usize::from(flow != Flow::StopBefore);
@@ -205,16 +219,41 @@ impl Receiver {
         Ok(())
     }
 
+    fn give_up(&mut self, doubt: Doubt) -> Flow {
+        self.doubt = Some(doubt);
+        Flow::Stop
+    }
+
+    async fn on_streamed(
+        &mut self,
+        commit: StreamedCommit,
+        sinks: &mut Sinks<'_>,
+    ) -> Result<Flow, Error> {
+        let StreamedCommit { xid, start: commit_start, end, time } = commit;
+        if self.on_begin(Transaction { commit_start, xid, time }, sinks)? == Flow::StopBefore {
+            return Ok(Flow::StopBefore);
+        }
+        match self.streamed.commit(commit, sinks.sql).await? {
+            Ok(whole) => self.deferred.adopt(whole),
+            Err(doubt) => {
+                self.arriving = None;
+                return Ok(self.give_up(doubt));
+            }
+        }
+        if let Some(arriving) = self.arriving.as_mut().filter(|_| self.defers_all) {
+            arriving.commit.stamp.lsn = end;
+        }
+        self.apply_deferred(sinks).await
+    }
+
     /// Returns whether the message was the transaction's last.
     fn defer(&mut self, message: &[u8], context: &Context) -> Result<bool, Error> {
-        let Some((deferred, arriving)) = self.deferred.as_mut().zip(self.arriving.as_mut()) else {
-            return Ok(false);
-        };
+        let arriving = self.arriving.as_mut().ok_or(OUT_OF_PLACE)?;
         let is_last = message.first() == Some(&b'C');
         if is_last && let Message::Commit { end } = pgoutput::decode(message)? {
             arriving.commit.stamp.lsn = end;
         }
-        deferred
+        self.deferred
             .push(arriving.commit, message, is_last)
             .map_err(|error| context.settings.spool_error(error))?;
         Ok(is_last)
@@ -222,25 +261,25 @@ impl Receiver {
 
     async fn apply_deferred(&mut self, sinks: &mut Sinks<'_>) -> Result<Flow, Error> {
         let mut flow = Flow::GoOn;
-        while let Some(deferred) =
-            self.deferred.as_mut().filter(|it| it.is_whole() && flow == Flow::GoOn)
-        {
-            let taken = deferred.take().await;
-            let (records, mut offset) =
-                taken.map_err(|error| sinks.context.settings.spool_error(error))?;
+        while self.deferred.is_whole() && flow == Flow::GoOn {
+            let taken = self.deferred.take().await;
+            let (records, mut offset) = taken.map_err(|error| {
+                let failure = sinks.context.settings.spool_error(error.kind().into());
+                self.doubt = Some(error.into());
+                failure
+            })?;
             let mut tuples = Tuples::default();
-            while let Some((_, message)) = records.next(&mut offset) {
-                flow = self.on_data(message, &mut tuples, sinks).await?;
-                if flow != Flow::GoOn {
-                    break;
+            while flow == Flow::GoOn
+                && let Some((commit, message)) = records.next(&mut offset)
+            {
+                if !self.deferred.is_rolled_back(commit) {
+                    flow = self.on_data(message, &mut tuples, sinks).await?;
                 }
             }
             drop(tuples);
-            if let Some(deferred) = &mut self.deferred {
-                deferred.put_back(records, offset);
-                // A large transaction leaves the loop a turn after each part.
-                flow = if deferred.is_whole() { Flow::Stop } else { flow };
-            }
+            self.deferred.put_back(records, offset);
+            // A large transaction leaves the loop a turn after each part.
+            flow = if self.deferred.is_whole() { Flow::Stop } else { flow };
         }
         Ok(flow)
     }
@@ -259,7 +298,10 @@ impl Receiver {
             Message::Commit { end } => self.on_commit(end, sinks),
             Message::Relation(relation) => Box::pin(self.on_relation(relation, bytes, sinks)).await,
             Message::Truncate(oids) => self.on_truncate(&oids, bytes, sinks),
-            Message::Logical { transactional: true, prefix, content } => {
+            // In a streamed transaction, another program's message may be one that was rolled back.
+            Message::Logical { transactional: true, prefix, content }
+                if Marker::is_ours(prefix) =>
+            {
                 self.begin_work()?;
                 let marker = Marker::parse(&sinks.context.settings.name, prefix, content);
                 self.markers.extend(marker.filter(|_| self.audit.is_none()));
@@ -272,10 +314,9 @@ impl Receiver {
     /// All transactions that end at or before `position` have been received, and no other. If that
     /// ends the audit or reaches the pin, the loop must have a turn before anything later is taken.
     fn must_stop_at(&mut self, position: Lsn, next_pin: Option<Lsn>) -> Result<bool, Error> {
-        if let Some(audit) = self.audit.as_ref().filter(|audit| audit.until <= position) {
-            if audit.seen != audit.expected {
-                return Err(Error::Gap(Gap::Diverged(audit.until)));
-            }
+        if let Some(audit) = &self.audit
+            && audit.has_passed(position).map_err(Error::Gap)?
+        {
             self.audit = None;
             // The markers of requests may have been among the transactions that were passed over.
             self.markers.push(Marker::Requests);
@@ -315,10 +356,7 @@ impl Receiver {
         let Arriving { transaction, commit, has_work, .. } =
             self.arriving.take().ok_or(OUT_OF_PLACE)?;
         if let Some(audit) = &mut self.audit {
-            // What Postgres 14 sends of an attached partition depends on where the connection started.
-            if has_work || Some(transaction) == audit.expected {
-                audit.seen = Some(transaction);
-            }
+            audit.note(transaction, has_work);
             return Ok(if self.must_stop_at(end, None)? { Flow::Stop } else { Flow::GoOn });
         }
         self.position = self.position.max(end);
@@ -351,6 +389,7 @@ impl Receiver {
         let arriving = self.arriving.as_mut().ok_or(OUT_OF_PLACE)?;
         arriving.last_described = Some(oid);
         let (commit, Sinks { tables, inspector, .. }) = (arriving.commit, sinks);
+        self.streamed.note_relation(oid, bytes);
         self.relations
             .insert(oid, KnownRelation { relation: relation.clone(), message: bytes.to_vec() });
         if let Some(recent) = &mut self.recent {

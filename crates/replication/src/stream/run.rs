@@ -60,6 +60,7 @@ impl Replicator {
                 context,
                 known_gap.take(),
                 wants_spare,
+                &mut carried.caution,
                 standing_by,
             ));
             let acquired = acquiring.await;

@@ -12,6 +12,7 @@ use waldelta_model::Target;
 use waldelta_wal_reader::{Chunk, Stream};
 
 use super::acquire::Acquired;
+use super::caution::Caution;
 use super::checkpointer::Checkpointer;
 use super::closing::Closing;
 use super::commits::{Boundary, Commits};
@@ -51,6 +52,7 @@ pub(super) enum Ending {
 pub(super) struct Carried {
     /// In a row, without the checkpoint moving.
     pub(super) failures: u32,
+    pub(super) caution: Caution,
     pub(super) copies: CopyJobs,
     disk: SpoolDisk,
     /// The targets that were waiting for a copy or in one.
@@ -64,6 +66,7 @@ impl Carried {
         let disk = SpoolDisk::new(context.settings.cache_dir.clone());
         Self {
             failures: 0,
+            caution: Caution::None,
             copies: CopyJobs::default(),
             disk,
             unfinished: BTreeMap::new(),
@@ -119,8 +122,10 @@ impl<'a> Session<'a> {
             Ok(()) => session.replicate(is_patient, stop).await,
             Err(error) => Err(error),
         };
+        // With shortcuts, the server also prints rows that are then rolled back.
         if let Err(Error::Source(error)) = &ending
             && session.receiver.is_undecodable()
+            && session.carried.caution != Caution::Due
         {
             let reason = error.to_string();
             session.commits.checkpointer().note_undecodable(reason.clone());
@@ -129,6 +134,9 @@ impl<'a> Session<'a> {
                 .save(&mut session.tables)
                 .await
                 .and(Err(Error::Gap(Gap::Undecodable(reason))));
+        }
+        if session.receiver.doubt().is_some() || session.stream.has_failed_in_bulk() {
+            session.carried.caution = Caution::Due;
         }
         session.end(ending.is_ok()).await;
         ending
@@ -153,7 +161,8 @@ impl<'a> Session<'a> {
         // A spool has a hole if another process has moved the checkpoint meanwhile.
         let history = Some((checkpoint.epoch, checkpoint.source.timeline));
         if carried.history != history || checkpoint.writer != context.instance {
-            *carried = Carried { failures: carried.failures, history, ..Carried::new(context) };
+            let Carried { failures, caution, .. } = *carried;
+            *carried = Carried { failures, caution, history, ..Carried::new(context) };
         }
         let mut for_polls = match for_polls {
             Some(opened) => opened,
@@ -168,6 +177,7 @@ impl<'a> Session<'a> {
         let mut tables = Tables::new(
             context.owner(&checkpoint),
             context.lake.clone(),
+            context.row_cache.clone(),
             context.monitor.clone(),
             position,
         );
@@ -221,6 +231,7 @@ impl<'a> Session<'a> {
         if !self.receiver.is_auditing() {
             self.requests.note_marker();
         }
+        self.tables.sweep_row_cache();
         // Tables tell their readers the retention, and an idle one would not otherwise learn of a new one.
         for id in self.tables.ids().into_iter().filter(|_| self.has_new_retention) {
             self.tables.update(id, |table| table.open(&self.carried.disk));
@@ -289,6 +300,7 @@ impl<'a> Session<'a> {
             );
         }
         let must_pause = is_spool_full
+            || self.receiver.doubt().is_some()
             || self.commits.batcher().is_full()
             || self.receiver.is_at_boundary() && self.commits.batcher().is_nearly_full()
             || self.carried.disk.is_behind()
@@ -300,11 +312,15 @@ impl<'a> Session<'a> {
     }
 
     async fn receive(&mut self, chunk: Option<Chunk>) -> Result<(), Error> {
-        let Self { context, tables, inspector, commits, carried, .. } = self;
+        let Self { context, source, tables, inspector, commits, carried, .. } = self;
         let (batcher, next_pin) = (commits.batcher(), self.requests.next_pin());
-        let mut sinks =
-            Sinks { context, tables, inspector, batcher, disk: &carried.disk, next_pin };
-        self.receiver.receive(chunk, &mut sinks).await?;
+        let (sql, disk) = (&*source.sql, &carried.disk);
+        let mut sinks = Sinks { context, sql, tables, inspector, batcher, disk, next_pin };
+        let received = self.receiver.receive(chunk, &mut sinks).await;
+        received.inspect_err(|error| carried.caution.note_fault(error))?;
+        if self.stream.awaits_confirmation(self.receiver.position()) {
+            commits.close_soon();
+        }
         for marker in self.receiver.take_markers() {
             match marker {
                 Marker::Cut => {
@@ -334,7 +350,7 @@ impl<'a> Session<'a> {
         let (started, position) = (Instant::now(), self.receiver.position());
         let Self { context, source, tables, writes, inspector, commits, recovery, carried, .. } =
             self;
-        context.monitor.note_turn(position, carried.disk.bytes());
+        context.monitor.note_turn(position, carried.disk.bytes() + self.receiver.spooled_bytes());
         self.catalog.inspect_some(tables, inspector).await?;
         self.copies.note_progress(tables);
         self.part_copies.finish(tables, inspector).await?;
@@ -535,12 +551,17 @@ impl<'a> Session<'a> {
         let position = self.receiver.position();
         let saved = self.tables.slot_within(self.commits.checkpointer().saved_lsn());
         let is_between = !self.receiver.is_in_transaction();
+        if let Some(doubt) = self.receiver.doubt() {
+            tracing::warn!(reason = %doubt, "reading a large transaction again, without streaming it");
+            return Ok(Some(Ending::Reconnect));
+        }
         if self.course == Course::Streaming
             && is_between
-            && self
-                .recovery
-                .needs_connection(&self.source, &mut self.tables, position, saved)
-                .await?
+            && (self.carried.caution.end_by(saved, Instant::now())
+                || self
+                    .recovery
+                    .needs_connection(&self.source, &mut self.tables, position, saved)
+                    .await?)
         {
             self.course = Course::Reconnecting(self.writes.ticket());
         }

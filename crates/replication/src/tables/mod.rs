@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use waldelta_model::{Lsn, Oid, Target};
 use waldelta_storage::Folder;
-use waldelta_writer::{Destination, Owner};
+use waldelta_writer::{Destination, Owner, RowCache};
 
 pub(crate) use self::feed::{Feed, Intake};
 use self::index::Index;
@@ -45,6 +45,7 @@ pub(crate) struct TableId(usize);
 pub(crate) struct Tables {
     owner: Arc<Owner>,
     lake: Folder,
+    row_cache: Arc<RowCache>,
     monitor: Arc<Monitor>,
     all: Vec<TargetTable>,
     by_target: BTreeMap<Target, TableId>,
@@ -67,16 +68,24 @@ impl Tables {
     pub(crate) fn new(
         owner: Arc<Owner>,
         lake: Folder,
+        row_cache: Arc<RowCache>,
         monitor: Arc<Monitor>,
         checkpoint: Lsn,
     ) -> Self {
         let (all, by_target, index, touched) = Default::default();
-        Self { owner, lake, monitor, all, by_target, index, touched, checkpoint }
+        Self { owner, lake, row_cache, monitor, all, by_target, index, touched, checkpoint }
+    }
+
+    /// Has the cached rows of former targets deleted, beside the loop.
+    pub(crate) fn sweep_row_cache(&self) {
+        let (owner, kept) = (self.owner.clone(), Vec::from_iter(self.by_target.keys().cloned()));
+        tokio::task::spawn_blocking(move || waldelta_writer::sweep_row_cache(&owner, &kept));
     }
 
     /// A new target, which is still to be added.
     pub(crate) fn make(&self, target: Target, source: Wanted) -> TargetTable {
-        let destination = Destination::new(self.owner.clone(), &self.lake, &target);
+        let destination = Destination::new(self.owner.clone(), &self.lake, &target)
+            .with_row_cache(self.row_cache.clone());
         TargetTable::new(target, destination, source)
     }
 

@@ -21,7 +21,7 @@ use socket::Opened;
 pub(crate) use socket::Socket;
 pub use sql::Sql;
 use tls::{Channel, SslMode};
-pub(crate) use wire::{Frames, Wire, frames, server_error};
+pub(crate) use wire::{Frames, LONGEST_MESSAGE, Wire, frames, parse, server_error};
 
 use crate::SourceError;
 

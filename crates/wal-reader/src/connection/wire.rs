@@ -15,7 +15,7 @@ use crate::{ServerError, SourceError};
 
 const HEADER_BYTES: usize = 5;
 /// Postgres cannot build a longer message.
-const LONGEST_MESSAGE: usize = 1 << 30;
+pub(crate) const LONGEST_MESSAGE: usize = 1 << 30;
 /// Before the login is over, the peer may not even be Postgres.
 const LONGEST_LOGIN_MESSAGE: usize = 1 << 16;
 const BULK_READ_BYTES: usize = 1 << 20;
@@ -55,6 +55,11 @@ pub(crate) fn server_error(body: &[u8]) -> SourceError {
     SourceError::Server(error)
 }
 
+/// Reads one field of a result.
+pub(crate) fn parse<T: std::str::FromStr>(text: &str) -> Result<T, SourceError> {
+    text.parse().map_err(|_| SourceError::Malformed("a result has the wrong form"))
+}
+
 /// Bytes that have arrived, cut at the ends of messages.
 #[derive(Default)]
 pub(crate) struct Frames {
@@ -82,7 +87,12 @@ impl Frames {
                 whole += length;
             }
             if whole > 0 {
-                return Ok(self.buffer.split_to(whole));
+                let messages = self.buffer.split_to(whole);
+                // What is left would keep the memory of a huge message.
+                if whole > 8 * BULK_READ_BYTES {
+                    self.buffer = self.buffer[..].into();
+                }
+                return Ok(messages);
             }
             let (missing, room) = (
                 wanted.saturating_sub(self.buffer.len()),
@@ -199,6 +209,15 @@ impl Wire {
     ) -> Result<[String; N], SourceError> {
         let row = self.query(sql).await?.pop().and_then(|row| row.try_into().ok());
         row.ok_or(SourceError::Malformed("a result has the wrong shape"))
+    }
+
+    /// Runs statements that may as well fail, and gives each at most `time`. The connection stays usable unless
+    /// it has broken.
+    pub(crate) async fn try_for(&mut self, time: Duration, sql: &str) {
+        let limited = format!("SET LOCAL statement_timeout = {}; {sql}", time.as_millis());
+        if let Err(SourceError::Server(_)) = self.query(&limited).await {
+            while self.receive_frame().await.is_ok_and(|frame| frame[0] != b'Z') {}
+        }
     }
 
     /// All whole messages that have arrived. Call [`Wire::finished`] on meeting ReadyForQuery.

@@ -16,7 +16,9 @@ use super::old_columns::{Before, Interruption, NowHidden, OldColumns};
 use crate::changes::Folded;
 use crate::destination::Destination;
 use crate::error::WriterError;
-use crate::files::{DataFile, FileKind, FileWriter, Files, RowAddress, StagedFile, scan};
+use crate::files::{
+    DataFile, FileKind, FileWriter, Files, RowAddress, StagedFile, row_cache, scan,
+};
 use crate::index::KeyDeriver;
 use crate::log::{Add, Definition, Departed, FeedState};
 use crate::rows::{Rows, arrow_schema, rescued_to_json};
@@ -232,9 +234,14 @@ impl Feed<'_> {
     ) -> Result<(), WriterError> {
         let consume = Mutex::new(consume);
         two_at_a_time(ended, |(add, rows)| {
-            scan::read_file(self.destination, add, columns, Some(&Vec::from_iter(rows)), |rows| {
-                consume.lock().map_err(|_| WriterError::Abandoned)?(rows)
-            })
+            row_cache::read_rows(
+                self.destination,
+                add,
+                columns,
+                columns,
+                &Vec::from_iter(rows),
+                |rows| consume.lock().map_err(|_| WriterError::Abandoned)?(rows),
+            )
         })
     }
 

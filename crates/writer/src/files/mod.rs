@@ -6,20 +6,24 @@
 //! commit.
 
 pub(crate) mod deletion_vector;
+mod open_file;
 mod parquet;
 mod partition;
+pub(crate) mod row_cache;
 pub(crate) mod scan;
 mod set;
+mod spread;
 mod staged;
 pub(crate) mod statistics;
 mod transplant;
 mod view;
 mod write;
 
+pub(crate) use self::open_file::FileKind;
 pub(crate) use self::parquet::{SPARK_VERSION, portable_properties};
 pub(crate) use self::set::{DataFile, Files, RowAddress};
 pub use self::staged::StagedFile;
 pub(crate) use self::transplant::{Donor, transplant};
 pub(crate) use self::view::FileView;
 pub use self::write::FileWriter;
-pub(crate) use self::write::{FILE_BYTES, FILE_ROWS, FileKind};
+pub(crate) use self::write::{FILE_BYTES, FILE_ROWS};

@@ -43,16 +43,26 @@ fn leaves(schema: &Schema) -> impl Iterator<Item = (ColumnPath, &DataType)> {
 }
 
 /// For a table's own files. A dictionary is of no use where values seldom repeat.
+///
+/// `huge` names the columns with a huge value. A dictionary, statistics and compression would each hold
+/// another copy or two of it in memory.
 pub(super) fn data_file_properties(
     schema: &Schema,
     unique_column: Option<&String>,
+    huge: &[String],
 ) -> WriterProperties {
     let mut properties = portable_properties(schema)
         .set_dictionary_page_size_limit(64 << 10)
         .set_data_page_size_limit(512 << 10);
     for (path, leaf) in leaves(schema) {
         let seldom_repeats = leaf.is_floating() || matches!(leaf, DataType::Timestamp(..));
-        if seldom_repeats || unique_column == path.parts().first() {
+        let is_huge = path.parts().first().is_some_and(|name| huge.contains(name));
+        if is_huge {
+            properties = properties
+                .set_column_statistics_enabled(path.clone(), EnabledStatistics::None)
+                .set_column_compression(path.clone(), Compression::UNCOMPRESSED);
+        }
+        if seldom_repeats || is_huge || unique_column == path.parts().first() {
             properties = properties.set_column_dictionary_enabled(path, false);
         }
     }

@@ -115,7 +115,11 @@ pub(crate) fn count_rows(destination: &Destination, add: &Add) -> Result<usize, 
 }
 
 /// Files lack their partition columns and those added later, and other engines choose other physical types.
-fn conform(batch: &RecordBatch, add: &Add, schema: &SchemaRef) -> Result<Rows, WriterError> {
+pub(super) fn conform(
+    batch: &RecordBatch,
+    add: &Add,
+    schema: &SchemaRef,
+) -> Result<Rows, WriterError> {
     let options = CastOptions { safe: false, ..Default::default() };
     let column = |field: &FieldRef| {
         let partition = add.partition_values.get(field.name()).map(|value| {

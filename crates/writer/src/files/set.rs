@@ -7,9 +7,11 @@ use roaring::RoaringBitmap;
 use waldelta_model::TableSchema;
 
 use super::deletion_vector::VectorFile;
+use super::open_file::FileKind;
+use super::row_cache::entry_path;
 use super::staged::StagedFile;
 use super::view::FileView;
-use super::write::{FileKind, FileWriter};
+use super::write::FileWriter;
 use super::{deletion_vector, scan, statistics};
 use crate::destination::{Destination, Reservation};
 use crate::error::WriterError;
@@ -33,6 +35,8 @@ pub(crate) struct DataFile {
     pub(crate) deleted: RoaringBitmap,
     /// The rows that have been deleted since the last commit.
     pub(crate) ended: RoaringBitmap,
+    /// The bytes of the deletion vectors that this writer has written for it.
+    pub(crate) vector_bytes: u64,
     run: Option<Arc<Run>>,
     /// Keeps vacuum away until the file is committed. None for a committed file.
     staged: Option<Arc<Reservation>>,
@@ -55,6 +59,11 @@ impl DataFile {
 
     pub(crate) fn is_staged(&self) -> bool {
         self.staged.is_some()
+    }
+
+    /// Whether a copy has left its rows to be partitioned once they are staged.
+    pub(crate) fn is_mixed(&self, schema: &TableSchema) -> bool {
+        self.add.partition_values.is_empty() && !schema.layout.partition_by.is_empty()
     }
 
     fn committed_deletions(&self) -> u64 {
@@ -99,6 +108,7 @@ impl Files {
                 rows,
                 deleted: RoaringBitmap::new(),
                 ended: RoaringBitmap::new(),
+                vector_bytes: 0,
                 run: None,
                 staged: None,
             });
@@ -130,13 +140,20 @@ impl Files {
         self.live.into_iter().filter(|file| file.live_rows() > 0).filter_map(staged).collect()
     }
 
-    /// Deletes the runs that a crash or another writer left without a data file.
-    fn sweep_cache(&self) {
-        let Ok(cached) = std::fs::read_dir(&self.destination.cache) else { return };
-        let cached: Vec<_> = cached.flatten().map(|entry| entry.path()).collect();
-        let staged = self.destination.staged().clone();
+    /// Deletes what a crash or another writer left in the cache without a data file. While the row cache is
+    /// off, all of its entries go.
+    pub(crate) fn sweep_cache(&self) {
+        let destination = &self.destination;
+        let list = |folder| std::fs::read_dir(folder).into_iter().flatten().flatten();
+        let cached = list(&destination.cache).chain(list(&destination.cached_rows));
+        let cached: Vec<_> = cached.map(|entry| entry.path()).collect();
+        let staged = destination.staged().clone();
         let names = self.live.iter().map(|file| &file.add.path).chain(&staged);
-        let needed: HashSet<_> = names.map(|name| run_path(&self.destination, name)).collect();
+        let paths = |name: &String| {
+            let entry = destination.row_cache().map(|_| entry_path(destination, name));
+            entry.into_iter().chain([run_path(destination, name)])
+        };
+        let needed: HashSet<_> = names.flat_map(paths).collect();
         for path in cached.iter().filter(|path| !needed.contains(*path)) {
             let _ = std::fs::remove_file(path);
         }
@@ -170,7 +187,7 @@ impl Files {
             // A run that is opened from the cache may be damaged.
             self.runs_checked &= run.is_some();
             let (ended, staged) = (deleted.clone(), Some(reservation));
-            self.live.push(DataFile { add, rows, ended, deleted, run, staged });
+            self.live.push(DataFile { add, rows, ended, deleted, vector_bytes: 0, run, staged });
         }
     }
 
@@ -312,12 +329,16 @@ impl Files {
         schema: &TableSchema,
         is_chosen: impl Fn(&DataFile) -> bool,
     ) -> Result<(), WriterError> {
-        let mut rewritten = Vec::new();
-        for file in self.live.iter().filter(|file| is_chosen(file) && file.live_rows() > 0) {
+        let chosen = self.live.iter().filter(|file| is_chosen(file) && file.live_rows() > 0);
+        let (chosen, mut rewritten) = (Vec::from_iter(chosen), Vec::new());
+        // Files with the rows of many partitions would each make a file for every one.
+        for group in chosen.chunk_by(|a, b| a.is_mixed(schema) && b.is_mixed(schema)) {
             let mut output =
-                FileWriter::of_kind(&self.destination, schema, FileKind::of(&file.add));
-            file.view()
-                .read_live(&self.destination, &schema.columns, |rows| output.write(&rows))?;
+                FileWriter::of_kind(&self.destination, schema, FileKind::of(&group[0].add));
+            for file in group {
+                file.view()
+                    .read_live(&self.destination, &schema.columns, |rows| output.write(&rows))?;
+            }
             rewritten.extend(output.finish()?);
         }
         self.remove_where(is_chosen);
@@ -372,6 +393,7 @@ impl Files {
                 actions.push(Action::Remove(file.add.to_remove(data_change, true)));
             }
             let _ = std::fs::remove_file(run_path(&self.destination, &file.add.path));
+            let _ = std::fs::remove_file(entry_path(&self.destination, &file.add.path));
         }
         let mut vectors = VectorFile::new();
         for file in &mut self.live {
@@ -384,7 +406,9 @@ impl Files {
                 None => continue,
             }
             if has_new_deletions {
-                file.add.deletion_vector = Some(vectors.push(&file.deleted)?);
+                let vector = vectors.push(&file.deleted)?;
+                file.vector_bytes += u64::from(vector.size_in_bytes);
+                file.add.deletion_vector = Some(vector);
                 file.add.stats = statistics::loosened(file.add.stats.as_deref(), file.rows);
             }
             file.add.data_change = data_change;

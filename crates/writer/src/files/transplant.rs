@@ -23,8 +23,8 @@ use roaring::RoaringBitmap;
 use uuid::Uuid;
 use waldelta_model::{RESCUED, TableSchema};
 
+use super::open_file::FileKind;
 use super::parquet::data_file_properties;
-use super::write::FileKind;
 use super::{StagedFile, scan, statistics};
 use crate::destination::Destination;
 use crate::error::WriterError;
@@ -156,7 +156,7 @@ pub(crate) fn transplant(
     let reservation =
         destination.reserve(format!("{}{}.parquet", FileKind::of(old).prefix(), Uuid::new_v4()));
     let options = ArrowWriterOptions::new()
-        .with_properties(data_file_properties(&fields, None))
+        .with_properties(data_file_properties(&fields, None, &[]))
         .with_skip_arrow_metadata(true);
     let upload = destination.folder.upload(&reservation.name);
     let (mut file, encoders) = ArrowWriter::try_new_with_options(upload, fields.clone(), options)?

@@ -1,24 +1,16 @@
 //! Writes rows as Parquet files, each with its run of the key index.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::sync::atomic::Ordering::Relaxed;
 
-use deltalake::arrow::datatypes::SchemaRef;
-use deltalake::parquet::arrow::ArrowWriter;
-use deltalake::parquet::arrow::arrow_writer::ArrowWriterOptions;
-use uuid::Uuid;
-use waldelta_model::{Partitioning, RowKey, TableSchema};
-use waldelta_storage::Upload;
+use waldelta_model::TableSchema;
 
-use super::parquet::data_file_properties;
+use super::open_file::{FileKind, OpenFile, Recipe};
+use super::spread::{Share, Spread};
 use super::staged::StagedFile;
-use super::{partition, statistics};
-use crate::destination::{Destination, Reservation};
+use crate::destination::Destination;
 use crate::error::WriterError;
-use crate::index::{Key, KeyDeriver, Run};
-use crate::log::{Add, CHANGE_FOLDER, PartitionValues, millis};
-use crate::rows::Rows;
+use crate::log::PartitionValues;
+use crate::rows::{Rows, widest};
 
 /// Bounds the memory that sorting a file's keys takes, and the size of its deletion vector.
 pub(crate) const FILE_ROWS: usize = 1 << 20;
@@ -27,73 +19,26 @@ pub(crate) const FILE_BYTES: usize = 128 << 20;
 const OPEN_FILES: usize = 4;
 /// Rows go to the encoder in slices of about this size, so that wide rows make no huge pages.
 const SLICE_BYTES: usize = 1 << 20;
-
-/// What a file's name says of its rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum FileKind {
-    Plain,
-    /// Sorted by `cluster_by`.
-    Sorted,
-    /// Sorted, and as large as sorted files get.
-    FullySorted,
-    Changes,
-}
-
-impl FileKind {
-    pub(super) fn prefix(self) -> String {
-        match self {
-            Self::Plain => "wd-".into(),
-            Self::Sorted => "wd-sorted-".into(),
-            Self::FullySorted => "wd-full-".into(),
-            Self::Changes => format!("{CHANGE_FOLDER}/wd-"),
-        }
-    }
-
-    pub(crate) fn of(add: &Add) -> Self {
-        let named = [Self::Sorted, Self::FullySorted]
-            .into_iter()
-            .find(|kind| add.path.starts_with(&kind.prefix()));
-        named.unwrap_or(Self::Plain)
-    }
-}
-
-struct OpenFile {
-    partition: PartitionValues,
-    parquet: ArrowWriter<Upload>,
-    schema: SchemaRef,
-    /// The positions of the columns that the file has.
-    stored: Vec<usize>,
-    has_rescued: bool,
-    rows: usize,
-    keys: Vec<Key>,
-    row_group_bytes: usize,
-    reservation: Reservation,
-}
+/// A value of this size is written in the way that takes least memory, and gets a file with few other rows.
+const HUGE_VALUE: usize = 32 << 20;
+/// With more partitions than this in view at once, each of a copy's workers would make a tiny file for each.
+const MANY_PARTITIONS: usize = 256;
+const TOO_MANY_PARTITIONS: usize = 1000;
 
 /// Writes rows, starting a new file whenever one is full. Each partition's rows keep their order.
 pub struct FileWriter {
-    destination: Destination,
-    kind: FileKind,
-    /// None if the files need no runs.
-    keys: Option<KeyDeriver>,
-    /// The time column of `dedupe`, which gets statistics even if it is not among the first columns.
-    time_column: Option<String>,
-    unique_column: Option<String>,
-    partition_by: Vec<Partitioning>,
-    /// Rows that wait for more of their partition, so that files are not tiny, and their bytes.
-    waiting: BTreeMap<PartitionValues, (Vec<Rows>, usize)>,
-    waiting_bytes: usize,
-    /// Least recently used first.
-    open: Vec<OpenFile>,
-    finished: Vec<StagedFile>,
+    files: OpenFiles,
+    /// None if rows are not split by partition, or no longer.
+    spread: Option<Spread>,
+    /// Whether it may leave the rows of many partitions in *mixed* files, which are split once they are staged.
+    may_mix: bool,
 }
 
 impl FileWriter {
-    /// For the rows of a copy. `dedupe` needs those in their order, so under that option they are
-    /// partitioned only once the copy is staged.
+    /// For the rows of a copy. `dedupe` needs those in their order, so under that option all files are mixed.
     pub fn for_copy(destination: &Destination, schema: &TableSchema) -> Self {
-        let mut writer = Self::new(destination, schema);
-        writer.partition_by.retain(|_| schema.window.is_none());
+        let mut writer = Self { may_mix: true, ..Self::new(destination, schema) };
+        writer.spread.take_if(|_| schema.window.is_some());
         writer
     }
 
@@ -102,79 +47,109 @@ impl FileWriter {
     }
 
     pub(crate) fn of_kind(destination: &Destination, schema: &TableSchema, kind: FileKind) -> Self {
-        let unique_column = match &schema.key {
-            RowKey::Unique(columns) if columns.len() == 1 => {
-                Some(schema.columns[columns[0]].name.clone())
-            }
-            _ => None,
-        };
+        let (recipe, partition_by) =
+            (Recipe::new(destination, schema, kind), &schema.layout.partition_by);
         Self {
-            destination: destination.clone(),
-            kind,
-            keys: (kind != FileKind::Changes && !schema.mode.only_grows())
-                .then(|| KeyDeriver::new(schema, destination.owner.pipeline)),
-            time_column: schema
-                .window
-                .as_ref()
-                .map(|window| schema.columns[window.time].name.clone()),
-            unique_column,
-            partition_by: schema.layout.partition_by.clone(),
-            waiting: BTreeMap::new(),
-            waiting_bytes: 0,
-            open: Vec::new(),
-            finished: Vec::new(),
+            files: OpenFiles { recipe, open: Vec::new(), finished: Vec::new() },
+            spread: (!partition_by.is_empty()).then(|| Spread::new(destination, partition_by)),
+            may_mix: false,
         }
     }
 
     pub fn write(&mut self, rows: &Rows) -> Result<(), WriterError> {
-        if self.partition_by.is_empty() {
-            return self.write_to(&PartitionValues::new(), rows);
+        let Self { files, spread: Some(spread), may_mix } = self else {
+            return self.files.write(&PartitionValues::new(), rows);
+        };
+        let mut shares = spread.push(rows)?;
+        if *may_mix && shares.len() > MANY_PARTITIONS {
+            shares.append(&mut spread.split_waiting()?);
+            files.write_mixed(&shares)?;
+            files.drain(spread, Vec::new())?;
+            self.spread = None;
+            return Ok(());
         }
-        for (partition, rows) in partition::split(rows, &self.partition_by)? {
-            let (waiting, bytes) =
-                (self.waiting.entry(partition).or_default(), rows.0.get_array_memory_size());
-            waiting.0.push(rows);
-            waiting.1 += bytes;
-            self.waiting_bytes += bytes;
+        let total: usize = shares.iter().map(|(_, rows)| rows.len()).sum();
+        for (partition, rows) in shares {
+            let has_room = files.open.len() < OPEN_FILES || files.is_open(&partition);
+            if has_room || rows.len() * OPEN_FILES >= total {
+                files.write_after_aside(spread, &partition, &rows)?;
+            } else {
+                spread.set_aside(partition, &rows)?;
+            }
         }
-        while self.waiting_bytes > self.destination.owner.row_group_bytes {
-            let largest = self.waiting.iter().max_by_key(|(_, (_, bytes))| *bytes);
-            let Some(partition) = largest.map(|(partition, _)| partition.clone()) else { break };
-            self.write_waiting(&partition)?;
+        if spread.is_full() { files.drain(spread, Vec::new()) } else { Ok(()) }
+    }
+
+    /// Each partition's files are in the order of their rows.
+    pub fn finish(self) -> Result<Vec<StagedFile>, WriterError> {
+        let Self { mut files, spread, may_mix } = self;
+        if let Some(mut spread) = spread {
+            let mut last = spread.split_waiting()?;
+            if may_mix && last.len() > MANY_PARTITIONS {
+                files.write_mixed(&std::mem::take(&mut last))?;
+            }
+            // Those that have an open file go first, or the others would close it.
+            last.sort_by_key(|(partition, _)| !files.is_open(partition));
+            files.drain(&mut spread, last)?;
+        }
+        for file in files.open {
+            files.finished.push(file.close(&files.recipe)?);
+        }
+        warn_of_partitions(&files.recipe.destination, &files.finished);
+        Ok(files.finished)
+    }
+}
+
+struct OpenFiles {
+    recipe: Recipe,
+    /// Least recently used first.
+    open: Vec<OpenFile>,
+    finished: Vec<StagedFile>,
+}
+
+impl OpenFiles {
+    fn is_open(&self, partition: &PartitionValues) -> bool {
+        self.open.iter().any(|file| file.partition == *partition)
+    }
+
+    fn write_mixed(&mut self, shares: &[Share]) -> Result<(), WriterError> {
+        shares.iter().try_for_each(|(_, rows)| self.write(&PartitionValues::new(), rows))
+    }
+
+    fn write_after_aside(
+        &mut self,
+        spread: &mut Spread,
+        partition: &PartitionValues,
+        rows: &Rows,
+    ) -> Result<(), WriterError> {
+        spread.take(partition, |earlier| self.write(partition, earlier))?;
+        self.write(partition, rows)
+    }
+
+    /// Writes all rows that were set aside, and `last` after them, one partition at a time.
+    fn drain(&mut self, spread: &mut Spread, last: Vec<Share>) -> Result<(), WriterError> {
+        for (partition, rows) in last {
+            self.write_after_aside(spread, &partition, &rows)?;
+        }
+        for partition in spread.partitions_aside() {
+            spread.take(&partition, |rows| self.write(&partition, rows))?;
         }
         Ok(())
     }
 
-    fn write_waiting(&mut self, partition: &PartitionValues) -> Result<(), WriterError> {
-        let (all, bytes) = self.waiting.remove(partition).unwrap_or_default();
-        self.waiting_bytes -= bytes;
-        all.iter().try_for_each(|rows| self.write_to(partition, rows))
-    }
-
-    fn write_to(&mut self, partition: &PartitionValues, rows: &Rows) -> Result<(), WriterError> {
-        let row_bytes = rows.bytes() / rows.len().max(1) + 1;
+    fn write(&mut self, partition: &PartitionValues, rows: &Rows) -> Result<(), WriterError> {
+        let (bytes, most) = (rows.bytes(), self.recipe.destination.owner.row_group_bytes);
+        let row_bytes = bytes / rows.len().max(1) + 1;
         let (slice_rows, mut start) = ((SLICE_BYTES / row_bytes).max(1), 0);
         while start < rows.len() {
-            let mut file = self.file_for(partition, rows)?;
-            let slice = Rows(
-                rows.0.slice(start, slice_rows.min(FILE_ROWS - file.rows).min(rows.len() - start)),
-            );
+            let slice = Rows(rows.0.slice(start, slice_rows.min(rows.len() - start)));
+            let huge = if bytes < HUGE_VALUE { Vec::new() } else { huge_columns(&slice) };
+            let mut file = self.file_for(partition, rows, &huge)?;
+            let slice = Rows(slice.0.slice(0, slice.len().min(FILE_ROWS - file.rows())));
             start += slice.len();
-            if let Some(keys) = &self.keys {
-                file.keys.extend(keys.of_rows(&slice)?);
-            }
-            self.destination.note_progress();
-            file.parquet.write(&slice.0.project(&file.stored)?)?;
-            file.rows += slice.len();
-            file.row_group_bytes += slice.len() * row_bytes;
-            if file.row_group_bytes * (self.open.len() + 1)
-                >= self.destination.owner.row_group_bytes
-            {
-                file.parquet.flush()?;
-                file.row_group_bytes = 0;
-            }
-            if file.rows >= FILE_ROWS || file.parquet.bytes_written() >= FILE_BYTES {
-                self.close(file)?;
+            file.write(&self.recipe, &slice, row_bytes, most / (self.open.len() + 1))?;
+            if file.rows() >= FILE_ROWS || file.bytes() >= FILE_BYTES || !huge.is_empty() {
+                self.finished.push(file.close(&self.recipe)?);
             } else {
                 self.open.push(file);
             }
@@ -187,72 +162,37 @@ impl FileWriter {
         &mut self,
         partition: &PartitionValues,
         rows: &Rows,
+        huge: &[String],
     ) -> Result<OpenFile, WriterError> {
-        let (has_rescued, own) =
-            (rows.has_rescued(), self.open.iter().position(|file| file.partition == *partition));
+        let own = self.open.iter().position(|file| file.partition == *partition);
         if let Some(position) = own.or((self.open.len() >= OPEN_FILES).then_some(0)) {
             let file = self.open.remove(position);
-            // Some readers refuse a file with a column that the table lacks, so a file has
-            // `_rescued` only if it needs it.
-            if own.is_some() && (file.has_rescued || !has_rescued) {
+            if own.is_some() && file.takes(rows) && huge.is_empty() {
                 return Ok(file);
             }
-            self.close(file)?;
+            self.finished.push(file.close(&self.recipe)?);
         }
-        let is_stored = |&column: &usize| {
-            self.partition_by.iter().all(|p| p.unit.is_some() || p.column != column)
-        };
-        let stored: Vec<_> =
-            (0..rows.0.num_columns() - usize::from(!has_rescued)).filter(is_stored).collect();
-        let schema = SchemaRef::new(rows.0.schema().project(&stored)?);
-        let reservation =
-            self.destination.reserve(format!("{}{}.parquet", self.kind.prefix(), Uuid::new_v4()));
-        let options = ArrowWriterOptions::new()
-            .with_properties(data_file_properties(&schema, self.unique_column.as_ref()))
-            .with_skip_arrow_metadata(true);
-        let upload = self.destination.folder.upload(&reservation.name);
-        let (parquet, partition) = (
-            ArrowWriter::try_new_with_options(upload, schema.clone(), options)?,
-            partition.clone(),
+        OpenFile::new(&self.recipe, partition, rows, huge)
+    }
+}
+
+fn huge_columns(rows: &Rows) -> Vec<String> {
+    let named = rows.0.schema_ref().fields().iter().zip(rows.0.columns());
+    named
+        .filter(|(_, values)| widest(values) >= HUGE_VALUE)
+        .map(|(it, _)| it.name().clone())
+        .collect()
+}
+
+fn warn_of_partitions(destination: &Destination, files: &[StagedFile]) {
+    let partitions =
+        files.chunk_by(|a, b| a.add.partition_values == b.add.partition_values).count();
+    if partitions > TOO_MANY_PARTITIONS && !destination.has_warned.swap(true, Relaxed) {
+        tracing::warn!(
+            table = destination.folder.location(),
+            partitions,
+            "partition_by makes a file for each of very many values, which slows commits and readers. \
+             Choose a coarser one, or use cluster_by"
         );
-        Ok(OpenFile {
-            partition,
-            parquet,
-            schema,
-            stored,
-            has_rescued,
-            rows: 0,
-            keys: vec![],
-            row_group_bytes: 0,
-            reservation,
-        })
-    }
-
-    fn close(&mut self, mut file: OpenFile) -> Result<(), WriterError> {
-        let metadata = file.parquet.finish()?;
-        let size = file.parquet.inner_mut().finish()?;
-        let name = &file.reservation.name;
-        let stats = statistics::of_file(&file.schema, &metadata, self.time_column.as_deref());
-        let mut add = Add::new(name.clone(), size, millis(SystemTime::now()), stats);
-        add.partition_values = file.partition;
-        let run =
-            self.keys.as_ref().map(|keys| Run::create(&self.destination, name, keys, &file.keys));
-        self.finished.push(StagedFile {
-            run: run.transpose()?.map(Arc::new),
-            has_rescued: file.has_rescued,
-            ..StagedFile::new(add, file.rows as u32, file.reservation)
-        });
-        Ok(())
-    }
-
-    /// Each partition's files are in the order of their rows.
-    pub fn finish(mut self) -> Result<Vec<StagedFile>, WriterError> {
-        for partition in Vec::from_iter(self.waiting.keys().cloned()) {
-            self.write_waiting(&partition)?;
-        }
-        for file in std::mem::take(&mut self.open) {
-            self.close(file)?;
-        }
-        Ok(self.finished)
     }
 }

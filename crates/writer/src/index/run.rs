@@ -21,9 +21,28 @@ use crate::error::WriterError;
 const MAGIC: [u8; 8] = *b"WDINDEX\x01";
 const HEADER_BYTES: usize = 16;
 const MANY_KEYS: usize = 1 << 14;
+/// A smaller run is held in memory. A process may have only some 65,000 mappings.
+const WORTH_MAPPING: usize = 8 << 10;
+
+enum Content {
+    Mapped(Mmap),
+    Held(Vec<u8>),
+}
+
+impl std::ops::Deref for Content {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Mapped(map) => map,
+            Self::Held(bytes) => bytes,
+        }
+    }
+}
 
 pub(crate) struct Run {
-    map: Mmap,
+    map: Content,
     path: PathBuf,
     layout: Layout,
     /// Stays set, since another holder of this run may then put a whole file at `path`.
@@ -84,6 +103,11 @@ pub(crate) fn map(file: &File) -> io::Result<Mmap> {
 
 impl Run {
     fn new(map: Mmap, path: PathBuf, layout: Layout) -> Self {
+        let map = if map.len() < WORTH_MAPPING {
+            Content::Held(map.to_vec())
+        } else {
+            Content::Mapped(map)
+        };
         Self { map, path, layout, truncated: AtomicBool::new(false) }
     }
 
@@ -130,7 +154,9 @@ impl Run {
 
     /// Reading past the end of a mapped file would kill the process. A deleted file stays readable.
     pub(crate) fn was_truncated(&self) -> bool {
-        if fs::metadata(&self.path).is_ok_and(|file| file.len() < self.map.len() as u64) {
+        if matches!(self.map, Content::Mapped(_))
+            && fs::metadata(&self.path).is_ok_and(|file| file.len() < self.map.len() as u64)
+        {
             self.truncated.store(true, Relaxed);
         }
         self.truncated.load(Relaxed)
@@ -162,9 +188,12 @@ impl Run {
     /// with the table. The pages stay in the system's cache.
     #[allow(unsafe_code)]
     pub(crate) fn release_after(&self, probed_keys: usize) {
-        if self.layout.key_words == 2 && probed_keys >= MANY_KEYS {
+        if let Content::Mapped(map) = &self.map
+            && self.layout.key_words == 2
+            && probed_keys >= MANY_KEYS
+        {
             // SAFETY: the mapping is of a file and is only read, so its pages come back as they were.
-            let _ = unsafe { self.map.unchecked_advise(UncheckedAdvice::DontNeed) };
+            let _ = unsafe { map.unchecked_advise(UncheckedAdvice::DontNeed) };
         }
     }
 

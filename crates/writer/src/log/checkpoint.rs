@@ -6,8 +6,17 @@ use crate::destination::Destination;
 use crate::error::WriterError;
 use crate::threads::block_on;
 
-/// Writes a Delta checkpoint, so that readers need not replay the commits up to `version`.
+/// Writes a Delta checkpoint, so that readers need not replay the commits up to `version`. It takes the
+/// commits that this process has written from memory.
 pub fn write_checkpoint(destination: &Destination, version: u64) -> Result<(), WriterError> {
+    checkpoint_as_stored(&destination.remembering(), version)
+}
+
+/// For work that may have no open writer, and so cannot rely on the commits in memory.
+pub(crate) fn checkpoint_as_stored(
+    destination: &Destination,
+    version: u64,
+) -> Result<(), WriterError> {
     let written = block_on(async {
         deltalake::checkpoints::create_checkpoint(&load(destination, Some(version)).await?, None)
             .await

@@ -21,8 +21,8 @@ use waldelta_model::error_chain;
 pub(crate) use self::actions::{
     Action, Add, CommitInfo, CommitKind, Descriptor, PartitionValues, Provenance, millis,
 };
-pub(crate) use self::checkpoint::last_checkpoint;
 pub use self::checkpoint::write_checkpoint;
+pub(crate) use self::checkpoint::{checkpoint_as_stored, last_checkpoint};
 pub use self::commits::has_version;
 pub(crate) use self::commits::{Commit, commit};
 pub(crate) use self::definition::Definition;

@@ -39,6 +39,8 @@ struct Size {
     rows: u64,
     live_rows: u64,
     kind: FileKind,
+    /// What its deletion vectors have cost so far.
+    vector_bytes: u64,
 }
 
 impl Size {
@@ -46,10 +48,16 @@ impl Size {
         (u128::from(self.bytes) * u128::from(self.live_rows) / u128::from(self.rows.max(1))) as u64
     }
 
+    /// Each commit that deletes from a file writes its whole vector again. Rewriting the file once those have
+    /// cost half as much as that does keeps the mean near the square root of the file's size.
+    fn has_costly_vectors(self) -> bool {
+        self.vector_bytes >= (self.live_bytes() / 2).max(FIRST_TIER_BYTES)
+    }
+
     /// None for a file that was written large enough. Deletions do not make it small, or the first few
     /// changes would rewrite every file that is just over the limit.
     fn tier(self) -> Option<u32> {
-        let small = self.kind != FileKind::FullySorted
+        let small = !matches!(self.kind, FileKind::FullySorted | FileKind::Huge)
             && self.rows < FILE_ROWS as u64 / 2
             && self.bytes < FILE_BYTES as u64 / 2;
         let above_first = (self.live_bytes() / FIRST_TIER_BYTES).checked_ilog(FAN_IN as u64);
@@ -71,6 +79,7 @@ fn choose(files: &[Size], effort: Effort, sort_at: Option<u64>) -> Vec<usize> {
         let mostly_deleted = file.live_rows * 2 < file.rows;
         match effort {
             _ if sorts && file.kind == FileKind::Plain => true,
+            _ if file.has_costly_vectors() => true,
             Effort::Routine => {
                 mostly_deleted && (file.bytes >= FIRST_TIER_BYTES || file.rows >= FEW_ROWS)
                     || file.tier().is_some() && tiers[&file.tier()] >= FAN_IN
@@ -115,6 +124,7 @@ impl Compaction {
                 rows: file.rows.into(),
                 live_rows: file.live_rows(),
                 kind: FileKind::of(&file.add),
+                vector_bytes: file.vector_bytes,
             }
         };
         let mut partitions: BTreeMap<_, Vec<usize>> = BTreeMap::new();
@@ -165,7 +175,7 @@ impl Compaction {
     ) -> Self {
         let input = |&position: &usize| files.live[position].view();
         let groups = chosen.iter().map(|group| group.iter().map(input).collect()).collect();
-        Self { destination: destination.clone(), schema, groups }
+        Self { destination: destination.remembering(), schema, groups }
     }
 
     /// Writes the new files. It gives up with [`WriterError::Abandoned`] once `cancelled` says so.
@@ -260,16 +270,28 @@ mod tests {
             rows,
             live_rows,
             kind: FileKind::Plain,
+            vector_bytes: 0,
         };
         let (tiny, medium) = (file(2, 10, 10), file(4000, 50_000, 50_000));
         let (full, dented) = (file(90_000, 1 << 20, 1 << 20), file(90_000, 1 << 20, 1_000_000));
         let hollow = file(90_000, 1 << 20, 400_000);
+        let worn = |file, kib: u64| Size { vector_bytes: kib << 10, ..file };
         let cases = [
             (vec![tiny; 7], Effort::Routine, vec![]),
             ([vec![full, medium], vec![tiny; 8]].concat(), Effort::Routine, (2..10).collect()),
             (vec![full; 20], Effort::Routine, vec![]),
             (vec![file(24_000, 1 << 19, 490_000); 20], Effort::Routine, vec![]),
             (vec![file(64 << 10, 50_000, 49_000); 20], Effort::Routine, vec![]),
+            (
+                vec![worn(dented, 40_000), worn(dented, 45_000), worn(tiny, 100)],
+                Effort::Routine,
+                vec![1],
+            ),
+            (
+                vec![Size { kind: FileKind::Huge, ..file(33 << 10, 1, 1) }; 8],
+                Effort::Routine,
+                vec![],
+            ),
             (vec![dented, hollow], Effort::Routine, vec![1]),
             (vec![dented, medium, tiny], Effort::Thorough, vec![1, 2]),
             (vec![full, tiny], Effort::Thorough, vec![]),

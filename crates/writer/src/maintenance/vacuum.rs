@@ -149,7 +149,7 @@ impl Vacuum {
             // `_last_checkpoint` must not point at what is about to go.
             let written = log.iter().any(|entry| entry.name == checkpoint);
             if !written {
-                log::write_checkpoint(destination, horizon)?;
+                log::checkpoint_as_stored(destination, horizon)?;
             }
             if log::last_checkpoint(destination)? < horizon {
                 vacuum.log_files.insert(0, "_last_checkpoint".into());

@@ -14,7 +14,7 @@ use super::{Folding, Stager};
 use crate::changes::{Previous, Step};
 use crate::destination::Destination;
 use crate::error::WriterError;
-use crate::files::{DataFile, FileWriter, scan};
+use crate::files::{DataFile, FileWriter, row_cache, scan};
 use crate::index::Key;
 use crate::log::Add;
 use crate::rows::Rows;
@@ -150,11 +150,12 @@ impl Stager<'_> {
         output: &mut FileWriter,
     ) -> Result<(), WriterError> {
         let mut positions = 0..rows.len();
-        scan::read_file(
+        row_cache::read_rows(
             self.destination,
             &file.add,
             &self.stored.columns,
-            Some(rows),
+            &self.stored.columns,
+            rows,
             |mut rows| {
                 let ends: Vec<_> =
                     positions.by_ref().take(rows.len()).map(|n| Some(end(n))).collect();

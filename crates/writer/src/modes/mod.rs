@@ -112,6 +112,8 @@ impl Stager<'_> {
         if let Some(part) = changes.part.take() {
             self.replace_part(part)?;
         }
+        // Whatever kind of copy came in above, its mixed files are split now.
+        self.files.rewrite(self.stored, |file| file.is_mixed(self.stored))?;
         if changes.operations.is_empty() {
             return Ok(None);
         }

@@ -160,9 +160,7 @@ impl Stager<'_> {
         {
             self.dedupe_copy(window, first)?;
         }
-        let is_partitioned = !self.stored.layout.partition_by.is_empty();
-        self.files
-            .rewrite(self.stored, |file| is_partitioned && file.add.partition_values.is_empty())
+        Ok(())
     }
 
     fn end_rows(&mut self, rows: &[RoaringBitmap], files: impl RangeBounds<usize>) {

@@ -9,14 +9,13 @@ use std::sync::Arc;
 
 use deltalake::arrow::array::{Array, ArrayRef, RecordBatch, StringArray, UInt32Array};
 use deltalake::arrow::compute::{interleave, take};
-use deltalake::arrow::datatypes::DataType;
 use waldelta_model::{Column, TableSchema};
 
 use crate::changes::{Folded, Previous};
 use crate::destination::Destination;
 use crate::error::WriterError;
-use crate::files::{Files, RowAddress, scan};
-use crate::rows::{Rows, rescued_to_json};
+use crate::files::{Files, RowAddress, row_cache};
+use crate::rows::{Rows, rescued_to_json, widest};
 
 /// Where a cell's value is: in the new row with this number, or else in the stored row.
 type Source = Option<u32>;
@@ -31,22 +30,6 @@ pub(crate) struct Survivors<'a> {
     pub(crate) addresses: &'a [Option<RowAddress>],
     /// Whether a cell that nothing can fill may stay NULL, with a note in `_rescued`.
     pub(crate) is_loose: bool,
-}
-
-/// About the size of the largest value.
-fn widest(column: &ArrayRef) -> usize {
-    let data = column.to_data();
-    let element = data
-        .child_data()
-        .first()
-        .map_or(1, |all| all.get_slice_memory_size().unwrap_or(0) / all.len().max(1) + 1);
-    match data.data_type() {
-        DataType::Utf8 | DataType::Binary | DataType::List(_) => {
-            let offsets = &data.buffer::<i32>(0)[..=data.len()];
-            offsets.windows(2).map(|ends| (ends[1] - ends[0]) as usize).max().unwrap_or(0) * element
-        }
-        _ => 0,
-    }
 }
 
 fn rows_at_a_time(widest: usize) -> usize {
@@ -89,18 +72,25 @@ impl Survivors<'_> {
             let add = &files.live[group[0].0.file as usize].add;
             let mut descendants = group.chunk_by(|a, b| a.0 == b.0);
             let stored_rows: Vec<u32> = descendants.clone().map(|rows| rows[0].0.row).collect();
-            scan::read_file(destination, add, &columns, Some(&stored_rows), |stored| {
-                let numbered = (0..stored.len()).zip(&mut descendants);
-                let (origins, rows): (Vec<_>, Vec<_>) = numbered
-                    .flat_map(|(n, rows)| rows.iter().map(move |&(_, row)| (n, row)))
-                    .unzip();
-                let step = rows_at_a_time(
-                    widest_new + stored.0.columns().iter().map(widest).sum::<usize>(),
-                );
-                rows.chunks(step).zip(origins.chunks(step)).try_for_each(|(rows, origins)| {
-                    consume(&self.assemble(rows, &sources, Some((&stored, origins)))?)
-                })
-            })?;
+            row_cache::read_rows(
+                destination,
+                add,
+                &self.schema.columns,
+                &columns,
+                &stored_rows,
+                |stored| {
+                    let numbered = (0..stored.len()).zip(&mut descendants);
+                    let (origins, rows): (Vec<_>, Vec<_>) = numbered
+                        .flat_map(|(n, rows)| rows.iter().map(move |&(_, row)| (n, row)))
+                        .unzip();
+                    let step = rows_at_a_time(
+                        widest_new + stored.0.columns().iter().map(widest).sum::<usize>(),
+                    );
+                    rows.chunks(step).zip(origins.chunks(step)).try_for_each(|(rows, origins)| {
+                        consume(&self.assemble(rows, &sources, Some((&stored, origins)))?)
+                    })
+                },
+            )?;
             if descendants.next().is_some() {
                 return Err(add.miscount());
             }

@@ -63,6 +63,22 @@ pub(crate) fn rescued_to_json(rescued: &Rescued) -> Option<String> {
     serde_json::to_string(rescued).ok().filter(|_| !rescued.is_empty())
 }
 
+/// About the size of the largest value.
+pub(crate) fn widest(column: &ArrayRef) -> usize {
+    let data = column.to_data();
+    let element = data
+        .child_data()
+        .first()
+        .map_or(1, |all| all.get_slice_memory_size().unwrap_or(0) / all.len().max(1) + 1);
+    match data.data_type() {
+        DataType::Utf8 | DataType::Binary | DataType::List(_) => {
+            let offsets = &data.buffer::<i32>(0)[..=data.len()];
+            offsets.windows(2).map(|ends| (ends[1] - ends[0]) as usize).max().unwrap_or(0) * element
+        }
+        _ => 0,
+    }
+}
+
 /// A record batch with some of a table's columns, and then `_rescued`.
 #[derive(Clone)]
 pub struct Rows(pub(crate) RecordBatch);

@@ -59,6 +59,11 @@ impl TableWriter {
         let position = if position.is_empty() { Lsn::default().into() } else { position };
         let to = position.lsn().unwrap_or_default();
         let (change_files, feed) = self.finish_files(kind)?;
+        if let Some(file) =
+            self.files.live.iter().find(|it| it.is_staged() && it.is_mixed(&self.schema))
+        {
+            return Err(WriterError::damaged(format!("{} has no partition values", file.add.path)));
+        }
         if (self.files.have_rescued || change_files.iter().any(|file| file.has_rescued))
             && !self.has_rescued
         {
@@ -147,7 +152,7 @@ impl TableWriter {
             _ if !schema.layout.change_feed => (Vec::new(), FeedState::Off),
             Some(before) if kind != CommitKind::Compact => {
                 let feed = Feed {
-                    destination: &self.destination,
+                    destination: &self.destination.remembering(),
                     schema,
                     files: &self.files,
                     is_rebuild: self.rebuild.is_some() || self.has_migrated_rows,

@@ -81,6 +81,9 @@ impl TableWriter {
     /// The files worth rewriting now, if any. Run the result without holding the writer, and bring
     /// it back to [`TableWriter::finish_compaction`] before planning again.
     pub fn plan_compaction(&mut self, effort: Effort) -> Result<Option<Compaction>, WriterError> {
+        if effort == Effort::Purge && self.is_clean() {
+            self.files.sweep_cache();
+        }
         self.compaction_of(self.worth_compacting(effort))
     }
 

@@ -33,6 +33,8 @@ impl TableWriter {
             None => Default::default(),
         };
         block_on(log::folder(destination).make_durable())?;
+        // The table may have been made anew since our last commits, which then had other bytes.
+        block_on(log::folder(destination).forget_writes());
         let files = Files::new(destination, stored)?;
         let (rows, late_rows) =
             (files.rows(), schema.window.as_ref().map(|_| properties.late_rows));
