@@ -20,6 +20,8 @@ class Estate:
         self.wd, self.random = wd, random.Random(seed)
         self.numbers = itertools.count()
         self.columns: list[str] = []
+        self.known_columns = 0
+        """How many of the first `columns` the checkpoint has."""
         self.days: list[int] = []
         self.tenants: list[str] = []
         create_bulky(wd.db, "bulk", 3)
@@ -54,13 +56,15 @@ class Estate:
                                UPDATE {table} SET id = -id WHERE abs(id) IN ({one}, {other})""")
 
     def migration(self) -> str:
-        """Each column has a type of its own, so that the stream's messages have one reading."""
+        """The stream's messages must have one reading. So each column has a type of its own, and none is
+        dropped before the checkpoint has it, since the catalog forgets a dropped column's type."""
         number = next(self.numbers)
         match self.random.choice(["add", "rename", "drop"]):
             case "rename" if self.columns:
                 old, self.columns[-1] = self.columns[-1], f"c{number}"
                 return f"ALTER TABLE profiles RENAME {old} TO c{number}"
-            case "drop" if self.columns:
+            case "drop" if self.known_columns:
+                self.known_columns -= 1
                 return f"ALTER TABLE profiles DROP {self.columns.pop(0)}"
             case _:
                 self.columns.append(f"c{number}")
@@ -89,6 +93,9 @@ class Estate:
         self.write()
         self.wd.db.sql(self.random.choice([self.migration, self.change_of_parts])())
         self.write()
+
+    def note_caught_up(self) -> None:
+        self.known_columns = len(self.columns)
 
     def check_bulk(self) -> None:
         oracle.assert_equal(self.wd.db, ("public", "bulk"), self.wd.location("bulk"))

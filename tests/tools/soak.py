@@ -12,14 +12,14 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import psycopg
 
-from harness import audit, modes
+from harness import audit, modes, shortcuts
 from harness.faults import limit_files, spawn_for_full_disk
 from harness.postgres import Cluster, Database
 from harness.scenarios import assert_nothing_was_mended
@@ -123,8 +123,8 @@ class Bank(threading.Thread):
 class Soak:
     """Each round starts the service, waits for a moment of one kind, and kills it."""
 
-    def __init__(self, wd: Waldelta, minio: Minio | None, seed: int) -> None:
-        self.wd, self.minio = wd, minio
+    def __init__(self, wd: Waldelta, minio: Minio | None, load: Bank, seed: int) -> None:
+        self.wd, self.minio, self.load = wd, minio, load
         self.random = random.Random(seed)
         self.lake = minio.home / "data" / minio.attach(wd) / "lake" if minio else wd.lake
         self.kills: Counter[str] = Counter()
@@ -153,6 +153,14 @@ class Soak:
         folder = self.lake / "public" / self.random.choice(among) / subfolder
         seen = folder.stat().st_mtime_ns
         self.watch(process, lambda: folder.stat().st_mtime_ns != seen)
+
+    @contextmanager
+    def at_leisure(self) -> Iterator[None]:
+        """For a process that must finish something. Commits without a pause leave MinIO no time for else."""
+        before = self.wd.config["batch"]["interval"]
+        self.wd.config["batch"]["interval"] = "2s" if self.minio else before
+        yield
+        self.wd.config["batch"]["interval"] = before
 
     def streaming(self, process: Process | None = None) -> Process:
         started = process or self.wd.spawn("run")
@@ -198,8 +206,10 @@ class Soak:
 
     def during_a_slow_copy(self) -> None:
         """The rounds that follow resume it."""
-        self.wd.once()
-        self.estate.check_bulk()
+        with self.at_leisure():
+            self.wd.once()
+        with self.load.writing:
+            self.estate.check_bulk()
         self.wd.run("resync", "public.bulk")
         self.wd.config["copy"] = {"max_rate": "512KiB/s"}
         process = self.streaming()
@@ -210,9 +220,15 @@ class Soak:
             time.sleep(0.25)
         self.pause(1)
 
+    def around_a_read_in_bulk(self) -> None:
+        """During the call, or at the switch to the next WAL sender, which soon follows it."""
+        self.pause(0.3)
+        process, deadline = self.streaming(), time.monotonic() + self.random.uniform(0, 2)
+        self.watch(process, lambda: shortcuts.READ_IN_BULK in process.log() or time.monotonic() > deadline)
+        self.pause(0.3)
+
     def during_maintenance(self) -> None:
-        """`maintain` comes to the dynamic tables last. Under load that can take longer than the retention,
-        within which the feeds and the sampled versions must be read."""
+        """`maintain` comes to the dynamic tables last, which under load can outlast the retention."""
         self.next_write(self.wd.spawn("maintain"), among=list(ALL))
         self.pause(0.1)
 
@@ -238,24 +254,27 @@ class Soak:
         self.pause(0.5)
 
     def after_catching_up(self) -> None:
-        self.streaming()
+        with self.at_leisure():
+            self.streaming()
         self.wd.sync()
+        self.estate.note_caught_up()
         self.check_a_cut()
 
-    def run(self, kills: int, bank: Bank) -> None:
+    def run(self, kills: int) -> None:
         """The load rests during the checks. A slow check would otherwise leave more for the next one."""
         deck = [
             *[self.while_starting] * 4, *[self.while_streaming] * 12, *[self.after_a_data_file] * 7,
             *[self.after_a_log_entry] * 7, *[self.during_a_copy] * 3, *[self.during_maintenance] * 3,
             self.after_a_postgres_crash, self.around_a_store_outage, *[self.after_catching_up] * 2,
             *[self.during_a_copy_of_a_range] * 2, *[self.during_a_migration] * 8, self.during_a_slow_copy,
+            *[self.around_a_read_in_bulk] * 5,
         ]  # fmt: skip
         while self.kills.total() < kills:
             for moment in self.random.sample(deck, len(deck))[: kills - self.kills.total()]:
                 faulthandler.dump_traceback_later(LONGEST_ROUND_SECONDS, exit=True)
                 moment()
                 self.kill(moment.__name__.replace("_", " "))
-                with bank.writing:
+                with self.load.writing:
                     self.sample()
                     if self.needs_compaction:
                         self.wd.run("maintain")
@@ -305,7 +324,8 @@ class Soak:
     def check_a_cut(self) -> None:
         """In a cut, all targets of accounts show the same moment, whatever their modes."""
         cut = json.loads(self.wd.run("cut", "--json").stdout)["tables"]
-        marks = {target: self.check_a_version(target, cut[f"public/{target}"]) for target in self.versions}
+        with self.load.writing:
+            marks = {name: self.check_a_version(name, cut[f"public/{name}"]) for name in self.versions}
         assert len(set(marks.values())) == 1, (cut, marks)
         self.cuts += 1
 
@@ -335,6 +355,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=500)
     parser.add_argument("--store", choices=["local", "minio"], default="local")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--shortcuts", action="store_true", help="stream and read in bulk nearly always")
     args = parser.parse_args()
     home, started = Path(tempfile.mkdtemp(prefix="waldelta-soak-")), time.monotonic()
     print(f"seed {args.seed}, {args.store} store; after a failure the logs stay in {home}", flush=True)
@@ -344,6 +365,8 @@ def main() -> None:
         cleanup.callback(cluster.destroy)
         db = cluster.init().start().create_database("bank")
         db.sql(SCHEMA)
+        if args.shortcuts:
+            shortcuts.force(db, streams_all=True)
         minio = Minio() if args.store == "minio" else None
         if minio:
             cleanup.callback(minio.destroy)
@@ -351,10 +374,11 @@ def main() -> None:
         wd = Waldelta(db, home)
         cleanup.callback(wd.close)
         wd.config["batch"]["interval"] = "20ms"
-        wd.config["lake"]["retention"] = "60s"
+        wd.config["lake"]["retention"] = "120s" if minio else "60s"
         for target, options in TARGETS.items():
             configure(wd, table_of(target), target, **options)
-        soak, bank = Soak(wd, minio, args.seed), Bank(db, args.seed)
+        bank = Bank(db, args.seed)
+        soak = Soak(wd, minio, bank, args.seed)
         bank.start()
         cleanup.callback(bank.close)
         eventually("the load runs", lambda: bank.transfers)
@@ -367,11 +391,12 @@ def main() -> None:
                 configure(wd, table_of(target), target, **options)
             wd.once()
         db.close()
-        soak.run(args.kills, bank)
+        soak.run(args.kills)
         assert bank.is_alive(), "the load has failed"
         bank.close()
         faulthandler.dump_traceback_later(3 * LONGEST_ROUND_SECONDS, exit=True)
         soak.check_the_end()
+        assert shortcuts.bulk_reads(wd) or not args.shortcuts, "nothing was read in bulk"
 
     seconds = time.monotonic() - started
     print(f"passed {soak.kills.total()} kills in {seconds:.0f} s, under {bank.transfers} transfers")
@@ -380,6 +405,7 @@ def main() -> None:
     print(f"all {soak.sampled} sampled versions held the total, also in {soak.cuts} cuts")
     print(f"both sides of the diamond agreed in all {soak.diamond.checked} versions of the dynamic table")
     print(f"copies were resumed {sum('resuming a copy' in it.log() for it in wd.processes)} times")
+    print(f"{shortcuts.bulk_reads(wd)} backlogs were read in bulk")
     print("each target and feed equals the source; no entry, version or appended row is lost or repeated")
     shutil.rmtree(home)
 
