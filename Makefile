@@ -69,12 +69,12 @@ soak-queries: release
 
 soak-kills: release
 	scripts/setup stores
-	$(RELEASE) $(PYTHON) -m tools.soak --kills $(KILLS) --store local
+	$(RELEASE) $(PYTHON) -m tools.soak --kills $(KILLS) --store local --shortcuts
 	$(RELEASE) $(PYTHON) -m tools.soak --kills $(KILLS) --store minio
 
 # ARGS choose the scale and the scenarios, as in: make bench ARGS='--rows 1000000 catch-up'
 bench: release
-	scripts/setup pg18 minio
+	scripts/setup pg18 minio network
 	PG_BIN=$${PG_BIN:-$(CURDIR)/.tools/pg18/bin} $(PYTHON) -m bench $(ARGS)
 
 fuzz:

@@ -18,6 +18,8 @@ from bench import (
     independence,
     many_tables,
     migrations,
+    old_rows,
+    outliers,
     pathway,
     running,
     source_load,
@@ -31,17 +33,20 @@ from bench.testbed import Testbed
 from harness.service import binary
 from harness.system import ROOT
 
-# They run in this order. Those up to `many-commits` share the large table, and the four from `catch-up` on
+# They run in this order. Those up to `many-commits` share the large table, and the five from `catch-up` on
 # share its backlog.
 SCENARIOS: dict[str, Callable[[Testbed], Iterator[Figure]]] = {
     "copy": whole_runs.copy,
     "verify": whole_runs.verify,
     "small-update": running.small_update,
     "catch-up": whole_runs.catch_up,
+    "other-links": whole_runs.other_links,
     "debezium": whole_runs.beside_debezium,
     "heap": whole_runs.heap,
     "tenants": migrations.tenants,
     "latency": running.latency,
+    "old-rows": old_rows.catch_up,
+    "few-old-rows": old_rows.small_update,
     "incremental": downstream.incremental,
     "daily-revenue": dynamic_tables.daily_revenue,
     "three-levels": dynamic_tables.three_levels,
@@ -56,6 +61,7 @@ SCENARIOS: dict[str, Callable[[Testbed], Iterator[Figure]]] = {
     "small-tables": many_tables.small_tables,
     "independence": independence.independence,
     "pgbench": source_load.pgbench,
+    "pgbench-behind": source_load.pgbench_behind,
     "append": variants.append,
     "modes": variants.modes,
     "uuid-keys": variants.uuid_keys,
@@ -66,6 +72,10 @@ SCENARIOS: dict[str, Callable[[Testbed], Iterator[Figure]]] = {
     "one-row": variants.one_row,
     "minio": variants.minio,
     "big-transaction": whole_runs.big_transaction,
+    "subtransactions": outliers.subtransactions,
+    "aged": outliers.aged,
+    "scattered": outliers.scattered,
+    "huge-value": outliers.huge_value,
 }
 ONLY_BY_NAME = ("debezium", "many-commits", "pathway")
 
@@ -82,6 +92,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rows", type=int, default=10_000_000, help="rows in the large table (%(default)s)")
     add("--changes", type=int, help="changes to catch up on, which scales all streams (a tenth of the rows)")
     add("--runs", type=int, default=3, help="runs of each measurement (%(default)s)")
+    add("--link", choices=["network", "loopback"], default="network", help="to Postgres (%(default)s)")
     add("--results", type=Path, metavar="FILE", help="keeps the latest figures of each scenario, as JSON")
     add("--table", action="store_true", help="runs nothing, and prints --results as one Markdown table")
     add("--chart", type=Path, metavar="FILE", help="draws the headline times, as SVG")
@@ -101,6 +112,8 @@ def parse_arguments() -> argparse.Namespace:
         args.scenarios += [name for name in SCENARIOS if name not in ONLY_BY_NAME]
     if args.runs < 1 or not 1000 <= args.changes <= args.rows // 2:
         parser.error("--runs must be at least 1, and --changes between 1000 and half of --rows")
+    if args.link == "network" and os.geteuid():
+        parser.error("only root can make a network namespace: run as root, or add --link loopback")
     for file in (args.results, args.chart):
         if file and not file.parent.is_dir():
             parser.error(f"{file.parent} is not a folder")
@@ -135,12 +148,12 @@ def measure(args: argparse.Namespace) -> tuple[Results, list[str]]:
     if "pathway" in args.scenarios:
         pathway.install()
     with ExitStack() as cleanup:
-        bed = Testbed(args.rows, args.changes, args.runs, cleanup)
-        setting = Setting(args.rows, args.changes, bed.cluster.version, hardware())
+        bed = Testbed(args.rows, args.changes, args.runs, cleanup, args.link)
+        setting = Setting(args.rows, args.changes, bed.cluster.version, hardware(), args.link)
         results = Results.load(args.results) if args.results and args.results.exists() else Results(setting)
         if results.setting != setting:
             sys.exit(f"{args.results} is for {results.setting}, and this run for {setting}")
-        print(f"{binary()}\n{setting}; loopback TCP, fsync on\nMedians and ranges of {args.runs} runs")
+        print(f"{binary()}\n{setting}; fsync on\nMedians and ranges of {args.runs} runs")
         if (args.rows, args.changes) != (10_000_000, 1_000_000):
             print("The targets are set for 10,000,000 rows and 1,000,000 changes.")
 

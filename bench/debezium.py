@@ -52,7 +52,7 @@ def install() -> None:
 def discard(db: Database, slot: str, publication: str, changes: int, folder: Path) -> Run:
     """Fails unless Debezium delivers that many changes."""
     settings = SETTINGS | {
-        "database.hostname": "127.0.0.1",
+        "database.hostname": db.cluster.host,
         "database.port": str(db.cluster.port),
         "database.user": "postgres",
         "database.password": PASSWORD,

@@ -41,9 +41,9 @@ def delay_during(replica: Replica, service: Process, trouble: Callable[[], objec
 class Dam(TcpProxy):
     """While closed, it passes only the first MiB of each connection's replies, which keeps a copy running."""
 
-    def __init__(self, upstream: int) -> None:
+    def __init__(self, upstream: int, host: str) -> None:
         self.open, self.reached = Event(), Event()
-        super().__init__(upstream)
+        super().__init__(upstream, host)
 
     def changed(self, reply: bytes, relayed: int) -> bytes:
         if relayed > MIB:
@@ -79,7 +79,7 @@ def rebuild_while_busy(wd: Waldelta, history: Orders) -> None:
 def delay_during_replay(replica: Replica, spooled: Orders, changes: int) -> float:
     """The clock starts once the changes are spooled, since they delay whatever follows them in the WAL."""
     wd = replica.wd
-    with Dam(wd.db.cluster.port) as dam:
+    with Dam(wd.db.cluster.port, wd.db.cluster.host) as dam:
         wd.config["source"]["copy_url"] = wd.db.url(port=dam.port)
         service = wd.start()
         wd.run("resync", spooled.name)

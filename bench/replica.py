@@ -25,6 +25,7 @@ class Pipeline:
 
     def timed(self, *args: str) -> Run:
         self._wait_until_free(self.name)
+        self.wd.config["source"]["url"] = self.db.url()
         return timed(self.wd.command(*args), self.wd.environment)
 
     def publications(self) -> list[str]:

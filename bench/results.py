@@ -19,9 +19,11 @@ class Setting:
     changes: int
     postgres: int
     hardware: str
+    link: str
 
     def __str__(self) -> str:
-        return f"{self.rows:,} rows, {self.changes:,} changes, Postgres {self.postgres}, {self.hardware}"
+        source = f"Postgres {self.postgres} over {'a veth pair' if self.link == 'network' else self.link}"
+        return f"{self.rows:,} rows, {self.changes:,} changes, {source}, {self.hardware}"
 
 
 def hardware() -> str:

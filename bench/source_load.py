@@ -11,7 +11,7 @@ from bench.measure import resident_memory
 from bench.replica import Pipeline
 from bench.report import Figure, memory, ratio
 from bench.testbed import Testbed
-from bench.workload import compare
+from bench.workload import commit_all, compare
 from harness.postgres import Database
 from harness.service import Process, Waldelta
 from harness.system import clean_environment, eventually
@@ -40,7 +40,6 @@ def run_pgbench(db: Database, *args: object) -> str:
 
 
 def throughput(db: Database, duration: int) -> float:
-    os.sync()
     output = run_pgbench(db, "--no-vacuum", "--protocol=prepared", "--client", CLIENTS, "--time", duration)
     return float(re.findall(r"tps = ([\d.]+)", output)[0])
 
@@ -59,8 +58,9 @@ def beside_recvlogical(pipeline: Pipeline, duration: int) -> float:
     return rate
 
 
-def pgbench(bed: Testbed) -> Iterator[Figure]:
-    """pgbench's usual transaction, at full speed, on the same cores. Each run starts vacuumed and caught up.
+def pgbench(bed: Testbed, backlog: int = 0) -> Iterator[Figure]:
+    """pgbench's usual transaction, at full speed, on the same cores. Each run starts vacuumed, and with
+    `backlog` updates still to read.
 
     A run lasts a little over two of waldelta's batches, so that it has as many commits as its share.
     """
@@ -71,13 +71,19 @@ def pgbench(bed: Testbed) -> Iterator[Figure]:
     wd = bed.new_waldelta(db)
     pipeline = bed.own(Pipeline(wd, partial(check, wd)))
     baseline, rates, lags, peaks = [], [], [], []
-    for _ in range(bed.runs):
+
+    def prepare() -> None:
         db.sql("VACUUM")
         pipeline.settle()
+        update = "UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid > {0} AND aid <= {0} + 100"
+        commit_all(db, map(update.format, range(0, backlog, 100)))
+        os.sync()
+
+    for _ in range(bed.runs):
+        prepare()
         baseline.append(beside_recvlogical(pipeline, duration))
 
-        db.sql("VACUUM")
-        pipeline.settle()
+        prepare()
         service = wd.start()
         rates.append(throughput(db, duration))
         ended = time.perf_counter()
@@ -91,3 +97,8 @@ def pgbench(bed: Testbed) -> Iterator[Figure]:
     yield ratio("beside waldelta / beside pg_recvlogical", ours, theirs, at_least=0.9)
     yield Figure("from pgbench's end until the lake has it all", lags, "s")
     yield memory(peaks)
+
+
+def pgbench_behind(bed: Testbed) -> Iterator[Figure]:
+    """Both readers start behind, and catch up beside pgbench."""
+    return pgbench(bed, bed.changes)

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from bench.backlog import Backlog
 from bench.measure import Run
+from bench.network import Network
 from bench.replica import Pipeline, Replica
 from bench.workload import PLAIN, Orders, Shape
 from harness.postgres import Cluster, Database
@@ -33,12 +34,15 @@ P = TypeVar("P", bound=Pipeline)
 
 
 class Testbed:
-    def __init__(self, rows: int, changes: int, runs: int, cleanup: ExitStack) -> None:
+    def __init__(self, rows: int, changes: int, runs: int, cleanup: ExitStack, link: str) -> None:
         self.rows, self.changes, self.runs = rows, changes, runs
         self.home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="waldelta-bench-")))
         self.cluster = Cluster(SETTINGS)
         cleanup.callback(self.cluster.destroy)
-        self.cluster.init().start()
+        self.cluster.init()
+        self.network = cleanup.enter_context(Network(self.cluster)) if link == "network" else None
+        if not self.network:
+            self.cluster.start()
         self.first_copies: list[Run] = []
         self.cleanup = cleanup
         """Runs at the end of the current scenario."""

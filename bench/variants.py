@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from urllib.parse import unquote
 
 from bench.backlog import Backlog
 from bench.measure import Run
@@ -161,7 +162,9 @@ def requests_for_each_commit(replica: Replica, proxy: HttpProxy) -> Iterator[Fig
     replica.wd.sync()
     service.stop()
     replica.check()
-    yield Figure("streaming: requests for each commit", [(last - first) / 25])
+    own = sum("/_waldelta/" not in unquote(request.target) for request in proxy.requests[first:last])
+    yield Figure("streaming: requests for each commit", [own / 25], at_most=6)
+    yield Figure("streaming: requests for each batch's checkpoint and cut", [(last - first - own) / 25])
     yield Figure("streaming: from one commit to the next", [1000 * (ended - started) / 25], "ms")
 
 

@@ -1,15 +1,43 @@
 """Scenarios on the large table that time a whole process, from its start to its exit."""
 
+import os
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 from bench import debezium
 from bench.backlog import Backlog, borrowed_slot
 from bench.measure import Run, timed
+from bench.network import ROUND_TRIP
 from bench.replica import Replica
 from bench.report import Figure, mebibytes, memory, ratio, seconds
 from bench.testbed import Testbed
+from harness.postgres import Database
+from harness.shortcuts import read_in_bulk, slot_statistic
 from harness.system import clean_environment
+
+WORKERS = 4
+
+
+def discard_table(bed: Testbed) -> float:
+    """The seconds in which as many psql processes as a copy has workers discard a share of it each."""
+    db = bed.orders.db
+    share = db.value("SELECT pg_relation_size('orders') / current_setting('block_size')::int") // WORKERS + 1
+
+    def discard(number: int) -> Run:
+        pages = f"ctid >= '({number * share},0)' AND ctid < '({(number + 1) * share},0)'"
+        query = f"COPY (SELECT * FROM orders WHERE {pages}) TO STDOUT (FORMAT binary)"
+        command = [bed.cluster.bin / "psql", "-X", db.url(), "--command", query]
+        return timed(command, clean_environment(), sync=False)
+
+    os.sync()
+    started = time.perf_counter()
+    with ThreadPoolExecutor(WORKERS) as threads:
+        list(threads.map(discard, range(WORKERS)))
+    return time.perf_counter() - started
 
 
 def apply_updates(replica: Replica, count: int) -> Run:
@@ -22,19 +50,19 @@ def copy(bed: Testbed) -> Iterator[Figure]:
 
     A restart applies updates all over the table. With one only, most of a lost index would stay unbuilt.
     """
-    command = [bed.cluster.bin / "psql", "-X", bed.orders.db.url(), "--command", "COPY orders TO STDOUT"]
     count = max(bed.rows // 10_000, 1)
     baseline, warm, cold = [], [], []
     for _ in range(bed.runs):
-        baseline.append(timed(command, clean_environment()))
+        baseline.append(discard_table(bed))
         replica = bed.copy_anew()
         warm.append(apply_updates(replica, count))
         shutil.rmtree(replica.wd.cache)
         cold.append(apply_updates(replica, count))
         replica.check()
     yield (first := seconds("first copy", bed.first_copies, bar="waldelta, index included"))
-    yield (psql := seconds("psql, COPY to /dev/null", baseline, bar="psql to /dev/null"))
-    yield ratio("first copy / psql", first, psql, at_most=1.1)
+    label = f"{WORKERS} psql to /dev/null"
+    yield (psql := Figure(f"{label}, binary COPY", baseline, "s", bar=label))
+    yield ratio("first copy / psql", first, psql, at_most=1.25)
     yield memory([run.peak for run in bed.first_copies])
     for label, runs, target in (("warm cache", warm, 1 / 20), ("no cache", cold, 1 / 3)):
         yield (restart := seconds(f"restart and {count:,} updates, {label}", runs))
@@ -65,12 +93,41 @@ def catch_up(bed: Testbed) -> Iterator[Figure]:
         rewritten.append(len(copied - replica.data_files()))
     yield (ours := seconds(f"catching up on {backlog.changes:,} changes", runs, bar="waldelta"))
     yield (discard := seconds("pg_recvlogical to /dev/null", baseline, bar="pg_recvlogical, discarding"))
-    yield ratio("catching up / pg_recvlogical", ours, discard, at_most=0.6)
+    yield ratio("catching up / pg_recvlogical", ours, discard, at_most=0.45)
     yield Figure("decoding inside the server alone", [backlog.decoding_seconds], "s")
     yield mebibytes("in the stream", [backlog.bytes])
     yield mebibytes("written to the lake", backlog.written[replica])
     yield memory([run.peak for run in runs])
     yield Figure("copied data files rewritten, worst run", [max(rewritten)], at_most=0)
+
+
+def other_links(bed: Testbed) -> Iterator[Figure]:
+    """The same backlog over loopback, with a delay, and as a role without `temp_file_limit` reads it."""
+    backlog, replica = bed.backlog, bed.replica
+    links: dict[str, Callable[[], AbstractContextManager[None]]] = {
+        "never in bulk": partial(streamed, replica.db)
+    }
+    if bed.network:
+        links |= {
+            "loopback": bed.network.over_loopback,
+            f"{ROUND_TRIP * 1000:g} ms away": bed.network.with_delay,
+        }
+    for label, link in links.items():
+        with link():
+            pairs = [(backlog.discard(), backlog.replay(replica)) for _ in range(bed.runs)]
+        yield (ours := seconds(f"{label}: catching up", [run for _, run in pairs]))
+        yield (discard := seconds(f"{label}: pg_recvlogical", [run for run, _ in pairs]))
+        yield ratio(f"{label}: catching up / pg_recvlogical", ours, discard)
+    replica.wd.config["source"]["url"] = replica.db.url()
+
+
+@contextmanager
+def streamed(db: Database) -> Iterator[None]:
+    read_in_bulk(db, "0")
+    try:
+        yield
+    finally:
+        db.sql(f"ALTER DATABASE {db.name} RESET temp_file_limit")
 
 
 def beside_debezium(bed: Testbed) -> Iterator[Figure]:
@@ -112,15 +169,25 @@ def heap(bed: Testbed) -> Iterator[Figure]:
 
 
 def big_transaction(bed: Testbed) -> Iterator[Figure]:
-    """One INSERT of half as many rows as the large table has. It runs once, since its target is memory."""
+    """One INSERT of a fifth as many rows as the large table has. pg_recvlogical reads it in protocol 1."""
     orders = bed.new_orders(1)
-    replica = bed.new_replica(orders)
+    replica, db = bed.new_replica(orders), orders.db
+    backlog = Backlog([replica], (orders.inserts(count) for count in [bed.rows // 5]))
     version = replica.log.latest()
-    orders.commit(orders.inserts(bed.rows // 2))
-    run = replica.timed("run", "--once")
-    replica.check()
-    kinds = [commit.kind for commit in replica.log.commits(version) if commit.kind != "compact"]
-    if kinds != ["batch"]:
-        raise AssertionError(f"one transaction landed as the commits {kinds}")
-    yield seconds(f"{bed.rows // 2:,} rows in one commit", [run])
-    yield memory([run.peak])
+    temporary = "SELECT temp_bytes FROM pg_stat_database WHERE datname = current_database()"
+    baseline, runs, spilled, written = [], [], [], []
+    for _ in range(bed.runs):
+        baseline.append(backlog.discard())
+        before = db.value(temporary)
+        runs.append(backlog.replay(replica))
+        spilled.append(slot_statistic(db, "spill_bytes", replica.name))
+        written.append(db.value(temporary) - before)
+        kinds = [commit.kind for commit in replica.log.commits(version) if commit.kind != "compact"]
+        if kinds != ["batch"]:
+            raise AssertionError(f"one transaction landed as the commits {kinds}")
+    yield (ours := seconds(f"{bed.rows // 5:,} rows in one commit", runs))
+    yield (discard := seconds("pg_recvlogical to /dev/null", baseline))
+    yield ratio("one commit / pg_recvlogical", ours, discard, at_most=0.35)
+    yield Figure("the slot's spill_bytes, worst run", [max(spilled)], at_most=0)
+    yield mebibytes("temporary files on the source", written)
+    yield memory([run.peak for run in runs])
