@@ -264,7 +264,8 @@ impl Receiver {
         while self.deferred.is_whole() && flow == Flow::GoOn {
             let taken = self.deferred.take().await;
             let (records, mut offset) = taken.map_err(|error| {
-                let failure = sinks.context.settings.spool_error(error.kind().into());
+                let copy = std::io::Error::new(error.kind(), error.to_string());
+                let failure = sinks.context.settings.spool_error(copy);
                 self.doubt = Some(error.into());
                 failure
             })?;

@@ -162,8 +162,15 @@ pub(crate) fn read_file(
     }
     let batch_rows = (BATCH_BYTES / row_bytes.max(1)).clamp(1, BATCH_ROWS) as usize;
     let mut batches = file.with_projection(mask).with_batch_size(batch_rows).build()?;
+    let mut unread = only.map_or(usize::MAX, <[u32]>::len);
     while let Some(batch) = block_on(batches.try_next())? {
         destination.note_progress();
+        unread = unread.saturating_sub(batch.num_rows());
+        if unread == 0 {
+            // The reader still has the pages, which may be a huge value's.
+            drop(batches);
+            return consume(conform(&batch, add, &schema)?);
+        }
         consume(conform(&batch, add, &schema)?)?;
     }
     Ok(())

@@ -14,7 +14,7 @@ use super::{Folding, Stager};
 use crate::changes::{Previous, Step};
 use crate::destination::Destination;
 use crate::error::WriterError;
-use crate::files::{DataFile, FileWriter, row_cache, scan};
+use crate::files::{DataFile, FileWriter, RowAddress, row_cache, scan};
 use crate::index::Key;
 use crate::log::Add;
 use crate::rows::Rows;
@@ -86,48 +86,59 @@ impl Folding {
         };
         steps.iter().enumerate().map(stays_gone).collect()
     }
+
+    /// Marks the new rows that a later change closes. Returns the stored rows that are to be closed, by their
+    /// positions among the ended keys.
+    fn close_new_rows(&mut self) -> Result<Vec<(u32, Stamp)>, WriterError> {
+        let steps = self.folded.steps(&self.changes.operations);
+        let (mut ends, mut stored) = (vec![None; self.rows.len()], Vec::new());
+        for ((step, closes), &stamp) in steps.iter().zip(self.closes(&steps)).zip(&self.stamps) {
+            match step.ends {
+                Previous::New(row) if closes => ends[row as usize] = Some(stamp),
+                Previous::Stored(position) if closes => stored.push((position, stamp)),
+                _ => {}
+            }
+        }
+        let uncommitted = mark(&self.changes.schema, &mut self.rows, &ends)?;
+        for ((survives, end), uncommitted) in
+            self.folded.survives.iter_mut().zip(&ends).zip(uncommitted)
+        {
+            *survives |= end.is_some() && !uncommitted;
+        }
+        Ok(stored)
+    }
 }
 
 impl Stager<'_> {
     pub(super) fn version(&mut self, mut folding: Folding) -> Result<(), WriterError> {
-        let addresses = self.end_stored(&folding)?;
-        let steps = folding.folded.steps(&folding.changes.operations);
-        let (mut ends, mut stored) = (vec![None; folding.rows.len()], Vec::new());
-        for ((step, closes), &stamp) in
-            steps.iter().zip(folding.closes(&steps)).zip(&folding.stamps)
-        {
-            match step.ends {
-                Previous::New(row) if closes => ends[row as usize] = Some(stamp),
-                Previous::Stored(position) if closes => {
-                    stored.extend(addresses[position as usize].map(|address| (address, stamp)))
-                }
-                _ => {}
-            }
-        }
-        let uncommitted = mark(&folding.changes.schema, &mut folding.rows, &ends)?;
-        for ((survives, end), uncommitted) in
-            folding.folded.survives.iter_mut().zip(&ends).zip(uncommitted)
-        {
-            *survives |= end.is_some() && !uncommitted;
-        }
-
-        stored.sort_unstable_by_key(|&(address, _)| address);
-        let mut closed = FileWriter::new(self.destination, self.stored);
-        for group in stored.chunk_by(|a, b| a.0.file == b.0.file) {
-            let rows: Vec<u32> = group.iter().map(|(address, _)| address.row).collect();
-            self.close(
-                &self.files.live[group[0].0.file as usize],
-                &rows,
-                |n| group[n].1,
-                &mut closed,
-            )?;
-        }
+        let stored = folding.close_new_rows()?;
+        let (written, (addresses, closed)) = self.writing_beside(&folding, |stager| {
+            let addresses = stager.end_stored(&folding)?;
+            let found =
+                |&(position, end): &(u32, Stamp)| Some((addresses[position as usize]?, end));
+            let closed = stager.close_stored(stored.iter().filter_map(found).collect())?;
+            Ok((addresses, closed))
+        })?;
         if !folding.changes.has_other_key() {
             self.remove_tombstones(&folding.new_keys)?;
         }
-        self.write(&folding, &addresses, None)?;
+        match written {
+            Some(files) => self.files.extend(files),
+            None => self.write(&folding, &addresses, None)?,
+        }
         self.files.extend(closed.finish()?);
         Ok(())
+    }
+
+    fn close_stored(&self, mut ends: Vec<(RowAddress, Stamp)>) -> Result<FileWriter, WriterError> {
+        ends.sort_unstable_by_key(|&(address, _)| address);
+        let mut closed = FileWriter::new(self.destination, self.stored);
+        for group in ends.chunk_by(|a, b| a.0.file == b.0.file) {
+            let rows: Vec<u32> = group.iter().map(|(address, _)| address.row).collect();
+            let file = &self.files.live[group[0].0.file as usize];
+            self.close(file, &rows, |n| group[n].1, &mut closed)?;
+        }
+        Ok(closed)
     }
 
     /// Under `soft_delete`, a key has one row.

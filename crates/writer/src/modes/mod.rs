@@ -26,10 +26,14 @@ use crate::changes::{ArrowChanges, Folded, Operation, Outline, fold};
 use crate::destination::Destination;
 use crate::error::WriterError;
 use crate::feed::SentRows;
-use crate::files::{FileWriter, Files, RowAddress};
+use crate::files::{FileWriter, Files, RowAddress, StagedFile};
 use crate::index::{Key, KeyDeriver};
 use crate::log::TableProperties;
 use crate::rows::Rows;
+use crate::threads::side_by_side;
+
+/// With this many stored rows to find, the new rows are written on another thread meanwhile.
+const WORTH_A_THREAD: usize = 512;
 
 /// The parts of a table's writer that staging reads and changes.
 pub(crate) struct Stager<'a> {
@@ -188,6 +192,29 @@ impl Stager<'_> {
             Some(RowAddress { file, row })
         };
         Ok(keys.iter().map(end).collect())
+    }
+
+    /// Does `work` on the stored rows. Where that is worth a thread, it also returns the files of the new rows
+    /// that survive, which it has written meanwhile.
+    fn writing_beside<T>(
+        &mut self,
+        folding: &Folding,
+        work: impl FnOnce(&mut Self) -> Result<T, WriterError>,
+    ) -> Result<(Option<Vec<StagedFile>>, T), WriterError> {
+        // A value that is to be filled in must wait for its old row to be found.
+        if !folding.changes.unchanged.is_empty() || folding.folded.ended.len() < WORTH_A_THREAD {
+            return Ok((None, work(self)?));
+        }
+        let Folding { changes: Outline { schema, .. }, rows, folded, .. } = folding;
+        let destination = self.destination;
+        let write = || {
+            let mut output = FileWriter::new(destination, schema);
+            output.write(&rows.filter(folded.survives.clone())?)?;
+            output.finish()
+        };
+        let (written, done) = side_by_side(write, || work(self));
+        let done = done?;
+        Ok((Some(written?), done))
     }
 
     /// Adds the new rows that survive, and `more`. The addresses are not valid afterwards.

@@ -148,8 +148,11 @@ impl Survivors<'_> {
                 Some(earlier) => (0, earlier as usize),
                 None => stored.map_or((0, row as usize), |(_, origins)| (1, origins[n])),
             };
-            columns
-                .push(interleave(&arrays, &rows.iter().enumerate().map(pick).collect::<Vec<_>>())?);
+            columns.push(match &Vec::from_iter(rows.iter().enumerate().map(pick))[..] {
+                // A huge value comes alone, and is not worth a copy.
+                &[(array, row)] => arrays[array].slice(row, 1),
+                picks => interleave(&arrays, picks)?,
+            });
         }
         // A value that was rescued brings its exact text along.
         let rescued = rows.iter().enumerate().map(|(n, &row)| {
