@@ -8,7 +8,7 @@ SEEDS_TO_SOAK ?= 1..200
 QUERY_SEEDS_TO_SOAK ?= 1..500
 FUZZ_SECONDS ?= 60
 
-.PHONY: demo test unit e2e test-versions test-readers test-deploy test-install dist lint soak soak-schemas soak-queries soak-kills bench fuzz setup build release
+.PHONY: demo test unit e2e test-versions test-readers test-deploy test-install dist lint soak soak-schemas soak-queries soak-kills soak-pipes bench fuzz setup build release
 
 demo: build
 	$(PYTHON) -m tools.demo
@@ -56,9 +56,9 @@ lint: setup
 	.tools/venv/bin/ruff check
 	.tools/venv/bin/ruff format --check
 	.tools/venv/bin/mypy
-	shellcheck .ci/run scripts/* deploy/debian/postinst deploy/debian/prerm
+	shellcheck .ci/run scripts/* docs/examples/clicks/send deploy/debian/postinst deploy/debian/prerm
 
-soak: soak-schemas soak-queries soak-kills
+soak: soak-schemas soak-queries soak-kills soak-pipes
 
 soak-schemas: release
 	$(RELEASE) SEEDS=$(SEEDS_TO_SOAK) $(PYTEST) tests/schema_changes/test_generator.py
@@ -71,6 +71,10 @@ soak-kills: release
 	scripts/setup stores
 	$(RELEASE) $(PYTHON) -m tools.soak --kills $(KILLS) --store local --shortcuts
 	$(RELEASE) $(PYTHON) -m tools.soak --kills $(KILLS) --store minio
+
+soak-pipes: release
+	scripts/setup minio
+	$(RELEASE) $(PYTHON) -m tools.pipe_soak --kills $(KILLS)
 
 # ARGS choose the scale and the scenarios, as in: make bench ARGS='--rows 1000000 catch-up'
 bench: release

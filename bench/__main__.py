@@ -21,6 +21,7 @@ from bench import (
     old_rows,
     outliers,
     pathway,
+    pipes,
     running,
     source_load,
     tpch,
@@ -76,6 +77,10 @@ SCENARIOS: dict[str, Callable[[Testbed], Iterator[Figure]]] = {
     "aged": outliers.aged,
     "scattered": outliers.scattered,
     "huge-value": outliers.huge_value,
+    "pipe-files": pipes.files,
+    "pipe-kafka": pipes.kafka,
+    "pipe-http": pipes.http,
+    "pipe-many-files": pipes.many_files,
 }
 ONLY_BY_NAME = ("debezium", "many-commits", "pathway")
 

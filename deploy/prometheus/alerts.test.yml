@@ -374,3 +374,44 @@ tests:
           - exp_labels: {job: j, pipeline: shop, target: gold/t, severity: critical}
             exp_annotations:
               summary: gold/t cannot be refreshed. waldelta status has the reason.
+
+  - name: a pipe rejects a record, falls behind and fails, and then its process gives up
+    interval: 1m
+    input_series:
+      - series: waldelta_pipe_rejected_rows{job="j", instance="a", pipeline="shop", target="raw/t"}
+        values: 0x9 1x60
+      - series: waldelta_pipe_lag{job="j", instance="a", pipeline="shop", target="raw/t"}
+        values: 5000x19 5000+2000x50
+      - series: waldelta_pipe_state{job="j", instance="a", pipeline="shop", target="raw/t", state="failed"}
+        values: 0x49 1x20
+      - series: waldelta_pipes_writer{job="j", instance="a", pipeline="shop"}
+        values: 1x59 0x10
+    alert_rule_test:
+      - {alertname: WaldeltaRecordsRejected, eval_time: 8m}
+      - {alertname: WaldeltaPipeFallsBehind, eval_time: 25m}
+      - {alertname: WaldeltaPipeStopped, eval_time: 52m}
+      - {alertname: WaldeltaNoPipeLoader, eval_time: 62m}
+      - alertname: WaldeltaRecordsRejected
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {job: j, pipeline: shop, target: raw/t, severity: info}
+            exp_annotations:
+              summary: raw/t got records that it cannot take. They are in its rejected table.
+      - alertname: WaldeltaPipeFallsBehind
+        eval_time: 48m
+        exp_alerts:
+          - exp_labels: {job: j, pipeline: shop, target: raw/t, severity: warning}
+            exp_annotations:
+              summary: raw/t is loaded more slowly than its source grows.
+      - alertname: WaldeltaPipeStopped
+        eval_time: 58m
+        exp_alerts:
+          - exp_labels: {job: j, pipeline: shop, target: raw/t, severity: critical}
+            exp_annotations:
+              summary: raw/t is not being loaded, or not in full. waldelta status has the reason.
+      - alertname: WaldeltaNoPipeLoader
+        eval_time: 68m
+        exp_alerts:
+          - exp_labels: {job: j, pipeline: shop, severity: critical}
+            exp_annotations:
+              summary: No process loads the pipes of shop. Start one.

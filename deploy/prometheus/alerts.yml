@@ -176,3 +176,34 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.target }} is far behind its target_lag. waldelta status shows its last refresh."
+
+  - name: waldelta-pipes
+    rules:
+      - alert: WaldeltaNoPipeLoader
+        expr: max by (job, pipeline) (waldelta_pipes_writer) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No process loads the pipes of {{ $labels.pipeline }}. Start one."
+
+      - alert: WaldeltaPipeStopped
+        expr: max by (job, pipeline, target) (waldelta_pipe_state{state=~"failed|stalled"}) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.target }} is not being loaded, or not in full. waldelta status has the reason."
+
+      - alert: WaldeltaPipeFallsBehind
+        expr: |
+          max by (job, pipeline, target) (min_over_time(waldelta_pipe_lag[10m]))
+            > max by (job, pipeline, target) (max_over_time(waldelta_pipe_lag[10m] offset 10m)) + 1000
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.target }} is loaded more slowly than its source grows."
+
+      - alert: WaldeltaRecordsRejected
+        expr: max by (job, pipeline, target) (delta(waldelta_pipe_rejected_rows[1h])) > 0
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.target }} got records that it cannot take. They are in its rejected table."

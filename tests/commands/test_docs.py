@@ -71,9 +71,11 @@ def documented_keys(title):
 
 
 def test_documented_keys_are_those_that_the_binary_knows(load):
-    lists = {"tables": "Tables", "dynamic_tables": "Dynamic tables"}
+    lists = {"tables": "Tables", "dynamic_tables": "Dynamic tables", "pipes": "Pipes"}
     keys = documented_keys("Keys")
     keys |= {f"{section}.{key}" for section, title in lists.items() for key in documented_keys(title)}
+    inner = {key for key in keys if key.count(".") == 2}
+    keys = keys - inner | {key.rpartition(".")[0] for key in inner}
     for key in keys:
         section, _, name = key.rpartition(".")
         setting = {name: [{}]}
@@ -91,6 +93,8 @@ def test_documented_keys_are_those_that_the_binary_knows(load):
         known |= {f"{name}.{key}" for key in section} if section else {name}
     # The manual lists the keys of [defaults] once, as those of [[tables]].
     assert {key.replace("defaults.", "tables.") for key in known} == keys
+    sections = {"kafka": "Kafka", "files": "Files", "http": "Requests", "csv": "Csv"}
+    assert inner == {f"pipes.{name}.{key}" for name, struct in sections.items() for key in structs[struct]}
     assert set(structs["Dedupe"]) <= set(manual.code_spans(manual.section(CONFIGURATION, "Tables")))
 
 

@@ -7,7 +7,7 @@ import pytest
 from harness.system import ROOT
 
 
-@pytest.mark.parametrize("crate", ["writer", "replication", "dynamic-tables"])
+@pytest.mark.parametrize("crate", ["writer", "replication", "dynamic-tables", "pipes"])
 def test_map_has_every_folder_in_an_order_without_cycles(crate):
     source = ROOT / "crates" / crate / "src"
     section = (ROOT / "docs/architecture.md").read_text().split(f"### `crates/{crate}`")[1].split("\n#")[0]

@@ -7,6 +7,7 @@ import yaml
 
 from deploy.programs import DEPLOY, PROMETHEUS, prometheus, run
 from harness import dynamic
+from harness.pipes import FilePipe
 from harness.system import eventually, free_port
 
 RULES = DEPLOY / "prometheus/alerts.yml"
@@ -47,6 +48,7 @@ def test_each_dashboard_query_has_data_and_the_alerts_follow_a_real_service(
         {"name": "events", "mode": "append", "dedupe": dedupe},
     ]
     dynamic.define(wd, "gold.events", "SELECT count(*) AS n FROM events")
+    FilePipe(wd).put("a", [{"id": 1}])
     addresses = [f"127.0.0.1:{free_port()}" for _ in range(2)]
     wd.config["http"] = {"listen": addresses[0]}
     writer = wd.start()

@@ -1,4 +1,4 @@
-"""The waldelta binary, configured for one database and one lake."""
+"""The waldelta binary, configured for one lake and at most one database."""
 
 import json
 import os
@@ -61,15 +61,16 @@ class Process:
 class Waldelta:
     """`config` mirrors the TOML file, which is written anew for each command."""
 
-    def __init__(self, db: Database, home: Path) -> None:
+    def __init__(self, db: Database | None, home: Path) -> None:
         home.mkdir(parents=True, exist_ok=True)
-        self.db = db
+        if db:
+            self.db = db
         self.home = home
         self.lake = home / "lake"
         self.cache = home / "cache"
         self.config: dict[str, Any] = {
             "cache_dir": str(self.cache),
-            "source": {"url": db.url()},
+            **({"source": {"url": db.url()}} if db else {}),
             "lake": {"url": str(self.lake)},
             "batch": {"interval": "100ms"},
         }

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 use chrono::DateTime;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use waldelta_model::Lsn;
-use waldelta_pipeline::{Bound, ColumnRange, Moment};
+use waldelta_pipeline::{Bound, ColumnRange, Moment, Pipeline};
 
 use crate::catalog::Dialect;
 
@@ -118,7 +118,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Ask for tables to be copied afresh, by the running service or the next run
+    /// Ask for tables to be copied afresh, by the running service or the next run, or load a pipe afresh
     #[command(after_help = examples!("resync public.orders --config waldelta.toml", "resync public.orders --range id=1000..2000 --config waldelta.toml"))]
     Resync {
         /// Tables, globs or targets
@@ -130,8 +130,8 @@ pub(crate) enum Command {
         /// Only the rows from FROM up to, but without, TO. Either may be empty
         #[arg(long, value_name = "COLUMN=FROM..TO", value_parser = range, conflicts_with = "all")]
         range: Option<ColumnRange>,
-        /// Replace append, changelog, history and soft_delete tables too, losing what only they hold
-        #[arg(long, conflicts_with = "range")]
+        /// Replace append, changelog, history and soft_delete tables and pipes too, losing what only they hold
+        #[arg(long)]
         discard_history: bool,
         #[command(flatten)]
         format: Format,
@@ -296,6 +296,7 @@ pub(crate) enum ResultFormat {
 #[value(rename_all = "snake_case")]
 pub(crate) enum Part {
     Replication,
+    Pipes,
     DynamicTables,
 }
 
@@ -303,6 +304,11 @@ impl Part {
     /// No parts stand for all.
     pub(crate) fn is_among(self, only: &[Self]) -> bool {
         only.is_empty() || only.contains(&self)
+    }
+
+    /// Without a source, replication runs only if it is asked for, and then says what is missing.
+    pub(crate) fn replicates(only: &[Self], pipeline: &Pipeline) -> bool {
+        only.contains(&Self::Replication) || only.is_empty() && pipeline.has_source()
     }
 }
 

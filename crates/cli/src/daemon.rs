@@ -17,43 +17,61 @@ use crate::arguments::{Location, Part};
 use crate::configuration::{self, Configuration};
 use crate::dynamic::Dynamic;
 use crate::output::Status;
-use crate::{FAILED, http, terminal};
+use crate::{FAILED, http, pipes, terminal};
 
 /// What one process runs.
 pub(crate) struct Parts {
     pub(crate) service: Service,
+    pipeline: Arc<Pipeline>,
     dynamic: Dynamic,
     only: Vec<Part>,
 }
 
 impl Parts {
     fn replicates(&self) -> bool {
-        Part::Replication.is_among(&self.only)
+        Part::replicates(&self.only, &self.pipeline)
     }
 
     pub(crate) async fn status(&self) -> Status {
         let replicated = self.service.status().await;
-        Status { appendix: self.dynamic.served(&replicated).await.0, replicated }
+        let piped = pipes::served(self.pipeline.pipes()).await;
+        Status {
+            appendix: pipes::add_status(self.dynamic.served(&replicated).await.0, &piped),
+            replicated,
+        }
     }
 
     pub(crate) async fn metrics(&self) -> String {
         let replication =
             if self.replicates() { self.service.metrics().await } else { String::new() };
-        replication + &self.dynamic.served(&self.service.status().await).await.1
+        let pipes = self.pipeline.pipes();
+        replication
+            + &pipes.metrics(&pipes::served(pipes).await)
+            + &self.dynamic.served(&self.service.status().await).await.1
     }
 
-    /// The end of one part ends the other.
+    /// The end of one part ends the others.
     async fn run(&self, stop: &CancellationToken) -> Result<(), Error> {
         let end = stop.child_token();
         let replicate = async {
             if !self.replicates() {
+                end.run_until_cancelled(self.service.stand_aside()).await;
                 return Ok(());
             }
             let _end = end.drop_guard_ref();
-            self.service.run(stop).await
+            self.service.run(&end).await
         };
-        let (replicated, refreshed) = tokio::join!(replicate, self.dynamic.run(&self.only, &end));
-        replicated.and(refreshed)
+        let load = async {
+            if !Part::Pipes.is_among(&self.only) {
+                return Ok(());
+            }
+            let _end = end.drop_guard_ref();
+            self.pipeline.pipes().run(&end).await
+        };
+        let refresh =
+            async { self.dynamic.run(&self.only, &end).await.inspect_err(|_| end.cancel()) };
+        let (replicated, loaded, refreshed) = tokio::join!(replicate, load, refresh);
+        loaded.and(replicated).and(refreshed)
     }
 }
 
@@ -102,6 +120,7 @@ async fn reload(
     if parts.replicates() {
         parts.service.reload(new.pipeline).await.map_err(|error| error.to_string())?;
     }
+    parts.pipeline.pipes().define(new.pipes);
     parts.dynamic.adopt(checked);
     let changed =
         fixed.keys().chain(new.fixed.keys()).filter(|key| fixed.get(*key) != new.fixed.get(*key));
@@ -149,7 +168,12 @@ pub(crate) async fn run(
         None => return Ok(ExitCode::SUCCESS),
     }
     let (parts, mut _server) = (
-        Arc::new(Parts { service: Service::new(pipeline, configuration.service), dynamic, only }),
+        Arc::new(Parts {
+            service: Service::new(pipeline.clone(), configuration.service),
+            pipeline,
+            dynamic,
+            only,
+        }),
         None,
     );
     if let Some(address) = configuration.listen {

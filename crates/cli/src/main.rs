@@ -9,6 +9,7 @@ mod dynamic;
 mod http;
 mod init;
 mod output;
+mod pipes;
 mod terminal;
 
 use std::io::Write;
@@ -71,8 +72,7 @@ fn main() -> ExitCode {
             )
             .await;
         }
-        let pipeline = Pipeline::open(configuration.pipeline.clone())?;
-        let pipeline = Arc::new(pipeline.with_row_cache(configuration.row_cache));
+        let pipeline = Arc::new(configuration.open(location.config.is_some())?);
         tokio::select! {
             result = execute(command, &pipeline, configuration, &location, &stop) => result,
             never = terminal::show_progress(pipeline.clone()) => match never {},
@@ -137,14 +137,26 @@ async fn execute(
             format,
         ),
         Command::Resync { tables, all, range, discard_history, format } => {
+            let (piped, tables) = match all {
+                true => Default::default(),
+                false => {
+                    pipeline.pipes().resync(&tables, range.clone(), discard_history, stop).await?
+                }
+            };
+            if range.is_some() && discard_history && !tables.is_empty() {
+                return Err(Error::InvalidSelection(
+                    "--discard-history cannot be used with --range, except for a pipe".into(),
+                ));
+            }
             let (names, range) = ((!all).then_some(&tables[..]), range.as_ref());
             let resync = async {
                 match location.config {
+                    _ if !all && tables.is_empty() => Ok(Vec::new()),
                     Some(_) => pipeline.resync_as_configured(names, range, discard_history).await,
                     None => pipeline.resync(names, range, discard_history).await,
                 }
             };
-            output::resync(&until_stopped(stop, resync).await?, format);
+            output::resync(&until_stopped(stop, resync).await?, &piped, format);
         }
         Command::Cut { tables, at, format } => {
             output::cut(&dynamic.cut_of(&tables, at, stop).await?, format)
@@ -158,6 +170,7 @@ async fn execute(
             let status = until_stopped(stop, pipeline.status()).await?;
             let site = configuration.pipeline.lake.site()?;
             let mut tables = Listed::replicated(&status);
+            tables.extend(pipes::listed(until_stopped(stop, pipeline.pipes().status()).await?));
             tables.extend(until_stopped(stop, dynamic.listed(&status)).await?);
             output::catalog(&dialect.script(&site, &tables, cut.as_ref()), format);
         }
@@ -184,25 +197,34 @@ async fn run_once(
     only: &[Part],
     stop: &CancellationToken,
 ) -> Result<(), Error> {
-    let mut replicated = Ok(());
-    if Part::Replication.is_among(only) {
-        replicated = pipeline
-            .run_once(stop)
-            .await
-            .map(|lsn| tracing::info!("the lake holds all up to {lsn}"));
-    }
+    let replicate = async {
+        if Part::replicates(only, pipeline) {
+            tracing::info!("the lake holds all up to {}", pipeline.run_once(stop).await?);
+        }
+        Ok(())
+    };
+    let load = async {
+        if Part::Pipes.is_among(only) {
+            pipeline.pipes().catch_up(None, stop).await
+        } else {
+            Ok(())
+        }
+    };
+    let (replicated, loaded) = tokio::join!(replicate, load);
     // A failed table holds back only the dynamic tables that read it.
     match replicated {
         Ok(()) | Err(Error::TablesFailed(_)) if Part::DynamicTables.is_among(only) => {
-            replicated.and(dynamic.catch_up(stop).await)
+            replicated.and(loaded).and(dynamic.catch_up(stop).await)
         }
-        _ => replicated,
+        _ => replicated.and(loaded),
     }
 }
 
 async fn status(pipeline: &Pipeline, dynamic: &Dynamic) -> Result<Status, Error> {
     let replicated = pipeline.status().await?;
-    Ok(Status { appendix: dynamic.status(&replicated).await?, replicated })
+    let appendix =
+        pipes::add_status(dynamic.status(&replicated).await?, &pipeline.pipes().status().await?);
+    Ok(Status { appendix, replicated })
 }
 
 /// It outlasts faults that may pass, and ends with its reader.

@@ -147,9 +147,10 @@ fn status_lines(report: &StatusReport) -> Vec<String> {
     [lines, vec![String::new()], aligned(&rows), notes].concat()
 }
 
-/// What the dynamic tables add to a status.
+/// What the pipes and the dynamic tables add to a status.
 #[derive(Default, Serialize)]
 pub(crate) struct Appendix {
+    pub(crate) pipes: Vec<serde_json::Value>,
     pub(crate) dynamic_tables: Vec<serde_json::Value>,
     #[serde(skip)]
     pub(crate) lines: Vec<String>,
@@ -165,6 +166,10 @@ pub(crate) struct Status {
 
 impl Status {
     fn lines(&self) -> Vec<String> {
+        let Self { replicated, appendix } = self;
+        if replicated.lsn.is_none() && replicated.problem.is_none() && !appendix.pipes.is_empty() {
+            return appendix.lines[1..].to_vec();
+        }
         [status_lines(&self.replicated), self.appendix.lines.clone()].concat()
     }
 }
@@ -240,7 +245,11 @@ pub(crate) fn teardown(dropped: &Teardown, format: Format) {
 }
 
 pub(crate) fn wait(lsn: Lsn, format: Format) {
-    print(format, &json!({"lsn": lsn}), || vec![format!("Every table holds {lsn}.")]);
+    // Pipes have no LSN.
+    let lsn = Some(lsn).filter(|&lsn| lsn != Lsn::default());
+    let line =
+        lsn.map_or("The tables are up to date.".into(), |lsn| format!("Every table holds {lsn}."));
+    print(format, &json!({"lsn": lsn}), || vec![line]);
 }
 
 pub(crate) fn cut(cut: &CutReport, format: Format) {
@@ -264,12 +273,15 @@ pub(crate) fn catalog(script: &Script, format: Format) {
     let _ = writeln!(std::io::stdout(), "{text}");
 }
 
-pub(crate) fn resync(targets: &[Target], format: Format) {
-    print(format, &json!({"targets": targets}), || {
+/// `piped` have been loaded already.
+pub(crate) fn resync(targets: &[Target], piped: &[Target], format: Format) {
+    let all = [piped, targets].concat();
+    print(format, &json!({"targets": all}), || {
+        let done = piped.iter().map(|target| format!("{target}: loaded afresh"));
         let asked = targets.iter().map(|target| format!("{target}: to be rebuilt"));
-        asked
-            .chain(["The running service, or else the next run, carries this out.".into()])
-            .collect()
+        let later = (piped.is_empty() || !targets.is_empty())
+            .then(|| "The running service, or else the next run, carries this out.".into());
+        done.chain(asked).chain(later).collect()
     });
 }
 

@@ -133,3 +133,14 @@ impl From<tokio::task::JoinError> for Error {
         if error.is_panic() { Self::Engine(error.to_string()) } else { Self::Interrupted }
     }
 }
+
+impl From<waldelta_state::LeaseError> for Error {
+    fn from(error: waldelta_state::LeaseError) -> Self {
+        match error {
+            waldelta_state::LeaseError::State(error) => error.into(),
+            waldelta_state::LeaseError::Cache { path, reason } => {
+                WriterError::Cache { path, reason }.into()
+            }
+        }
+    }
+}

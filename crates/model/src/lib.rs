@@ -31,7 +31,7 @@ pub use options::{
 };
 pub use parts::{Bound, BoundValues, Limit, Region, SOURCE_ATTNUM, SOURCE_COLUMN};
 pub use schema::{
-    Column, ColumnType, Origin, Partitioning, RESCUED, Role, RowKey, TableLayout, TableSchema,
-    TimeUnit, Window,
+    Column, ColumnType, Origin, PIPE_JSON_PROPERTY, Partitioning, RESCUED, Role, RowKey,
+    TableLayout, TableSchema, TimeUnit, Window,
 };
 pub use severity::{Severity, error_chain};

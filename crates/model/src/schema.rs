@@ -7,6 +7,9 @@ use crate::{Mode, Oid};
 /// The column that holds the exact text of values which their own column cannot hold.
 pub const RESCUED: &str = "_rescued";
 
+/// The property of a pipe's table that lists its string columns which hold JSON.
+pub const PIPE_JSON_PROPERTY: &str = "waldelta.pipe.json";
+
 /// How a column's text is read, which also fixes its Delta type.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -36,6 +39,8 @@ pub enum ColumnType {
         element: Box<ColumnType>,
         delimiter: u8,
     },
+    /// Named fields, of which there is at least one. Only pipes have these.
+    Struct(Vec<(String, ColumnType)>),
 }
 
 impl ColumnType {
@@ -44,6 +49,14 @@ impl ColumnType {
         match self {
             ColumnType::Array { element, .. } => element.scalar(),
             scalar => scalar,
+        }
+    }
+
+    /// The types of all the single values that it is made of.
+    pub fn leaves(&self) -> Vec<&ColumnType> {
+        match self.scalar() {
+            ColumnType::Struct(fields) => fields.iter().flat_map(|(_, it)| it.leaves()).collect(),
+            scalar => vec![scalar],
         }
     }
 }

@@ -5,6 +5,7 @@ mod commands;
 mod dynamic;
 mod metrics;
 mod pipeline;
+pub mod pipes;
 mod service;
 
 pub use commands::{

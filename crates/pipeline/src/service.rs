@@ -127,11 +127,21 @@ impl Service {
             return Ok(());
         }
         let settings = Settings { selection, mask_key, ..(*old.context.settings).clone() };
-        let new = Arc::new(Pipeline { context: old.context.with_settings(settings, false) });
+        let new = Arc::new(old.with_settings(settings, false));
         check_options(&new.context, &new.context.connect().await?).await?;
         self.wanted.send_replace(new.clone());
         let _ = self.running.subscribe().wait_for(|running| Arc::ptr_eq(running, &new)).await;
         Ok(())
+    }
+
+    /// For a process that does not replicate. To the slot it is a standby, and it is healthy while it runs.
+    pub async fn stand_aside(&self) -> Infallible {
+        let monitor = self.pipeline().context.monitor.clone();
+        monitor.standing.send_replace(Standing::Standby);
+        loop {
+            monitor.activity.steps.fetch_add(1, Relaxed);
+            sleep(LOOK_EVERY).await;
+        }
     }
 
     pub fn note_reload(&self, succeeded: bool) {

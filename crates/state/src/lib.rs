@@ -7,6 +7,7 @@ mod cut_log;
 mod envelope;
 mod error;
 mod lake;
+mod lease;
 mod parts;
 mod postgres;
 mod records;
@@ -23,6 +24,7 @@ pub use checkpoint::{
 pub use cut_log::{Announcement, CutLog};
 pub use envelope::{open, seal};
 pub use error::StateError;
+pub use lease::{Lease, LeaseError, Tenure};
 pub use parts::{Leaving, Parts, Unread};
 pub use records::{Consumer, Cut, CutId, Verification};
 pub use request::{Answer, Ask, ColumnRange, Erasure, Request};

@@ -57,7 +57,8 @@ impl StorageError {
         )
     }
 
-    pub(crate) fn from_store(location: String, error: &object_store::Error) -> Self {
+    /// Without the signatures and tokens that the store's own error may repeat.
+    pub fn from_store(location: String, error: &object_store::Error) -> Self {
         use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
         let reason = describe(error);
         match error {

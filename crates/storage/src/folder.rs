@@ -185,6 +185,11 @@ impl Folder {
         })
     }
 
+    /// As [`Folder::as_store`], with listings that come in no order and so need no memory.
+    pub fn as_unsorted_store(&self) -> Arc<dyn ObjectStore> {
+        Arc::new(PrefixStore::new(self.store.clone(), self.prefix.clone()))
+    }
+
     fn path(&self, relative: &str) -> Path {
         let parts = relative.split('/').filter(|part| !part.is_empty());
         // Names are taken as the store spells them: another engine's can have a `%` in them.

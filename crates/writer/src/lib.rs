@@ -40,7 +40,7 @@ pub use changes::{
 };
 pub use destination::{Activity, Destination, Lineage, Owner};
 pub use error::{WriterError, catch_panic};
-pub use feed::{ChangeLog, ExportError, ExportFormat, Extent, Sink};
+pub use feed::{ChangeLog, ExportError, ExportFormat, Extent, Sink, flattened};
 pub use files::row_cache::sweep_row_cache;
 pub use files::{FileWriter, StagedFile};
 pub use former_names::*;
@@ -52,7 +52,7 @@ pub use log::{
 };
 pub use maintenance::{Compacted, Compaction, Effort, Removal, RowsToDelete, TableView, Vacuum};
 pub use postgres::{Changes, RowBuilder};
-pub use rows::{Rows, TextFormat};
+pub use rows::{Rows, TextFormat, arrow_schema, arrow_type};
 pub use schema::{Migration, RebuildPlan, Reshaping};
 pub use table::{CommittedCopy, Head, Preparation, TableWriter, committed_copy};
 pub use verify::{Difference, DifferenceKind, KeySet, Sample, TableVersion, Tally};

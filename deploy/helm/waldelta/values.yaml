@@ -50,6 +50,10 @@ cache:
 address: 0.0.0.0
 port: 9464
 
+# Where HTTP pipes take requests, such as 9465. It sets ingest.listen, and gives each pipeline a Service
+# waldelta-<release>-<number>-ingest. 0 opens no such port.
+ingestPort: 0
+
 # For the Prometheus Operator. Without it, pods have the prometheus.io annotations.
 podMonitor:
   enabled: false

@@ -19,7 +19,7 @@ pub(super) fn limits(sql: &keys::Sql) -> SqlLimits {
     }
 }
 
-fn name(text: &str) -> Option<TableName> {
+pub(super) fn name(text: &str) -> Option<TableName> {
     let (schema, table) = text.split_once('.').unwrap_or(("public", text));
     let is_plain = |part: &str| {
         !part.is_empty()

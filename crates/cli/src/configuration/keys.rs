@@ -10,10 +10,11 @@ use waldelta_model::{
     Mask, Mode, NewTables, OnPartitionDrop, OnSchemaChange, RefreshMode, TypeOverride,
 };
 use waldelta_pipeline::OnGap;
+use waldelta_pipeline::pipes::{Declared, Format, NewColumns, OnChange};
 
 use super::values::{
     Interval, Lag, Listen, LogLevel, MIB, Names, NonEmpty, NumericType, OneOf, Rate, Share, Size,
-    SlotName, Workers,
+    SkipsGaps, SlotName, Workers,
 };
 use crate::arguments::LogFormat;
 
@@ -40,6 +41,8 @@ pub(super) struct Root {
     pub(super) tables: Vec<Table>,
     pub(super) sql: Sql,
     pub(super) dynamic_tables: Vec<DynamicTable>,
+    pub(super) ingest: Ingest,
+    pub(super) pipes: Vec<Pipe>,
 }
 
 #[derive(Default, Deserialize)]
@@ -169,4 +172,77 @@ pub(super) struct Dedupe {
     pub(super) key: Names,
     pub(super) time: Option<String>,
     pub(super) lookback: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Ingest {
+    pub(super) listen: Option<Listen>,
+    pub(super) tls_cert_file: Option<NonEmpty>,
+    pub(super) tls_key_file: Option<NonEmpty>,
+    pub(super) max_request: Option<Size<1024>>,
+    pub(super) interval: Option<Interval>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Pipe {
+    pub(super) name: Option<String>,
+    pub(super) kafka: Option<Kafka>,
+    pub(super) files: Option<Files>,
+    pub(super) http: Option<Requests>,
+    pub(super) format: OneOf<Format>,
+    pub(super) schema: BTreeMap<String, Declared>,
+    pub(super) new_columns: OneOf<NewColumns>,
+    pub(super) csv: Csv,
+    pub(super) key: Names,
+    pub(super) order_by: Option<NonEmpty>,
+    pub(super) source_columns: bool,
+    pub(super) dedupe: Option<Dedupe>,
+    pub(super) columns: Option<Names>,
+    pub(super) exclude_columns: Option<Names>,
+    pub(super) mask: BTreeMap<String, OneOf<Mask>>,
+    pub(super) partition_by: Option<Names>,
+    pub(super) cluster_by: Option<Names>,
+    pub(super) deletion_vectors: Option<bool>,
+    pub(super) change_feed: Option<bool>,
+    pub(super) paused: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Kafka {
+    pub(super) brokers: Names,
+    pub(super) topic: Option<NonEmpty>,
+    pub(super) start: Option<NonEmpty>,
+    pub(super) on_gap: OneOf<SkipsGaps>,
+    pub(super) schema_registry: Option<NonEmpty>,
+    pub(super) options: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Files {
+    pub(super) url: Option<NonEmpty>,
+    pub(super) pattern: Option<NonEmpty>,
+    pub(super) interval: Option<Interval>,
+    pub(super) on_change: OneOf<OnChange>,
+    pub(super) options: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Requests {
+    pub(super) token_file: Option<NonEmpty>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Csv {
+    pub(super) delimiter: Option<String>,
+    pub(super) decimal: Option<String>,
+    pub(super) skip_rows: Option<NonEmpty>,
+    pub(super) date_format: Option<NonEmpty>,
+    pub(super) encoding: Option<NonEmpty>,
+    pub(super) null: Option<String>,
 }

@@ -7,6 +7,7 @@
 mod deserializer;
 mod dynamic_tables;
 mod keys;
+mod pipes;
 mod settings;
 mod sources;
 mod tables;
@@ -20,7 +21,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use waldelta_model::{DynamicTable, SqlLimits};
-use waldelta_pipeline::{ServiceSettings, Settings};
+use waldelta_pipeline::pipes::{IngestSettings, Pipe};
+use waldelta_pipeline::{Error, Pipeline, ServiceSettings, Settings};
 
 use self::keys::Root;
 use self::sources::Sources;
@@ -28,8 +30,8 @@ pub(crate) use self::values::duration;
 use crate::arguments::{Location, LogFormat};
 
 /// The keys that a running service takes at SIGHUP.
-const RELOADED_KEYS: [&str; 6] =
-    ["tables", "dynamic_tables", "defaults", "exclude", "new_tables", "mask_key_file"];
+const RELOADED_KEYS: [&str; 7] =
+    ["tables", "pipes", "dynamic_tables", "defaults", "exclude", "new_tables", "mask_key_file"];
 
 /// No message quotes a value that could be secret.
 #[derive(Debug, thiserror::Error)]
@@ -61,10 +63,20 @@ pub(crate) struct Configuration {
     pub(crate) service: ServiceSettings,
     pub(crate) dynamic_tables: Vec<DynamicTable>,
     pub(crate) sql: SqlLimits,
+    pub(crate) pipes: Vec<Pipe>,
+    pub(crate) ingest: IngestSettings,
     pub(crate) listen: Option<SocketAddr>,
     pub(crate) logging: Logging,
     /// The keys that a reload does not take. Their values may be secret.
     pub(crate) fixed: BTreeMap<String, serde_json::Value>,
+}
+
+impl Configuration {
+    /// Without a file, the pipes are those that the service last had.
+    pub(crate) fn open(&self, has_file: bool) -> Result<Pipeline, Error> {
+        let pipeline = Pipeline::open(self.pipeline.clone())?.with_row_cache(self.row_cache);
+        pipeline.with_pipes(self.ingest.clone(), has_file.then(|| self.pipes.clone()))
+    }
 }
 
 pub(crate) fn load(location: &Location) -> Result<Configuration, ConfigError> {
@@ -73,19 +85,25 @@ pub(crate) fn load(location: &Location) -> Result<Configuration, ConfigError> {
 
 fn resolve(sources: &Sources) -> Result<Configuration, ConfigError> {
     let tree = sources.merge()?;
-    let root: Root = deserializer::read(&tree).map_err(|error| error.explain(&sources.file))?;
+    let mut root: Root = deserializer::read(&tree).map_err(|error| error.explain(&sources.file))?;
     unknown_keys::check_defaults(&root.defaults, &sources.file)?;
 
     let mut fixed = BTreeMap::from_iter(tree.as_object().cloned().unwrap_or_default());
     fixed.retain(|key, _| !RELOADED_KEYS.contains(&key.as_str()));
+    let dynamic_tables = dynamic_tables::tables(&root, sources.flags.config.as_deref())?;
+    let mask_key = root.mask_key_file.as_deref().map(settings::read_mask_key).transpose()?;
+    let pipes =
+        pipes::pipes(std::mem::take(&mut root.pipes), &root, mask_key.as_ref(), &dynamic_tables)?;
     Ok(Configuration {
         row_cache: settings::row_cache(&root),
         service: settings::service(&root),
-        dynamic_tables: dynamic_tables::tables(&root, sources.flags.config.as_deref())?,
+        ingest: pipes::ingest(&root.ingest)?,
         sql: dynamic_tables::limits(&root.sql),
         listen: root.http.listen.map(|listen| listen.0),
         logging: settings::logging(&root.log),
-        pipeline: settings::pipeline(root)?,
+        pipeline: settings::pipeline(root, mask_key, !pipes.is_empty())?,
+        dynamic_tables,
+        pipes,
         fixed,
     })
 }

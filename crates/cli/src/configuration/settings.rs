@@ -30,8 +30,13 @@ pub(super) fn logging(log: &Log) -> Logging {
     }
 }
 
-pub(super) fn pipeline(root: Root) -> Result<Settings, ConfigError> {
-    let mask_key = root.mask_key_file.as_deref().map(read_mask_key).transpose()?;
+/// With pipes it needs no source, unless it names tables.
+pub(super) fn pipeline(
+    root: Root,
+    mask_key: Option<MaskKey>,
+    has_pipes: bool,
+) -> Result<Settings, ConfigError> {
+    let absent = (has_pipes && root.tables.is_empty()).then(Address::absent).and_then(Result::ok);
     let selection = tables::selection(&root, mask_key.as_ref())?;
     let Root { name, cache_dir, source, lake, state, batch, copy, .. } = root;
     let password_file = source.password_file.map(|path| PathBuf::from(path.0));
@@ -39,6 +44,7 @@ pub(super) fn pipeline(root: Root) -> Result<Settings, ConfigError> {
         name: name.map_or_else(|| "waldelta".into(), |name| name.0),
         cache_dir: cache_dir.map_or_else(default_cache_dir, |path| path.0.into()),
         source: address("source.url", source.url, password_file.clone())?
+            .or(absent)
             .ok_or(ConfigError::Missing("source"))?,
         publication: source.publication.map(|name| name.0),
         copy_source: address("source.copy_url", source.copy_url, password_file)?,
@@ -76,7 +82,7 @@ fn address(
     parsed.transpose().map_err(|error| ConfigError::invalid(key, error))
 }
 
-fn read_mask_key(path: &str) -> Result<MaskKey, ConfigError> {
+pub(super) fn read_mask_key(path: &str) -> Result<MaskKey, ConfigError> {
     let invalid = |problem| ConfigError::invalid("mask_key_file", problem);
     let path = path.trim();
     let content = sources::read_limited(path.as_ref())

@@ -48,6 +48,16 @@ pub(super) fn selection(root: &Root, key: Option<&MaskKey>) -> Result<Selection,
     })
 }
 
+/// The options of a section to which `[defaults]` does not apply.
+pub(super) fn options_alone(
+    name: &'static str,
+    keys: &Table,
+    key: Option<&MaskKey>,
+) -> Result<TableOptions, ConfigError> {
+    let own = Section { name, keys };
+    Layers { own, defaults: own }.options(key)
+}
+
 /// `[defaults]` or an entry of `[[tables]]`, with the name that its errors start with.
 #[derive(Clone, Copy)]
 struct Section<'a> {

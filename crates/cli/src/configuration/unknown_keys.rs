@@ -23,7 +23,8 @@ pub(super) fn keys_of(section: &str) -> Vec<&'static str> {
     let unknown = json!({ "": "" });
     let mut keys = Vec::from(keys_beside(&match section {
         "" => unknown,
-        "tables" | "dynamic_tables" => json!({ section: [unknown] }),
+        "tables" | "dynamic_tables" | "pipes" => json!({ section: [unknown] }),
+        "kafka" | "files" | "csv" => json!({ "pipes": [{ section: unknown }] }),
         "dedupe" => json!({ "defaults": { section: unknown } }),
         _ => json!({ section: unknown }),
     }));
@@ -55,6 +56,9 @@ pub(super) fn explain(section: &str, key: &str, file: &str) -> String {
 
 fn advice(section: &str, key: &str) -> String {
     let top = keys_of("");
+    if section == "http" && key.starts_with("token") {
+        return "a pipe takes http = { token_file = \"…\" }".into();
+    }
     if top.contains(&key) && key != "sql" {
         return "it belongs at the top of the file, before any section".into();
     }

@@ -11,6 +11,7 @@ use waldelta_model::{
     TypeOverride,
 };
 use waldelta_pipeline::OnGap;
+use waldelta_pipeline::pipes::{Format, NewColumns, OnChange};
 
 use crate::arguments::LogFormat;
 
@@ -314,4 +315,35 @@ impl Choice for Mode {
         ("changelog", Self::Changelog),
         ("history", Self::History),
     ];
+}
+
+impl Choice for Format {
+    const WORDS: &[(&str, Self)] = &[
+        ("json", Self::Json),
+        ("csv", Self::Csv),
+        ("parquet", Self::Parquet),
+        ("avro", Self::Avro),
+        ("debezium", Self::Debezium),
+    ];
+}
+
+impl Choice for NewColumns {
+    const WORDS: &[(&str, Self)] =
+        &[("add", Self::Add), ("rescue", Self::Rescue), ("stop", Self::Stop)];
+}
+
+impl Choice for OnChange {
+    const WORDS: &[(&str, Self)] = &[
+        ("stop", Self::Stop),
+        ("replace", Self::Replace),
+        ("append", Self::Append),
+        ("ignore", Self::Ignore),
+    ];
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct SkipsGaps(pub(super) bool);
+
+impl Choice for SkipsGaps {
+    const WORDS: &[(&str, Self)] = &[("stop", Self(false)), ("skip", Self(true))];
 }

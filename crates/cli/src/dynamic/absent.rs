@@ -38,7 +38,7 @@ impl Dynamic {
     pub(crate) fn adopt(&self, _: Checked) {}
 
     pub(crate) async fn run(&self, only: &[Part], stop: &CancellationToken) -> Result<(), Error> {
-        if !Part::Replication.is_among(only) {
+        if only == [Part::DynamicTables] {
             return Err(absent());
         }
         stop.cancelled().await;

@@ -56,9 +56,7 @@ impl Dynamic {
         let tables = configuration.dynamic_tables.clone();
         match tables.is_empty() {
             true => self.tables.validate(tables, &self.pipeline).await,
-            false => {
-                self.tables.validate(tables, &Pipeline::open(configuration.pipeline.clone())?).await
-            }
+            false => self.tables.validate(tables, &configuration.open(true)?).await,
         }
         .map(Checked)
     }
@@ -68,10 +66,7 @@ impl Dynamic {
     }
 
     pub(crate) async fn run(&self, only: &[Part], stop: &CancellationToken) -> Result<(), Error> {
-        tokio::select! {
-            result = self.tables.run(Part::DynamicTables.is_among(only), stop) => result,
-            never = self.tables.stand_aside(), if !Part::Replication.is_among(only) => match never {},
-        }
+        self.tables.run(Part::DynamicTables.is_among(only), stop).await
     }
 
     /// For `run --once`.

@@ -39,7 +39,11 @@ pub(super) fn status(tables: &[DynamicStatus]) -> Appendix {
     }
     let lines =
         if tables.is_empty() { Vec::new() } else { [vec![String::new()], aligned(&rows)].concat() };
-    Appendix { dynamic_tables: tables.iter().map(|table| json!(table)).collect(), lines }
+    Appendix {
+        dynamic_tables: tables.iter().map(|table| json!(table)).collect(),
+        lines,
+        ..Appendix::default()
+    }
 }
 
 fn details(table: &Explained) -> Vec<String> {

@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
-use waldelta_model::Target;
+use waldelta_model::{PIPE_JSON_PROPERTY, Target};
 use waldelta_state::{Checkpoint, StateStore, Status};
 use waldelta_writer::Version;
 
-use super::description::{TYPES_PROPERTY, describe, describe_dynamic};
+use super::description::{TYPES_PROPERTY, describe, describe_dynamic, describe_pipe};
 use crate::error::{Error, Result};
 use crate::sql::Table;
 
@@ -96,6 +96,11 @@ impl Catalog {
                     &serde_json::from_str::<Vec<_>>(types).map_err(unknown)?,
                 )
             }
+            None if let Some(json) = version.property(PIPE_JSON_PROPERTY) => describe_pipe(
+                target,
+                &columns,
+                &serde_json::from_str::<Vec<_>>(json).unwrap_or_default(),
+            ),
             None => {
                 let checkpoint = Handle::current().block_on(self.checkpoint_of(version, age))?;
                 let record =

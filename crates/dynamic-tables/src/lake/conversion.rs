@@ -5,6 +5,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, ListArray};
 use datafusion::arrow::datatypes::{DataType, Decimal128Type, Field, TimestampMicrosecondType};
 use waldelta_model::ColumnType;
+use waldelta_writer::flattened;
 
 use crate::error::{Error, Result};
 use crate::values::{Cell, Type, build_array, cast, decimal};
@@ -52,6 +53,9 @@ fn map_cells(
 pub(super) fn load(array: &ArrayRef, ty: &Type) -> Result<ArrayRef> {
     match (array.data_type(), ty) {
         (stored, _) if *stored == ty.arrow() => Ok(array.clone()),
+        (stored, Type::Jsonb) if stored.is_nested() => {
+            map_cells(&flattened(array)?, ty, |cell| cast::parse(cell.text(), ty))
+        }
         (DataType::Utf8, _) => map_cells(array, ty, |cell| cast::parse(cell.text(), ty)),
         (DataType::List(_), Type::Array(element)) => {
             map_elements(array, Field::LIST_FIELD_DEFAULT_NAME, |values| load(values, element))

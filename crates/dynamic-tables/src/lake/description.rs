@@ -70,6 +70,7 @@ fn sql_type(stored: &ColumnType, column: &Column, source: Option<&ColumnDef>) ->
         ColumnType::Binary => Type::Bytea,
         ColumnType::String | ColumnType::NonEmptyString => type_of_text(column, source),
         ColumnType::Array { element, .. } => sql_type(element, column, source).array(),
+        ColumnType::Struct(_) => Type::Jsonb,
     }
 }
 
@@ -168,4 +169,24 @@ pub(crate) fn describe_dynamic(target: &Target, columns: &[Column], types: &[Typ
         is_partial: false,
         descendants: Descendants::None,
     }
+}
+
+/// A pipe's table. Nested values are `jsonb`, and so is the text of the columns that `json` names.
+pub(crate) fn describe_pipe(target: &Target, columns: &[Column], json: &[String]) -> Table {
+    let column = |column: &Column| {
+        let ty = match &column.column_type {
+            ColumnType::Array { element, .. }
+                if matches!(**element, ColumnType::Array { .. } | ColumnType::Struct(_)) =>
+            {
+                Type::Jsonb
+            }
+            _ if json.contains(&column.name) => Type::Jsonb,
+            // Its strings are plain text, as those are that a mode adds.
+            stored => sql_type(stored, &Column { role: Role::Added, ..column.clone() }, None),
+        };
+        plain(&column.name, &column.name, ty, column.origin.is_some())
+    };
+    let rescued = plain(RESCUED, RESCUED, Type::Json, false);
+    let columns = columns.iter().map(column).chain([rescued]).collect();
+    Table { target: target.clone(), columns, is_partial: false, descendants: Descendants::None }
 }

@@ -11,7 +11,6 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use waldelta_model::Target;
 
-use super::lease::Tenure;
 use super::tracker::Origins;
 use crate::engine::Shared;
 use crate::error::{Error, Result};
@@ -19,6 +18,7 @@ use crate::full::Effort;
 use crate::graph::Node;
 use crate::refresh::{Job, Refreshed, Refresher, Upkeep};
 use crate::sql::Reference;
+use waldelta_state::Tenure;
 
 pub(super) type Pending = SharedFuture<BoxFuture<'static, Result<Refreshed>>>;
 

@@ -8,7 +8,6 @@
 mod cuts;
 mod inputs;
 mod jobs;
-mod lease;
 mod records;
 mod requests;
 mod rounds;
@@ -22,10 +21,9 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use waldelta_model::{Shard, Target};
-use waldelta_state::Cut;
+use waldelta_state::{Cut, Lease};
 
 pub(crate) use self::inputs::{Located, locate};
-use self::lease::Lease;
 pub use self::records::{Answer, Condition, Outcome, Record, Records, Request};
 use self::scheduler::Scheduler;
 use crate::engine::Engine;
@@ -66,7 +64,9 @@ impl Engine {
     pub async fn run(&self, mut links: Links, stop: CancellationToken) -> Result<()> {
         let shared = self.shared.clone();
         self.spawn(async move {
-            let (mut lease, mut has_said) = (Lease::new(shared.clone(), links.shard), false);
+            let (state, directory) = (shared.state.clone(), shared.directory.clone());
+            let mut lease = Lease::new(state, records::LEASES, directory, links.shard);
+            let mut has_said = false;
             while !stop.is_cancelled() {
                 let result = match stop.run_until_cancelled(lease.take()).await {
                     Some(Ok(true)) => Scheduler::run(&shared, &mut links, &mut lease, &stop).await,
@@ -74,7 +74,7 @@ impl Engine {
                         tracing::info!("another process refreshes the dynamic tables; standing by");
                         Ok(())
                     }
-                    other => other.unwrap_or(Ok(false)).map(drop),
+                    other => other.unwrap_or(Ok(false)).map(drop).map_err(Into::into),
                 };
                 links.totals.send_replace(None);
                 let pause = match result {

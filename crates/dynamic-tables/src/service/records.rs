@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use waldelta_model::{DynamicTable, Shard, Target};
-use waldelta_state::{Cut, Shelf, StateError, StateStore};
+use waldelta_model::{DynamicTable, Target};
+use waldelta_state::{Cut, Lease, Shelf, StateError, StateStore};
 
-use crate::engine::now_micros;
 use crate::refresh::{RefreshReport, Upkeep};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,17 +87,9 @@ pub struct Answer {
     pub tables: BTreeMap<Target, Result<Outcome, String>>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(super) struct Holder {
-    pub(super) shard: Option<Shard>,
-    pub(super) process: Uuid,
-    /// The id in the file that the holder keeps locked. Whoever can lock that file knows that it has ended.
-    pub(super) cache: Uuid,
-    pub(super) until: i64,
-}
+pub(super) const LEASES: &str = "dynamic-leases";
 
 pub struct Records {
-    pub(super) leases: Shelf<Holder>,
     pub tables: Shelf<Record>,
     pub requests: Shelf<Request>,
     /// An id starts with that of the request.
@@ -110,7 +101,6 @@ pub struct Records {
 impl Records {
     pub fn new(state: &StateStore) -> Self {
         Self {
-            leases: state.shelf("dynamic-leases"),
             tables: state.shelf("dynamic-tables"),
             requests: state.shelf("dynamic-requests"),
             answers: state.shelf("dynamic-answers"),
@@ -119,8 +109,8 @@ impl Records {
     }
 
     /// Whether some process refreshes tables.
-    pub async fn is_leased(&self) -> Result<bool, StateError> {
-        Ok(self.leases.all().await?.values().any(|holder| holder.until > now_micros()))
+    pub async fn is_leased(state: &StateStore) -> Result<bool, StateError> {
+        Lease::is_held(state, LEASES).await
     }
 
     pub async fn announce(&self, cut: &Cut) -> Result<(), StateError> {

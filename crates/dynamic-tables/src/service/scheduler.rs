@@ -9,11 +9,11 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 use waldelta_model::Target;
+use waldelta_state::Lease;
 
 use super::cuts::Cuts;
 use super::inputs::Inputs;
 use super::jobs::{Ended, Jobs};
-use super::lease::Lease;
 use super::requests::Requests;
 use super::rounds::Rounds;
 use super::tracker::Tracker;

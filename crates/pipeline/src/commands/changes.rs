@@ -132,7 +132,16 @@ fn export_to_file(
 }
 
 impl Pipeline {
-    async fn feed(&self, table: &str) -> Result<Feed, Error> {
+    async fn locate(&self, table: &str) -> Result<(Target, Destination), Error> {
+        if let Some(target) = self.pipes.find(table).await? {
+            return Ok((target.clone(), self.pipes.destination(&target)));
+        }
+        #[cfg(feature = "dynamic-tables")]
+        if !self.has_source()
+            && let Some(target) = crate::dynamic::recorded_target(self, table).await?
+        {
+            return Ok((target.clone(), self.pipes.destination(&target)));
+        }
         let checkpoint = self.stored().await?;
         let targets =
             choose(&checkpoint, &[table.to_owned()], |status| !matches!(status, Status::Ignored));
@@ -152,6 +161,11 @@ impl Pipeline {
         })?;
         let destination =
             Destination::new(self.context.owner(&checkpoint), &self.context.lake, &target);
+        Ok((target, destination))
+    }
+
+    async fn feed(&self, table: &str) -> Result<Feed, Error> {
+        let (target, destination) = self.locate(table).await?;
         let open = move || ChangeLog::open(&destination).and_then(|log| Ok((log.table_id()?, log)));
         let (table_id, log) = blocking(open).await?;
         match table_id.zip(log.commits.last().map(|&(version, _)| version)) {

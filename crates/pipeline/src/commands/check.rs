@@ -108,7 +108,11 @@ impl Pipeline {
             Err(Error::InvalidSelection(_)) => "tables",
             _ => "connection",
         };
-        report.findings.insert(0, finding(subject, &checked, "it is direct, and to the primary"));
+        if self.has_source() {
+            report
+                .findings
+                .insert(0, finding(subject, &checked, "it is direct, and to the primary"));
+        }
         report.findings.extend([
             finding(
                 "lake",
@@ -121,6 +125,7 @@ impl Pipeline {
             finding("state", &state, "it can be read"),
             finding("cache", &cached, format!("{} can be written", cache.display())),
         ]);
+        report.findings.extend(self.pipes.check().await);
         report.ok = report.findings.iter().all(|finding| finding.level < Level::Error);
         report
     }

@@ -31,6 +31,12 @@ const NOT_STREAMING: &str =
     "it is not streaming. Mend that, or else delete its folder and name the other targets";
 const INCOMPARABLE: &str = "the column cannot be compared with that value";
 
+fn unknown_column(column: &str) -> Error {
+    Error::InvalidSelection(format!(
+        "--erase names the column {column:?}, which none of these tables has. If they once had, --purge removes their old versions"
+    ))
+}
+
 /// None if the server finds fault with the value. Its error would repeat it.
 async fn ask(sql: &Sql, query: &str) -> Result<Option<String>, Error> {
     match sql.value(query, &[]).await {
@@ -109,6 +115,24 @@ impl Pipeline {
         asked: &Maintenance,
         stop: &CancellationToken,
     ) -> Result<Vec<Maintained>, Error> {
+        let (mut maintained, others, is_piped) = self.pipes.maintain(asked, stop).await?;
+        if let Some(tables) = others.filter(|names| self.has_source() || !names.is_empty()) {
+            let asked = Maintenance { tables, erase: asked.erase.clone(), ..*asked };
+            let replicated = self.maintain_replicated(&asked, is_piped, stop).await?;
+            maintained.splice(..0, replicated);
+        } else if let Some((column, _)) = asked.erase.as_ref().filter(|_| !is_piped) {
+            return Err(unknown_column(column));
+        }
+        Ok(maintained)
+    }
+
+    /// `is_piped` says that a pipe has the column to erase by.
+    async fn maintain_replicated(
+        &self,
+        asked: &Maintenance,
+        is_piped: bool,
+        stop: &CancellationToken,
+    ) -> Result<Vec<Maintained>, Error> {
         let pipeline = self.as_last_run().await?;
         let command = async {
             let checkpoint = pipeline.await_cut(None, None).await?;
@@ -119,6 +143,9 @@ impl Pipeline {
             let mut erase = Vec::new();
             if let Some((column, value)) = &asked.erase {
                 erase = pipeline.erasures(&checkpoint, &targets, column, value).await?;
+                if erase.is_empty() && !is_piped {
+                    return Err(unknown_column(column));
+                }
                 // Old versions of a table's other targets may have the column, though they do not.
                 let table = |target: &Target| {
                     checkpoint
@@ -185,11 +212,6 @@ impl Pipeline {
                     Error::InvalidSelection(format!("cannot erase from {target}: {problem}"))
                 })?);
             }
-        }
-        if erasures.is_empty() {
-            return Err(Error::InvalidSelection(format!(
-                "--erase names the column {column:?}, which none of these tables has. If they once had, --purge removes their old versions"
-            )));
         }
         Ok(erasures)
     }

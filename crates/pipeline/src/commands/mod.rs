@@ -17,7 +17,8 @@ use std::time::Duration;
 pub use changes::{Bound, ChangesQuery};
 pub use check::CheckReport;
 #[cfg(feature = "dynamic-tables")]
-pub(crate) use check::{PendingChange, problem};
+pub(crate) use check::PendingChange;
+pub(crate) use check::problem;
 pub use cut::{CutReport, Moment};
 pub use maintain::{Maintained, Maintenance};
 pub use next_step::Cost;
@@ -131,7 +132,7 @@ impl Pipeline {
         let publication = source.publication;
         let settings =
             Settings { selection, retention, publication, ..(*self.context.settings).clone() };
-        Ok(Pipeline { context: self.context.with_settings(settings, true) })
+        Ok(self.with_settings(settings, true))
     }
 
     /// Runs `command` beside a writer that stands by while another process is the writer.

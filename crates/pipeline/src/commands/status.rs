@@ -132,7 +132,11 @@ impl Pipeline {
         let source = async { self.source_status(&self.context.connect().await?).await };
         let source = source
             .await
-            .inspect_err(|error| tracing::warn!(reason = %error, "showing the lake's side only"))
+            .inspect_err(|error| {
+                if self.has_source() {
+                    tracing::warn!(reason = %error, "showing the lake's side only")
+                }
+            })
             .ok();
         // Read after the slot, which follows it.
         let mut checkpoint = self.context.state.load().await?.map(|(_, checkpoint)| checkpoint);

@@ -151,6 +151,25 @@ impl Pipeline {
 
     /// Returns the LSN of a cut that holds `lsn`, or else all that is committed now.
     pub async fn wait(&self, lsn: Option<Lsn>, timeout: Option<Duration>) -> Result<Lsn, Error> {
+        let replicated = async {
+            if self.has_source() {
+                self.wait_for_source(lsn, timeout).await
+            } else {
+                Ok(Lsn::default())
+            }
+        };
+        let none = Default::default();
+        match tokio::join!(replicated, self.pipes.wait(None, &none, timeout)) {
+            (Ok(lsn), piped) => piped.map(|_| lsn),
+            (failed, _) => failed,
+        }
+    }
+
+    async fn wait_for_source(
+        &self,
+        lsn: Option<Lsn>,
+        timeout: Option<Duration>,
+    ) -> Result<Lsn, Error> {
         let checkpoint = self.await_cut(lsn, timeout).await?;
         failed_tables(&checkpoint)?;
         Ok(checkpoint.cut.unwrap_or_default())
@@ -163,14 +182,17 @@ impl Pipeline {
         lsn: Option<Lsn>,
         timeout: Option<Duration>,
     ) -> Result<Lsn, Error> {
-        match tables {
-            [] => self.wait(lsn, timeout).await,
-            _ => Ok(self.await_cut_of(tables, lsn, timeout).await?.id.lsn),
+        if tables.is_empty() {
+            return self.wait(lsn, timeout).await;
+        }
+        match self.pipes.wait(Some(tables), &Default::default(), timeout).await? {
+            Some(tables) => Ok(self.await_cut_of(&tables, lsn, timeout).await?.id.lsn),
+            None => Ok(Lsn::default()),
         }
     }
 
     /// Brings all that is committed now into the lake.
     pub async fn run_once(&self, stop: &CancellationToken) -> Result<Lsn, Error> {
-        self.with_writer(stop, self.wait(None, None)).await
+        self.with_writer(stop, self.wait_for_source(None, None)).await
     }
 }

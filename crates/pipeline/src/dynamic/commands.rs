@@ -65,7 +65,11 @@ impl DynamicTables {
             Ok(all) => all.into_iter().for_each(
                 |Explained { name, target, explanation, error, .. }| match explanation {
                     None => {
-                        report.findings.push(problem(name, Level::Error, error.unwrap_or_default()))
+                        let waits = self.find(&name).is_some_and(|it| {
+                            super::reads_pipe(&self.graph(), &it, &self.pipeline)
+                        });
+                        let level = if waits { Level::Warning } else { Level::Error };
+                        report.findings.push(problem(name, level, error.unwrap_or_default()))
                     }
                     Some(plan) => {
                         report.findings.push(match plan.refresh {

@@ -41,6 +41,11 @@ fn convert(error: sql::Error) -> Error {
     }
 }
 
+/// A pipe's columns are not known before its records are.
+fn reads_pipe(graph: &Graph, table: &DynamicTable, pipeline: &Pipeline) -> bool {
+    !graph.inputs([&table.target]).is_disjoint(&pipeline.pipes.folders())
+}
+
 /// The target of a dynamic table that the service has had.
 pub(crate) async fn recorded_target(
     pipeline: &Pipeline,
@@ -165,7 +170,9 @@ impl DynamicTables {
         {
             let plans =
                 self.engine().await?.explain(graph.clone(), upcoming).await.map_err(convert)?;
-            for (table, plan) in graph.tables().zip(plans) {
+            for (table, plan) in
+                graph.tables().zip(plans).filter(|(it, _)| !reads_pipe(&graph, it, pipeline))
+            {
                 if let Some(sql::Error::Sql(message)) = plan.err().filter(|_| is_new(table)) {
                     return Err(Error::InvalidSelection(format!(
                         "dynamic table {}: {message}",
@@ -269,16 +276,6 @@ impl DynamicTables {
             () = refresh => Ok(()),
             never = self.follow_cuts(&own) => match never {},
             never = self.announce_cuts(cuts.clone()) => match never {},
-        }
-    }
-
-    /// For a process that does not replicate. To the slot it is a standby, and it is healthy while it runs.
-    pub async fn stand_aside(&self) -> Infallible {
-        let monitor = &self.pipeline.context.monitor;
-        monitor.standing.send_replace(Standing::Standby);
-        loop {
-            monitor.activity.steps.fetch_add(1, Relaxed);
-            sleep(Duration::from_secs(1)).await;
         }
     }
 }

@@ -197,6 +197,8 @@ impl DynamicTables {
         stop: &CancellationToken,
     ) -> Result<Vec<Refreshed>, Error> {
         let tables = self.choose(names, |_| true)?;
+        let inputs = self.graph().inputs(tables.iter().map(|table| &table.target));
+        self.pipeline.pipes.catch_up(Some(&inputs), stop).await?;
         let cut = self.present_cut(&tables, stop).await?;
         let answer =
             self.request(&tables, cut, Manner { is_full, ..Manner::default() }, stop).await?;
@@ -231,8 +233,14 @@ impl DynamicTables {
         }
         let (started, tables) = (tokio::time::Instant::now(), self.automatic(&own)?);
         let inputs = self.replicated_inputs(&tables).await?;
-        others.extend(inputs.iter().filter(|_| !names.is_empty()).cloned());
+        if !names.is_empty() {
+            let read = self.graph().inputs(tables.iter().map(|table| &table.target));
+            others =
+                self.pipeline.pipes.wait(Some(&others), &read, timeout).await?.unwrap_or_default();
+            others.extend(inputs);
+        }
         let (reached, cut, replicated) = match &others[..] {
+            [] if !names.is_empty() => (None, None, Ok(())),
             [] => {
                 let reached = self.pipeline.wait(lsn, timeout).await;
                 match reached {

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
-use waldelta_dynamic_tables::{Condition, Record, RefreshReport};
+use waldelta_dynamic_tables::{Condition, Record, Records, RefreshReport};
 use waldelta_model::{Target, TargetLag};
 
 use super::DynamicTables;
@@ -106,7 +106,8 @@ impl DynamicTables {
         let new =
             Vec::from_iter(self.graph().tables().filter(is_unknown).cloned().map(Record::new));
         records.extend(new);
-        let is_refreshing = !records.is_empty() && self.records.is_leased().await?;
+        let is_refreshing =
+            !records.is_empty() && Records::is_leased(&self.pipeline.context.state).await?;
         let of = |record: Record| {
             let location = self
                 .pipeline

@@ -116,6 +116,16 @@ impl Address {
         Self::parse_in(text.trim(), password_file, |variable| std::env::var(variable).ok())
     }
 
+    /// For a pipeline without a database. It has no host, so nothing connects to it.
+    pub fn absent() -> Result<Address, SourceError> {
+        let address = Self::parse_in("user=none sslmode=disable", None, |_| None)?;
+        Ok(Address { hosts: Vec::new(), shown: String::new(), ..address })
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.hosts.is_empty()
+    }
+
     fn parse_in(
         text: &str,
         password_file: Option<PathBuf>,

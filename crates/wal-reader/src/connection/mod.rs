@@ -101,7 +101,9 @@ impl Address {
         }
         // That one host is a standby says least: the primary may be the one that failed.
         errors.sort_by_key(|error| matches!(error, SourceError::Standby { .. }));
-        let no_host = || SourceError::InvalidAddress { reason: "it names no host".into() };
+        let no_host = || SourceError::InvalidAddress {
+            reason: "none is configured, and this command needs source.url".into(),
+        };
         Err(errors.into_iter().next().unwrap_or_else(no_host))
     }
 }

@@ -87,6 +87,14 @@ impl ArrowChanges {
         self
     }
 
+    /// Has these cells, each a new row and a column, keep the value of the row that they replace. Where there is
+    /// no such row they stay NULL, with a note in `_rescued`.
+    pub fn leaving_unchanged(mut self, cells: Vec<(u32, u32)>) -> Self {
+        self.outline.is_loose |= !cells.is_empty();
+        self.outline.unchanged = cells;
+        self
+    }
+
     /// Lets rows that are updated or deleted be absent from the table. An update is then an upsert.
     pub fn tolerating_absent_rows(mut self) -> Self {
         self.outline.lenient = true;

@@ -7,6 +7,5 @@ mod write;
 
 pub use self::export::{ChangeLog, ExportError, Extent};
 pub(crate) use self::old_columns::NowHidden;
-pub use self::sink::ExportFormat;
-pub use self::sink::Sink;
+pub use self::sink::{ExportFormat, Sink, flattened};
 pub(crate) use self::write::{Feed, SentRows};

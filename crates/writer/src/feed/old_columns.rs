@@ -67,7 +67,7 @@ fn widens(old: &ColumnType, new: &ColumnType) -> bool {
     match (old, new) {
         _ if arrow_type(old) == arrow_type(new) => true,
         (Array { element: old, .. }, Array { element: new, .. }) => widens(old, new),
-        (Array { .. } | Binary, _) => false,
+        (Array { .. } | Struct(_) | Binary, _) => false,
         (_, String | NonEmptyString) => true,
         (Short, Integer | Long) | (Integer, Long) | (Short | Integer | Float, Double) => true,
         (_, Decimal { .. } | Money { .. }) => {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use deltalake::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
 use deltalake::arrow::compute::cast;
-use deltalake::arrow::datatypes::{DataType, FieldRef, Float64Type, SchemaRef};
+use deltalake::arrow::datatypes::{DataType, Field, FieldRef, Float64Type, SchemaRef};
 use deltalake::arrow::error::ArrowError;
 use deltalake::arrow::json::writer::{
     Encoder, EncoderFactory, EncoderOptions, LineDelimited, NullableEncoder, make_encoder,
@@ -34,10 +34,6 @@ pub enum Sink<W: Write + Send> {
 
 type Written<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
-fn json_options() -> EncoderOptions {
-    EncoderOptions::default().with_explicit_nulls(true).with_encoder_factory(Arc::new(ExactFloats))
-}
-
 impl<W: Write + Send> Sink<W> {
     pub fn new(format: ExportFormat, schema: SchemaRef, output: W) -> Written<Self> {
         Ok(match format {
@@ -63,7 +59,7 @@ impl<W: Write + Send> Sink<W> {
             Self::Csv { writer, escapes_formulas } => {
                 let mut columns = Vec::new();
                 for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
-                    let (name, column) = (field.name().as_str(), flat(field, column)?);
+                    let (name, column) = (field.name().as_str(), flattened(column)?);
                     columns.push(match escapes_formulas {
                         true => (as_text(name), without_formulas(column)),
                         false => (name.into(), column),
@@ -100,13 +96,15 @@ fn without_formulas(column: ArrayRef) -> ArrayRef {
     }
 }
 
-/// CSV has no arrays, so they are written as JSON.
-fn flat(field: &FieldRef, column: &ArrayRef) -> Result<ArrayRef, ArrowError> {
+/// Arrays and structs as JSON text, and other values as they are. Without the fields that are NULL, a struct's text
+/// stays the same when its type gains a field.
+pub fn flattened(column: &ArrayRef) -> Result<ArrayRef, ArrowError> {
     if !column.data_type().is_nested() {
         return Ok(column.clone());
     }
-    let options = json_options();
-    let mut encoder = make_encoder(field, column, &options)?;
+    let field = Field::new("", column.data_type().clone(), true).into();
+    let options = EncoderOptions::default().with_encoder_factory(Arc::new(ExactFloats));
+    let mut encoder = make_encoder(&field, column, &options)?;
     let text = |row: usize| {
         let mut text = Vec::new();
         column.is_valid(row).then(|| encoder.encode(row, &mut text))?;

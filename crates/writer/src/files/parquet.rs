@@ -1,6 +1,6 @@
 //! The settings with which Parquet files are written, so that every engine reads them rightly.
 
-use deltalake::arrow::datatypes::{DataType, Schema};
+use deltalake::arrow::datatypes::{DataType, Field, Schema};
 use deltalake::parquet::basic::{Compression, ZstdLevel};
 use deltalake::parquet::file::metadata::KeyValue;
 use deltalake::parquet::file::properties::{
@@ -30,16 +30,20 @@ pub(crate) fn portable_properties(schema: &Schema) -> WriterPropertiesBuilder {
     properties
 }
 
-/// For each column, the path and the type of its innermost values.
+/// The path and the type of each of Parquet's columns, which are the innermost values.
 fn leaves(schema: &Schema) -> impl Iterator<Item = (ColumnPath, &DataType)> {
-    schema.fields().iter().map(|field| {
-        let (mut path, mut leaf) = (vec![field.name().clone()], field.data_type());
-        while let DataType::List(element) = leaf {
-            path.extend(["list".to_owned(), element.name().clone()]);
-            leaf = element.data_type();
+    schema.fields().iter().flat_map(|field| leaves_of(field, Vec::new()))
+}
+
+pub(super) fn leaves_of(field: &Field, mut path: Vec<String>) -> Vec<(ColumnPath, &DataType)> {
+    path.push(field.name().clone());
+    match field.data_type() {
+        DataType::List(element) => leaves_of(element, [path, vec!["list".into()]].concat()),
+        DataType::Struct(fields) => {
+            fields.iter().flat_map(|field| leaves_of(field, path.clone())).collect()
         }
-        (ColumnPath::new(path), leaf)
-    })
+        leaf => vec![(ColumnPath::new(path), leaf)],
+    }
 }
 
 /// For a table's own files. A dictionary is of no use where values seldom repeat.

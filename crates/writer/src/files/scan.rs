@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use deltalake::arrow::array::{ArrayRef, BooleanArray, RecordBatch, StringArray, new_null_array};
-use deltalake::arrow::compute::{CastOptions, cast_with_options};
 use deltalake::arrow::datatypes::{FieldRef, SchemaRef};
 use deltalake::parquet::arrow::arrow_reader::{ArrowReaderOptions, RowSelection};
 use deltalake::parquet::arrow::async_reader::AsyncFileReader;
@@ -21,7 +20,7 @@ use waldelta_storage::Folder;
 use crate::destination::Destination;
 use crate::error::WriterError;
 use crate::log::{self, Add};
-use crate::rows::{Rows, arrow_schema};
+use crate::rows::{Rows, arrow_schema, cast_by_name};
 use crate::threads::block_on;
 
 const BATCH_BYTES: i64 = 4 << 20;
@@ -120,14 +119,13 @@ pub(super) fn conform(
     add: &Add,
     schema: &SchemaRef,
 ) -> Result<Rows, WriterError> {
-    let options = CastOptions { safe: false, ..Default::default() };
     let column = |field: &FieldRef| {
         let partition = add.partition_values.get(field.name()).map(|value| {
             let value = value.as_deref().filter(|value| !value.is_empty());
             Arc::new(StringArray::from(vec![value; batch.num_rows()])) as ArrayRef
         });
         match partition.as_ref().or(batch.column_by_name(field.name())) {
-            Some(stored) => cast_with_options(stored, field.data_type(), &options),
+            Some(stored) => cast_by_name(stored, field.data_type()),
             None => Ok(new_null_array(field.data_type(), batch.num_rows())),
         }
     };

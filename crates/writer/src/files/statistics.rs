@@ -12,6 +12,7 @@ use deltalake::parquet::file::statistics::Statistics;
 use serde_json::value::{RawValue, to_raw_value};
 use waldelta_model::{Column, ColumnType};
 
+use super::parquet::leaves_of;
 use crate::log::Add;
 use crate::rows::arrow_type;
 
@@ -127,8 +128,10 @@ pub(crate) fn of_file(
     also: Option<&str>,
 ) -> Option<String> {
     let (mut minima, mut maxima, mut null_counts) = (Object::new(), Object::new(), Object::new());
-    for (position, field) in schema.fields().iter().enumerate() {
-        let (name, data_type) = (field.name(), field.data_type());
+    let mut leaves = 0;
+    for field in schema.fields() {
+        let (name, data_type, position) = (field.name(), field.data_type(), leaves);
+        leaves += leaves_of(field, Vec::new()).len();
         if position >= INDEXED_COLUMNS && !name.starts_with('_') && also != Some(name) {
             continue;
         }

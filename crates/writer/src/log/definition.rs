@@ -54,6 +54,12 @@ fn delta_type(data_type: &DataType) -> Value {
         DataType::List(element) => {
             json!({"type": "array", "elementType": delta_type(element.data_type()), "containsNull": true})
         }
+        DataType::Struct(fields) => {
+            let fields = fields.iter().map(|field| {
+                json!({"name": field.name(), "type": delta_type(field.data_type()), "nullable": true, "metadata": {}})
+            });
+            json!({"type": "struct", "fields": Vec::from_iter(fields)})
+        }
         _ => json!("string"),
     }
 }
@@ -62,6 +68,10 @@ fn column_type(delta: &Value) -> Option<ColumnType> {
     use ColumnType::*;
     if let Some(element) = delta.get("elementType") {
         return Some(Array { element: column_type(element)?.into(), delimiter: b',' });
+    }
+    if let Some(fields) = delta["fields"].as_array() {
+        let field = |it: &Value| Some((it["name"].as_str()?.to_owned(), column_type(&it["type"])?));
+        return fields.iter().map(field).collect::<Option<_>>().map(Struct);
     }
     if let Some(arguments) = delta.as_str()?.strip_prefix("decimal(") {
         let (precision, scale) = arguments.strip_suffix(')')?.split_once(',')?;
@@ -266,8 +276,10 @@ impl Definition {
         own.to_configuration(schema.is_plain(), properties);
 
         // A feature is never dropped: older versions may need it.
-        let naive =
-            schema.columns.iter().any(|c| *c.column_type.scalar() == ColumnType::TimestampNtz);
+        let naive = schema
+            .columns
+            .iter()
+            .any(|c| c.column_type.leaves().contains(&&ColumnType::TimestampNtz));
         let features = [
             ("deletionVectors", !copy_on_write),
             ("timestampNtz", naive),

@@ -10,12 +10,15 @@ use deltalake::{DeltaTable, DeltaTableError};
 use waldelta_model::Lsn;
 
 use super::actions::Action;
+use super::commits::Commit;
 use super::definition::Definition;
-use crate::destination::Owner;
+use crate::destination::{Destination, Owner};
 
 const INPUTS_PROPERTY: &str = "waldelta.inputs";
 /// The name of the input whose offset is an LSN.
 const LSN_INPUT: &str = "";
+/// Each lookup replays the log. More offsets are taken from the newest commit, if that is ours.
+const FEW_INPUTS: usize = 16;
 
 /// An offset for each of a table's inputs, such as a Kafka partition's offset or an input table's
 /// version. The source names its inputs. An LSN is the offset of the input with the empty name.
@@ -88,11 +91,20 @@ impl Position {
     pub(super) async fn read(
         table: &DeltaTable,
         definition: &Definition,
-        owner: &Owner,
+        destination: &Destination,
     ) -> Result<Self, DeltaTableError> {
-        let (state, log_store) = (table.snapshot()?, table.log_store());
-        let mut offsets = BTreeMap::new();
-        for input in definition.inputs()? {
+        let (state, log_store, owner) = (table.snapshot()?, table.log_store(), &destination.owner);
+        let (inputs, mut offsets) = (definition.inputs()?, BTreeMap::new());
+        if inputs.len() > FEW_INPUTS
+            && let Ok(Some(newest)) = Commit::read(destination, state.version()).await
+            && newest.provenance.is_some_and(|own| own.lineage == owner.lineage)
+        {
+            offsets = newest.offsets;
+        }
+        for input in inputs {
+            if offsets.contains_key(&input) {
+                continue;
+            }
             if let Some(offset) =
                 state.transaction_version(&log_store, app_id(owner, &input)).await?
             {

@@ -60,7 +60,7 @@ impl Snapshot {
         }
         let (protocol, metadata) = (convert(state.protocol())?, convert(state.metadata())?);
         let definition = Definition { protocol, metadata };
-        let position = Position::read(&table, &definition, &destination.owner).await?;
+        let position = Position::read(&table, &definition, destination).await?;
         let mut properties =
             TableProperties::from_configuration(&definition.metadata.configuration);
         if definition.mode() == Mode::Append {

@@ -7,7 +7,7 @@ use super::lookup::Lookup;
 /// What a writer has learnt of its files. All of it can be worked out again.
 #[derive(Default)]
 pub(crate) struct LookupCache {
-    pub(super) lookup: Lookup,
+    pub(crate) lookup: Lookup,
     /// The columns that `lookup` goes by.
     lookup_key: Vec<usize>,
     /// For `dedupe`: by path, a time that no row of the file is later than.

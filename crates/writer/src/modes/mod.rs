@@ -11,6 +11,7 @@ mod history;
 mod lookup;
 mod lookup_cache;
 mod mirror;
+mod ordering;
 mod reconcile;
 mod unchanged;
 
@@ -21,6 +22,7 @@ pub(crate) use self::history::open_rows;
 pub(crate) use self::lookup::Lookup;
 use self::lookup::RankedRow;
 pub(crate) use self::lookup_cache::LookupCache;
+pub(crate) use self::ordering::are_current;
 use self::unchanged::Survivors;
 use crate::changes::{ArrowChanges, Folded, Operation, Outline, fold};
 use crate::destination::Destination;

@@ -67,6 +67,15 @@ fn encode_value(array: &ArrayData, row: usize, out: &mut Vec<u8>) {
                 }
             }
         }
+        DataType::Struct(_) => {
+            for (field, tag) in array.child_data().iter().zip(1u16..) {
+                if field.is_valid(at) {
+                    out.extend_from_slice(&tag.to_le_bytes());
+                    encode_value(field, at, out);
+                }
+            }
+            out.extend_from_slice(&[0, 0]);
+        }
         fixed => {
             let width = fixed.primitive_width().unwrap_or(0);
             out.extend_from_slice(&array.buffers()[0][at * width..][..width]);

@@ -5,6 +5,7 @@
 
 mod arrow;
 mod encoder;
+mod nested;
 mod stamps;
 mod text;
 
@@ -20,13 +21,15 @@ use deltalake::arrow::datatypes::{DataType, Date32Type, Field, Schema, SchemaRef
 use waldelta_model::{Column, ColumnType, RESCUED};
 
 pub(crate) use self::encoder::RowEncoder;
+pub(crate) use self::nested::cast_by_name;
 pub use self::text::TextFormat;
 use crate::error::WriterError;
 
 /// One row's `_rescued`: exact texts by column name.
 pub(crate) type Rescued = BTreeMap<String, String>;
 
-pub(crate) fn arrow_type(column_type: &ColumnType) -> DataType {
+/// The type in which the writer takes a column's values.
+pub fn arrow_type(column_type: &ColumnType) -> DataType {
     match column_type {
         ColumnType::Boolean => DataType::Boolean,
         ColumnType::Short => DataType::Int16,
@@ -44,11 +47,14 @@ pub(crate) fn arrow_type(column_type: &ColumnType) -> DataType {
         ColumnType::Array { element, .. } => {
             DataType::List(Arc::new(Field::new("element", arrow_type(element), true)))
         }
+        ColumnType::Struct(fields) => DataType::Struct(
+            fields.iter().map(|(name, it)| Field::new(name, arrow_type(it), true)).collect(),
+        ),
     }
 }
 
 /// These columns, and then `_rescued`.
-pub(crate) fn arrow_schema(columns: &[Column]) -> SchemaRef {
+pub fn arrow_schema(columns: &[Column]) -> SchemaRef {
     let fields = columns.iter().map(|c| Field::new(&c.name, arrow_type(&c.column_type), true));
     let rescued = Field::new(RESCUED, DataType::Utf8, true);
     Arc::new(Schema::new(fields.chain([rescued]).collect::<Vec<_>>()))
@@ -75,6 +81,7 @@ pub(crate) fn widest(column: &ArrayRef) -> usize {
             let offsets = &data.buffer::<i32>(0)[..=data.len()];
             offsets.windows(2).map(|ends| (ends[1] - ends[0]) as usize).max().unwrap_or(0) * element
         }
+        DataType::Struct(_) => column.as_struct().columns().iter().map(widest).sum(),
         _ => 0,
     }
 }

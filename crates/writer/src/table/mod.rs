@@ -12,6 +12,7 @@ mod committed_copy;
 mod maintain;
 mod migrate;
 mod open;
+mod records;
 mod replace;
 mod stage;
 

@@ -4,7 +4,7 @@
 {{- $name := include "waldelta.name" .root -}}
 {{- $streams := eq $values.mode "service" -}}
 {{- $only := "" -}}
-{{- if $values.refreshers }}{{ $only = ternary "dynamic_tables" "replication" (eq .refreshes true) }}{{ end -}}
+{{- if $values.refreshers }}{{ $only = ternary "dynamic_tables" "replication,pipes" (eq .refreshes true) }}{{ end -}}
 metadata:
   labels:
     {{- include "waldelta.pipelineSelector" . | nindent 4 }}
@@ -33,13 +33,17 @@ spec:
     - name: waldelta
       image: {{ printf "%s:%s" $values.image.repository ($values.image.tag | default .root.Chart.AppVersion) | quote }}
       imagePullPolicy: {{ $values.image.pullPolicy }}
-      args: [run, {{ if not $streams }}--once, {{ end }}{{ with $only }}--only, {{ . }}, {{ end }}--config, /etc/waldelta/waldelta.toml]
+      args: [run, {{ if not $streams }}--once, {{ end }}{{ with $only }}--only, {{ quote . }}, {{ end }}--config, /etc/waldelta/waldelta.toml]
       env:
         - name: WALDELTA_CACHE_DIR
           value: /var/cache/waldelta
         {{- if $streams }}
         - name: WALDELTA_HTTP__LISTEN
           value: {{ printf "%s:%d" $values.address (int $values.port) | quote }}
+        {{- end }}
+        {{- if $values.ingestPort }}
+        - name: WALDELTA_INGEST__LISTEN
+          value: {{ printf "%s:%d" $values.address (int $values.ingestPort) | quote }}
         {{- end }}
         {{- if gt (int $values.pipelines) 1 }}
         - name: WALDELTA_NAME
@@ -63,6 +67,10 @@ spec:
       ports:
         - name: http
           containerPort: {{ $values.port }}
+        {{- if and $values.ingestPort (not .refreshes) }}
+        - name: ingest
+          containerPort: {{ $values.ingestPort }}
+        {{- end }}
       livenessProbe:
         httpGet: {path: /healthz, port: http}
         periodSeconds: 20

@@ -22,6 +22,12 @@
 {{- fail "config: leave `shard` out, since `refreshers` sets it" }}
 {{- end }}
 
+{{- range $config.pipes }}
+{{- if and (hasKey . "http") (or (not $.Values.ingestPort) (ne $.Values.mode "service")) }}
+{{- fail (printf "ingestPort: the pipe %s takes requests, which needs this and mode=service" .name) }}
+{{- end }}
+{{- end }}
+
 {{- $installed := lookup "v1" "ConfigMap" .Release.Namespace (include "waldelta.name" .) }}
 {{- $before := dig "metadata" "annotations" "waldelta/pipelines" .Values.pipelines $installed | int }}
 {{- if ne $before (int .Values.pipelines) }}

@@ -104,6 +104,7 @@ impl ColumnBuilder {
             }
             ColumnType::Binary => self.push_hex(text),
             ColumnType::Array { delimiter, .. } => self.push_array(text, delimiter),
+            ColumnType::Struct(_) => self.unfit(),
         }
     }
 

@@ -1,46 +1,67 @@
-//! Which process refreshes a shard's tables.
+//! Which process writes a shard's tables, where no replication slot decides that.
 //!
 //! The lease only spares work. Two processes that both think they have it do no harm, because each Delta
-//! commit is written put-if-absent, and is right for the input versions that it records.
+//! commit is written put-if-absent, and is right for the offsets that it records.
 
 use std::fs::File;
 use std::io::{Read, Write};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use waldelta_model::Shard;
-use waldelta_state::Shelf;
-use waldelta_writer::WriterError;
 
-use super::records::{Holder, Records};
-use crate::engine::{Shared, now_micros};
-use crate::error::Result;
+use crate::{Shelf, StateError, StateStore};
 
 const LASTS: i64 = 15_000_000;
 const RENEW_AFTER: i64 = 4_000_000;
 const RELEASE_WITHIN: Duration = Duration::from_secs(3);
 
+#[derive(Debug, thiserror::Error)]
+pub enum LeaseError {
+    #[error(transparent)]
+    State(#[from] StateError),
+    #[error("cannot use the cache at {}: {reason}. Free some space, or change cache_dir", path.display())]
+    Cache { path: PathBuf, reason: String },
+}
+
+#[derive(Serialize, Deserialize)]
+struct Holder {
+    shard: Option<Shard>,
+    process: Uuid,
+    /// The id in the file that the holder keeps locked. Whoever can lock that file knows that it has ended.
+    cache: Uuid,
+    /// In microseconds since 1970.
+    until: i64,
+}
+
+fn now_micros() -> i64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as i64)
+}
+
 /// Tells work on other threads whether the lease still holds.
 #[derive(Clone, Default)]
-pub(super) struct Tenure(Arc<AtomicI64>);
+pub struct Tenure(Arc<AtomicI64>);
 
 impl Tenure {
-    pub(super) fn holds(&self) -> bool {
+    pub fn holds(&self) -> bool {
         now_micros() < self.0.load(Relaxed)
     }
 }
 
-pub(super) struct Lease {
-    shared: Arc<Shared>,
+pub struct Lease {
+    state: Arc<StateStore>,
+    directory: PathBuf,
     holders: Shelf<Holder>,
     shard: Option<Shard>,
     process: Uuid,
     lock: Option<(File, Uuid)>,
     /// Once set, a holder with the same cache id is alive, on a copy of the cache.
     has_held: bool,
-    pub(super) tenure: Tenure,
+    pub tenure: Tenure,
 }
 
 fn overlap(one: Option<Shard>, two: Option<Shard>) -> bool {
@@ -48,10 +69,17 @@ fn overlap(one: Option<Shard>, two: Option<Shard>) -> bool {
 }
 
 impl Lease {
-    pub(super) fn new(shared: Arc<Shared>, shard: Option<Shard>) -> Self {
-        let holders = Records::new(&shared.state).leases;
+    /// `kind` names what is leased, and `directory` is its own folder in the cache.
+    pub fn new(
+        state: Arc<StateStore>,
+        kind: &'static str,
+        directory: PathBuf,
+        shard: Option<Shard>,
+    ) -> Self {
+        let holders = state.shelf(kind);
         Self {
-            shared,
+            state,
+            directory,
             holders,
             shard,
             process: Uuid::new_v4(),
@@ -61,14 +89,19 @@ impl Lease {
         }
     }
 
-    pub(super) fn id(&self) -> String {
+    /// Whether any process has a lease of this kind.
+    pub async fn is_held(state: &StateStore, kind: &'static str) -> Result<bool, StateError> {
+        Ok(state.shelf::<Holder>(kind).all().await?.values().any(|it| it.until > now_micros()))
+    }
+
+    pub fn id(&self) -> String {
         self.shard.map_or("all".into(), |shard| format!("{}-of-{}", shard.number, shard.count))
     }
 
     /// None if another process has the file locked.
     fn lock(&self) -> std::io::Result<Option<(File, Uuid)>> {
-        std::fs::create_dir_all(&self.shared.directory)?;
-        let path = self.shared.directory.join(format!("{}.lock", self.id()));
+        std::fs::create_dir_all(&self.directory)?;
+        let path = self.directory.join(format!("{}.lock", self.id()));
         let (mut file, mut bytes) =
             (File::options().read(true).append(true).create(true).open(path)?, Vec::new());
         if file.try_lock().is_err() {
@@ -84,15 +117,15 @@ impl Lease {
     }
 
     /// Takes or renews the lease. Returns whether this process has it.
-    pub(super) async fn take(&mut self) -> Result<bool> {
+    pub async fn take(&mut self) -> Result<bool, LeaseError> {
         if now_micros() < self.tenure.0.load(Relaxed) - LASTS + RENEW_AFTER {
             return Ok(true);
         }
         if self.lock.is_none() {
-            let path = self.shared.directory.clone();
+            let path = self.directory.clone();
             self.lock = self
                 .lock()
-                .map_err(|error| WriterError::Cache { path, reason: error.to_string() })?;
+                .map_err(|error| LeaseError::Cache { path, reason: error.to_string() })?;
         }
         let Some(&(_, cache)) = self.lock.as_ref() else { return Ok(false) };
         let is_rival = |other: &Holder| {
@@ -104,7 +137,7 @@ impl Lease {
             return Ok(false);
         }
         if !self.has_held {
-            self.shared.state.prepare().await?;
+            self.state.prepare().await?;
         }
         let until = now_micros() + LASTS;
         self.holders
@@ -121,7 +154,7 @@ impl Lease {
     }
 
     /// If this fails, the lease runs out by itself.
-    pub(super) async fn release(self) {
+    pub async fn release(self) {
         if self.tenure.holds() {
             self.end();
             let _ = tokio::time::timeout(RELEASE_WITHIN, self.holders.delete(&[self.id()])).await;

@@ -1,0 +1,142 @@
+//! Decodes some of a topic's messages, in their order.
+
+use std::ops::Range;
+
+use rdkafka::Message;
+use rdkafka::message::BorrowedMessage;
+
+use crate::definition::Format;
+use crate::error::Result;
+use crate::formats::json::Chunk;
+use crate::formats::registry::{Registry, schema_id};
+use crate::formats::{CHUNK_BYTES, Debezium};
+use crate::shape::value::{Value, array, object};
+use crate::shape::{CHUNK_RECORDS, Origin, Records, Shaper};
+
+struct Received {
+    origin: Origin,
+    /// Of the value, or else of a tombstone's key.
+    bytes: Range<usize>,
+    is_tombstone: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Messages {
+    bytes: Vec<u8>,
+    all: Vec<Received>,
+    debezium: Debezium,
+    registry: Option<Registry>,
+}
+
+/// A tombstone's key is a JSON object with the key's columns, or else the one column's value.
+fn push_key<'a>(bytes: &'a [u8], origin: Origin, key: &[String], records: &mut Records<'a>) {
+    let text = str::from_utf8(bytes).ok().filter(|text| {
+        !text.is_empty() && !text.contains(char::is_control) || text.starts_with('{')
+    });
+    match (text.and_then(object), text, key) {
+        (Some(fields), ..) => records.fields.extend(fields),
+        (None, Some(text), [name]) => {
+            let is_quoted = text.starts_with('"')
+                && serde_json::from_str::<String>(text).is_ok()
+                && text.ends_with('"');
+            records.fields.push((
+                name.clone().into(),
+                if is_quoted { Value::json(text) } else { Value::Cell(text.into()) },
+            ));
+        }
+        (None, _, []) => {
+            return records.reject(origin, bytes, "it is a tombstone, and the pipe has no `key`");
+        }
+        _ => return records.reject(
+            origin,
+            bytes,
+            "it is a tombstone whose key is not text or a JSON object with the columns of `key`",
+        ),
+    }
+    records.end(origin, bytes, true);
+}
+
+fn read_avro(
+    registry: &mut Registry,
+    messages: &[&[u8]],
+    origins: &[Origin],
+    shaper: &mut Shaper<'_>,
+) -> Result<()> {
+    match (registry.decode(messages)?, messages) {
+        (Ok(batch), _) => shaper.batch(&batch, origins),
+        (Err(reason), &[message]) => {
+            let mut records = Records::default();
+            records.reject(origins[0], message, reason);
+            shaper.records(records)
+        }
+        (Err(_), _) => {
+            let half = messages.len() / 2;
+            read_avro(registry, &messages[..half], &origins[..half], shaper)?;
+            read_avro(registry, &messages[half..], &origins[half..], shaper)
+        }
+    }
+}
+
+impl Messages {
+    pub(super) fn new(schema_registry: Option<&str>) -> Result<Self> {
+        Ok(Self { registry: schema_registry.map(Registry::new).transpose()?, ..Self::default() })
+    }
+
+    pub(super) fn push(&mut self, message: &BorrowedMessage<'_>) {
+        let (start, value) = (self.bytes.len(), message.payload());
+        self.bytes.extend_from_slice(value.or_else(|| message.key()).unwrap_or_default());
+        let origin = Origin { partition: message.partition(), offset: message.offset(), row: 0 };
+        self.all.push(Received {
+            origin,
+            bytes: start..self.bytes.len(),
+            is_tombstone: value.is_none(),
+        });
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.bytes.len() >= CHUNK_BYTES || self.all.len() >= CHUNK_RECORDS
+    }
+
+    pub(super) fn pass(&mut self, shaper: &mut Shaper<'_>) -> Result<()> {
+        let Self { bytes, all, debezium, registry } = self;
+        let (bytes_of, is_debezium) =
+            (|it: &Received| &bytes[it.bytes.clone()], shaper.pipe.format == Format::Debezium);
+        let mut chunk =
+            Chunk { records: Records::default(), debezium: is_debezium.then_some(debezium) };
+        let kind = |it: &Received| (it.is_tombstone, schema_id(bytes_of(it)));
+        for run in all.chunk_by(|one, two| kind(one) == kind(two)) {
+            let (is_tombstone, id) = kind(&run[0]);
+            if let Some(registry) = registry.as_mut().filter(|_| !is_tombstone || id.is_some()) {
+                chunk.flush(shaper)?;
+                let (messages, origins): (Vec<_>, Vec<_>) =
+                    run.iter().map(|it| (bytes_of(it), it.origin)).unzip();
+                shaper.deletes = is_tombstone;
+                read_avro(registry, &messages, &origins, shaper)?;
+                shaper.deletes = false;
+                continue;
+            }
+            // Debezium's tombstone only follows its delete.
+            for message in run.iter().filter(|_| !(is_tombstone && is_debezium)) {
+                let (bytes, origin) = (bytes_of(message), message.origin);
+                let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+                match bytes.starts_with(b"[").then(|| array(str::from_utf8(bytes).ok()?)).flatten()
+                {
+                    _ if is_tombstone => {
+                        push_key(bytes, origin, &shaper.pipe.key, &mut chunk.records)
+                    }
+                    Some(elements) => {
+                        let mut numbered = elements.into_iter().zip(1..);
+                        numbered.try_for_each(|(it, row)| {
+                            chunk.push(it.get().as_bytes(), Origin { row, ..origin }, shaper)
+                        })?
+                    }
+                    None => chunk.push(bytes, origin, shaper)?,
+                }
+            }
+        }
+        chunk.flush(shaper)?;
+        self.all.clear();
+        self.bytes.clear();
+        Ok(())
+    }
+}
