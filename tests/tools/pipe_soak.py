@@ -128,7 +128,7 @@ def disturb(wd: Waldelta, broker: Broker, store: Minio, kills: int, dice: random
         # Some rounds are long enough for compaction and vacuum.
         time.sleep(dice.uniform(0.05, 4 if number % 25 == 0 else 0.9))
         if dice.random() < 0.08:
-            server = dice.choice([broker, store])
+            server: Broker | Minio = broker if dice.random() < 0.5 else store
             outages[type(server).__name__] += 1
             server.stop()
             time.sleep(dice.uniform(0.1, 2))
