@@ -1,29 +1,15 @@
 //! Decodes some of a topic's messages, in their order.
 
-use std::ops::Range;
-
-use rdkafka::Message;
-use rdkafka::message::BorrowedMessage;
-
+use super::fetched::{Fetched, Received};
 use crate::definition::Format;
 use crate::error::Result;
+use crate::formats::Debezium;
 use crate::formats::json::Chunk;
 use crate::formats::registry::{Registry, schema_id};
-use crate::formats::{CHUNK_BYTES, Debezium};
 use crate::shape::value::{Value, array, object};
-use crate::shape::{CHUNK_RECORDS, Origin, Records, Shaper};
+use crate::shape::{Origin, Records, Shaper};
 
-struct Received {
-    origin: Origin,
-    /// Of the value, or else of a tombstone's key.
-    bytes: Range<usize>,
-    is_tombstone: bool,
-}
-
-#[derive(Default)]
-pub(super) struct Messages {
-    bytes: Vec<u8>,
-    all: Vec<Received>,
+pub(super) struct Decoder {
     debezium: Debezium,
     registry: Option<Registry>,
 }
@@ -77,28 +63,16 @@ fn read_avro(
     }
 }
 
-impl Messages {
+impl Decoder {
     pub(super) fn new(schema_registry: Option<&str>) -> Result<Self> {
-        Ok(Self { registry: schema_registry.map(Registry::new).transpose()?, ..Self::default() })
+        Ok(Self {
+            registry: schema_registry.map(Registry::new).transpose()?,
+            debezium: Debezium::default(),
+        })
     }
 
-    pub(super) fn push(&mut self, message: &BorrowedMessage<'_>) {
-        let (start, value) = (self.bytes.len(), message.payload());
-        self.bytes.extend_from_slice(value.or_else(|| message.key()).unwrap_or_default());
-        let origin = Origin { partition: message.partition(), offset: message.offset(), row: 0 };
-        self.all.push(Received {
-            origin,
-            bytes: start..self.bytes.len(),
-            is_tombstone: value.is_none(),
-        });
-    }
-
-    pub(super) fn is_full(&self) -> bool {
-        self.bytes.len() >= CHUNK_BYTES || self.all.len() >= CHUNK_RECORDS
-    }
-
-    pub(super) fn pass(&mut self, shaper: &mut Shaper<'_>) -> Result<()> {
-        let Self { bytes, all, debezium, registry } = self;
+    pub(super) fn pass(&mut self, fetched: &Fetched, shaper: &mut Shaper<'_>) -> Result<()> {
+        let (Self { debezium, registry }, Fetched { bytes, all, .. }) = (self, fetched);
         let (bytes_of, is_debezium) =
             (|it: &Received| &bytes[it.bytes.clone()], shaper.pipe.format == Format::Debezium);
         let mut chunk =
@@ -134,9 +108,6 @@ impl Messages {
                 }
             }
         }
-        chunk.flush(shaper)?;
-        self.all.clear();
-        self.bytes.clear();
-        Ok(())
+        chunk.flush(shaper)
     }
 }

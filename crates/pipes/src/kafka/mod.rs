@@ -2,21 +2,24 @@
 //! name and id. So a topic that is made anew has no offsets there, and that is a gap, as expired offsets are.
 
 mod client;
+mod fetched;
 mod messages;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdkafka::{Message, Offset};
+use rdkafka::Offset;
 use waldelta_writer::Position;
 
 use self::client::{Client, Offsets};
-use self::messages::Messages;
+use self::fetched::Fetched;
+use self::messages::Decoder;
 use crate::definition::{KafkaInput, Start};
 use crate::error::{Error, Result};
 use crate::shape::Parcel;
 use crate::source::{Intake, Source, TURN};
 use crate::step::{Rejected, Step};
+use crate::table::no_thread;
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 
@@ -48,7 +51,9 @@ pub(crate) struct Topic {
     next: Offsets,
     committed: Offsets,
     ends: Offsets,
-    messages: Messages,
+    /// What has been taken from the client, and not passed on yet.
+    ahead: Fetched,
+    decoder: Decoder,
     interval: Duration,
     commit_at: Instant,
     look_at: Instant,
@@ -63,8 +68,8 @@ impl Topic {
     ) -> Result<Self> {
         let client = Arc::new(Client::new(input, group)?);
         client.partitions()?;
-        let (id, messages, now) =
-            (client.topic_id()?, Messages::new(input.schema_registry.as_deref())?, Instant::now());
+        let (id, decoder, now) =
+            (client.topic_id()?, Decoder::new(input.schema_registry.as_deref())?, Instant::now());
         let (next, committed, ends) = Default::default();
         Ok(Self {
             input: input.clone(),
@@ -74,7 +79,8 @@ impl Topic {
             next,
             committed,
             ends,
-            messages,
+            ahead: Fetched::default(),
+            decoder,
             interval,
             commit_at: now,
             look_at: now,
@@ -187,8 +193,7 @@ impl Topic {
         self.committed.extend(Vec::from_iter(
             partitions.iter().filter_map(|&it| Some((it, self.stored_offset(it)?))),
         ));
-        self.client.assign(&offsets)?;
-        self.next.extend(offsets);
+        self.assign(offsets)?;
         self.flush(intake)
     }
 
@@ -200,33 +205,29 @@ impl Topic {
         }
     }
 
-    /// Passes on one chunk, without the messages at or past `limits`.
+    fn assign(&mut self, offsets: Offsets) -> Result<()> {
+        self.client.assign(&offsets)?;
+        self.ahead.next.extend(&offsets);
+        self.next.extend(offsets);
+        Ok(())
+    }
+
+    /// Passes on one chunk, while another thread takes the next. That has no messages at or past `limits`.
     fn read(&mut self, intake: &mut Intake, limits: Option<&Offsets>) -> Result<()> {
-        let (deadline, mut patience) = (Instant::now() + TURN, TURN);
-        let limit =
-            |partition| limits.and_then(|all| all.get(&partition).copied()).unwrap_or(i64::MAX);
-        while !self.messages.is_full()
-            && let Some(message) = self.client.poll(patience)?
-        {
-            let (partition, offset) = (message.partition(), message.offset());
-            if let Some(next) = self
-                .next
-                .get_mut(&partition)
-                .filter(|next| (**next..limit(partition)).contains(&offset))
-            {
-                *next = offset + 1;
-                self.messages.push(&message);
-            }
-            patience = deadline.saturating_duration_since(Instant::now());
-        }
-        for (partition, position) in self.client.positions() {
-            self.next
-                .entry(partition)
-                .and_modify(|next| *next = position.min(limit(partition)).max(*next));
-        }
         let name = self.name(self.id);
-        let passed = intake.read(Parcel::Topic(&name), |shaper| self.messages.pass(shaper));
-        if intake.outlet.stop.is_cancelled() { passed.and(Err(Error::Interrupted)) } else { passed }
+        let (client, ahead, decoder) = (&*self.client, &self.ahead, &mut self.decoder);
+        let mut pass = || intake.read(Parcel::Topic(&name), |shaper| decoder.pass(ahead, shaper));
+        let following = std::thread::scope(|scope| {
+            if ahead.all.is_empty() {
+                return ahead.following(client, limits);
+            }
+            let fetch =
+                std::thread::Builder::new().spawn_scoped(scope, || ahead.following(client, limits));
+            let fetch = fetch.map_err(no_thread)?;
+            pass().and(fetch.join().unwrap_or(Err(Error::Interrupted)))
+        })?;
+        self.next = std::mem::replace(&mut self.ahead, following).next;
+        if intake.outlet.stop.is_cancelled() { Err(Error::Interrupted) } else { Ok(()) }
     }
 
     fn has_reached(&self, goal: &Offsets) -> bool {
@@ -274,8 +275,7 @@ impl Source for Topic {
                 .map(|&it| (it, self.stored_offset(it).unwrap_or(0).min(self.ends[&it])))
                 .collect(),
         };
-        self.next = if is_afresh { self.starts(&partitions, &firsts)? } else { firsts };
-        self.client.assign(&self.next)?;
+        self.assign(if is_afresh { self.starts(&partitions, &firsts)? } else { firsts })?;
         while !self.has_reached(&goal) {
             if self.look_at <= Instant::now() {
                 self.survey()?;
