@@ -160,7 +160,7 @@ def test_links_resolve_and_the_readme_lists_every_page():
                 broken.append(f"{page.name}: {link}")
     assert not broken
     listed = re.findall(r"\(docs/(.*?)\)", manual.section(manual.README, "Documentation"))
-    assert sorted(listed) == [page.name for page in manual.PAGES[1:]]
+    assert sorted(listed) == sorted(str(page.relative_to(ROOT / "docs")) for page in manual.PAGES[1:])
 
 
 @pytest.mark.parametrize(

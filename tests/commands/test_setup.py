@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tomllib
 from urllib.parse import quote
 
@@ -15,7 +16,7 @@ from harness.certificates import Certificate
 from harness.faults import wait_until_slots_are_free
 from harness.operating import Check, Endpoints, Metrics, invoke, lake_files, psql, source_objects
 from harness.postgres import PASSWORD
-from harness.scenarios import PG18, churn, create, in_state, published, reason
+from harness.scenarios import PG18, churn, create, in_state, published
 from harness.service import Process, binary
 from harness.system import free_port
 
@@ -40,6 +41,29 @@ def managed_database(server, authority):
     create(db, "orders", "customers")
     db.sql("CREATE TABLE notes (text text); INSERT INTO notes VALUES ('no identity'); RESET ROLE")
     return db
+
+
+MIGRATE = """
+import json, sys, django
+from django.conf import settings
+from django.core.management import call_command
+
+apps = [f"django.contrib.{it}" for it in ("contenttypes", "auth", "admin", "sessions")]
+settings.configure(INSTALLED_APPS=apps, DATABASES={"default": json.loads(sys.argv[1])})
+django.setup()
+call_command("migrate", *sys.argv[2:], skip_checks=True)
+"""
+
+
+def django_migrate(db, role, step):
+    database = {
+        "ENGINE": "django.db.backends.postgresql",
+        "NAME": db.name,
+        "USER": role,
+        "PASSWORD": PASSWORD,
+    }
+    database |= {"HOST": "127.0.0.1", "PORT": db.cluster.port}
+    subprocess.run([sys.executable, "-c", MIGRATE, json.dumps(database), *step.split()], check=True)
 
 
 @pytest.mark.parametrize("binaries", [None, PG18], ids=["default server", "18"])
@@ -109,14 +133,20 @@ def test_readme_leads_to_a_monitored_service(new_cluster, new_waldelta, minio, t
     assert set(db.sql(f"{streams} WHERE oid = usesysid")) == {("waldelta", False, True)}
     assert db.sql("SELECT tablename FROM pg_tables WHERE tableowner = 'waldelta'") == []
 
-    db.sql("SET ROLE admin")
-    create(db, "later")
-    db.sql("RESET ROLE")
-    service.wait_for_metric(1, "table_state", "later", state="failed")
-    for step in steps.splitlines()[:2]:
-        follow(step)
-    service.wait_for_metric(1, "table_state", "later", state="streaming")
-    oracle.assert_equal(db, ("public", "later"), wd.location("later"))
+    for step in ("contenttypes 0001", "auth 0001", "auth 0008", "admin", ""):
+        django_migrate(db, "admin", step)
+        db.sql("""INSERT INTO django_migrations (app, name, applied) VALUES ('shop', 'between', now())""")
+        follow("waldelta wait --config waldelta.toml")
+    db.sql("INSERT INTO auth_group (name) VALUES ('staff'); UPDATE auth_permission SET name = upper(name)")
+    follow("waldelta wait --config waldelta.toml")
+    tables = [
+        name for (name,) in db.sql("SELECT tablename FROM pg_tables WHERE tablename ~ '^(auth|django)_'")
+    ]
+    assert len(tables) == 10
+    for table in tables:
+        oracle.assert_equal(db, ("public", table), wd.location(table))
+    assert re.match(r"Tables +12 streaming, 1 skipped\n", follow("waldelta status --config waldelta.toml"))
+    assert not re.search("awaiting|ERROR", service.process.log())
 
     service.process.stop()
     wait_until_slots_are_free(db)
@@ -190,10 +220,8 @@ def test_script_lets_a_role_that_owns_nothing_replicate_the_selected_tables(db, 
 
     create(db, "later")
     wd.config["tables"].append({"name": "guarded", "mode": "append"})
-    wd.once(code=3)
-    assert all(re.search("init --sql|grant ", reason(wd, table, "failed")) for table in ("later", "guarded"))
     # The connected role is now the default, since it cannot create others.
-    psql(db, wd.run("init", "--sql").stdout)
+    assert role.replace('"', '""') in wd.run("init", "--sql").stdout
     wd.assert_equal("t", "later", "guarded")
     assert wd.copies("t") == 1
 

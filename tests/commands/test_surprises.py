@@ -112,14 +112,15 @@ def test_target_that_an_entry_takes_from_a_glob_is_said_to_be_unwritten(db, wd):
     assert "unwritten" not in wd.status() and "no longer" not in Check(wd).says("public.orders")
 
 
-def test_table_that_leaves_the_selection_is_mentioned_once(db, wd):
+def test_table_that_leaves_the_selection_is_logged_once_and_stays_in_status(db, wd):
     create(db, "t", "gone")
     wd.once()
     wd.config["exclude"] = ["gone"]
 
     assert "no longer selects" in Check(wd).says("public.gone")
     assert "public/gone is no longer written" in wd.once()
-    assert "no longer written" not in wd.once() + wd.run("status").stdout + wd.run("check").stdout
+    assert "no longer written" not in wd.once() + wd.run("check").stdout
+    assert "public/gone is no longer written" in wd.run("status").stdout
 
 
 def test_parent_whose_rows_lie_in_inheriting_tables_gets_a_warning_whose_fix_works(db, wd):

@@ -167,3 +167,18 @@ def test_lake_on_s3_has_the_address_that_each_engine_takes(db, wd, minio):
     for dialect, scheme in [("spark", "s3a"), ("databricks", "s3"), ("trino", "s3"), ("duckdb", "s3")]:
         assert f"'{scheme}://{bucket}/lake/public/t'" in catalog(wd, dialect)
     assert f"deltaLake('http://127.0.0.1:{minio.port}/{bucket}/lake/public/t')" in catalog(wd, "clickhouse")
+
+
+def test_a_prefix_keeps_two_lakes_apart_in_one_engine(db, wd):
+    create(db, "t")
+    wd.once()
+
+    with closing(duck.connect()) as duckdb:
+        duckdb.execute("CREATE SCHEMA public; CREATE VIEW public.t AS SELECT 'theirs'")
+        duckdb.execute(catalog(wd, "duckdb", "--prefix", "eu_"))
+        assert duckdb.execute("SELECT count(*), (FROM public.t) FROM eu_public.t").fetchall() == [
+            (3, "theirs")
+        ]
+    wd.run("catalog", "--dialect", "duckdb", "--prefix", "a b", code=2)
+    for dialect in ("athena", "snowflake", "bigquery"):
+        assert "Put the lake at" in wd.run("catalog", "--dialect", dialect, code=2).stderr

@@ -186,10 +186,11 @@ def test_command_that_began_before_a_reload_does_not_undo_it(db, wd):
     service = wd.start()
     wd.sync()
     wd.config["copy"] = {"max_rate": "1KB"}
+    wd.config["log"] = {"level": "debug"}
     verify = wd.spawn("verify", "big")
     verify.wait_for_log("standing by")
 
-    del wd.config["copy"]
+    del wd.config["copy"], wd.config["log"]
     entry["mask"] = {"v": "null"}
     reload(wd, service)
     wd.sync()

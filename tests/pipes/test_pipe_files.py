@@ -116,3 +116,24 @@ def test_a_damaged_or_newer_record_of_files_stops_the_pipe(wd, format, words):
     wd.run("resync", "raw.t", "--discard-history")
     wd.once()
     assert pipe.rows("id") == [1]
+
+
+def test_a_folder_that_moves_is_not_loaded_again(wd):
+    pipe = FilePipe(wd)
+    pipe.load([{"id": 1}], "2026/a.json")
+    pipe.folder = pipe.folder.rename(wd.home / "moved")
+    pipe.options["files"]["url"] = str(pipe.folder)
+    pipe.load([{"id": 2}], "2026/b.json")
+    pipe.options["files"]["url"] += "/2026"
+
+    assert "files.url" in wd.once(code=3)
+    assert pipe.rows("id") == [1, 2]
+
+
+def test_status_follows_a_resync_that_leaves_no_column(wd):
+    pipe = FilePipe(wd)
+    pipe.load([{"id": 1}], "a.json")
+    (pipe.folder / "a.json").unlink()
+    wd.run("resync", pipe.name, "--discard-history")
+
+    assert pipe.status()["rows"] == 0

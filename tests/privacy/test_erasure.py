@@ -270,7 +270,7 @@ def test_erase_reaches_a_replaced_value_after_its_column_was_renamed(db, wd):
     assert_hidden(wd)
 
 
-def test_erase_does_nothing_while_another_target_of_the_table_cannot_be_purged(db, wd):
+def test_erase_does_what_it_can_and_names_a_target_that_cannot_be_purged(db, wd):
     create(db, "t")
     configure(wd, "t", "versions", mode="history")
     other = configure(wd, "t", "current", exclude_columns=["v"])
@@ -279,6 +279,6 @@ def test_erase_does_nothing_while_another_target_of_the_table_cannot_be_purged(d
     db.sql("DELETE FROM t WHERE id = 1")
     wd.once()
 
-    assert "public/current" in wd.run("maintain", "--erase", "v=v1", code=2).stderr
+    assert "NOT REACHED: public/current" in wd.run("maintain", "--erase", "v=v1", code=3).stdout
 
-    assert 1 in column(wd, "versions")
+    assert 1 not in column(wd, "versions")

@@ -436,14 +436,14 @@ def test_one_failed_table_holds_back_neither_the_others_nor_the_slot(db, wd):
     wd.assert_equal("t", "other")
 
 
-def test_a_later_table_that_the_role_does_not_own_fails_alone(db, wd):
+def test_a_later_table_that_the_role_does_not_own_awaits_a_grant_alone(db, wd):
     create(db, "other")
     role = connect_as_owner(wd)
     wd.once()
     create(db, "t")
     db.sql(churn("other"))
-    wd.once(code=3)
-    assert "own" in reason(wd, "t", "failed")
+    wd.once()
+    assert "awaiting a grant" in reason(wd, "t", "skipped")
     oracle.assert_equal(db, ("public", "other"), wd.location("other"))
     db.sql(f"ALTER TABLE t OWNER TO {role}")
     wd.assert_equal("t", "other")

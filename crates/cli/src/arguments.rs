@@ -82,15 +82,9 @@ pub(crate) enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Show the position, the lag, and each table's state
-    #[command(after_help = examples!("status --config waldelta.toml --watch", "status --config waldelta.toml --json"))]
-    Status {
-        /// Show it again every two seconds
-        #[arg(long)]
-        watch: bool,
-        #[command(flatten)]
-        format: Format,
-    },
+    /// Show how many tables are in each state, what needs attention, and the lag
+    #[command(after_help = examples!("status --config waldelta.toml --watch", "status --problems --config waldelta.toml", "status public.orders --json --config waldelta.toml"))]
+    Status(StatusArguments),
     /// Return when every table holds all that is committed now
     #[command(after_help = examples!("wait --config waldelta.toml --timeout 5m", "wait public.orders --config waldelta.toml"))]
     Wait {
@@ -156,6 +150,9 @@ pub(crate) enum Command {
     Catalog {
         #[arg(long, ignore_case = true)]
         dialect: Dialect,
+        /// Put this before each schema's name, such as shop_
+        #[arg(long, value_parser = prefix)]
+        prefix: Option<String>,
         /// Register them as they were at a cut: now, an RFC 3339 time or an LSN
         #[arg(long, value_name = "TIME|LSN", value_parser = moment)]
         at: Option<Moment>,
@@ -218,6 +215,20 @@ pub(crate) enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Forget a target that is no longer written, and perhaps delete its files
+    #[command(after_help = examples!("forget public/old_orders --delete-data --config waldelta.toml"))]
+    Forget {
+        /// Its folder in the lake, or its table's name
+        target: String,
+        /// Delete its files too
+        #[arg(long)]
+        delete_data: bool,
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Drop the slot and the publications. The lake stays
     #[command(after_help = examples!("teardown --yes --config waldelta.toml"))]
     Teardown {
@@ -233,6 +244,21 @@ pub(crate) enum Command {
 }
 
 #[derive(Args)]
+pub(crate) struct StatusArguments {
+    /// Only these tables, globs or targets. '*' lists all, however many they are
+    #[arg(value_name = "TABLE")]
+    pub(crate) tables: Vec<String>,
+    /// Only the tables that need attention
+    #[arg(long)]
+    pub(crate) problems: bool,
+    /// Show it again every two seconds
+    #[arg(long)]
+    pub(crate) watch: bool,
+    #[command(flatten)]
+    pub(crate) format: Format,
+}
+
+#[derive(Args)]
 pub(crate) struct InitArguments {
     /// Print the script that an administrator runs: role, grants and publications
     #[arg(long)]
@@ -240,6 +266,9 @@ pub(crate) struct InitArguments {
     /// The role that the script sets up
     #[arg(long, value_name = "NAME", requires = "sql")]
     pub(crate) role: Option<String>,
+    /// Leave out the function that lets the role publish tables that are created later
+    #[arg(long, requires = "sql")]
+    pub(crate) existing_only: bool,
     /// Print the configuration, instead of writing it to --config or ./waldelta.toml
     #[arg(long, conflicts_with = "sql")]
     pub(crate) stdout: bool,
@@ -333,6 +362,15 @@ fn consumer(text: &str) -> Result<String, &'static str> {
     let is_valid = (1..=64).contains(&text.len())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
     is_valid.then(|| text.into()).ok_or("use up to 64 letters, digits, `_` and `-`")
+}
+
+fn prefix(text: &str) -> Result<String, &'static str> {
+    let is_valid = text.len() <= 64
+        && text.starts_with(|c: char| c.is_ascii_lowercase())
+        && text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_');
+    is_valid
+        .then(|| text.into())
+        .ok_or("use up to 64 small letters, digits and `_`, with a letter first")
 }
 
 fn range(text: &str) -> Result<ColumnRange, &'static str> {

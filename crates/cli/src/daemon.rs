@@ -16,7 +16,7 @@ use waldelta_pipeline::{Error, Pipeline, Service, Standing};
 use crate::arguments::{Location, Part};
 use crate::configuration::{self, Configuration};
 use crate::dynamic::Dynamic;
-use crate::output::Status;
+use crate::status::Status;
 use crate::{FAILED, http, pipes, terminal};
 
 /// What one process runs.
@@ -36,7 +36,8 @@ impl Parts {
         let replicated = self.service.status().await;
         let piped = pipes::served(self.pipeline.pipes()).await;
         Status {
-            appendix: pipes::add_status(self.dynamic.served(&replicated).await.0, &piped),
+            pipes: pipes::entries(piped),
+            dynamic_tables: self.dynamic.served(&replicated).await.0,
             replicated,
         }
     }

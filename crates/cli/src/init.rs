@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use waldelta_model::TableName;
 use waldelta_pipeline::{
     Error, Pipeline, Settings, has_numbers_as_text, list_tables, setup_script,
+    setup_script_for_existing_tables,
 };
 
 use crate::arguments::{InitArguments, Location};
@@ -67,6 +68,9 @@ pub(crate) async fn run(
     file: Option<PathBuf>,
 ) -> Result<ExitCode, Error> {
     let text = match arguments.sql {
+        true if arguments.existing_only => {
+            setup_script_for_existing_tables(settings, arguments.role.as_deref()).await?
+        }
         true => setup_script(settings, arguments.role.as_deref()).await?,
         false => {
             // Refuses a lake URL with a secret in it, before that is written anywhere.

@@ -8,8 +8,11 @@ mod daemon;
 mod dynamic;
 mod http;
 mod init;
+mod maintenance;
 mod output;
 mod pipes;
+mod remarks;
+mod status;
 mod terminal;
 
 use std::io::Write;
@@ -17,12 +20,14 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arguments::{Arguments, ChangesArguments, ChangesFormat, Command, Format, Location, Part};
+use arguments::{
+    Arguments, ChangesArguments, ChangesFormat, Command, Format, Location, Part, StatusArguments,
+};
 use catalog::Listed;
 use clap::{CommandFactory, Parser};
 use configuration::{Configuration, Logging};
 use dynamic::Dynamic;
-use output::Status;
+use status::Status;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use waldelta_model::Severity;
@@ -122,16 +127,20 @@ async fn execute(
         Command::Teardown { yes, format } => {
             return until_stopped(stop, teardown(pipeline, yes, format)).await;
         }
-        Command::Status { watch: true, format } => {
-            stop.run_until_cancelled(watch(pipeline, &dynamic, format)).await.unwrap_or(Ok(()))?
+        Command::Forget { target, delete_data, yes, format } => {
+            return maintenance::forget(pipeline, &target, delete_data, yes, format, stop).await;
+        }
+        Command::Status(asked) if asked.watch => {
+            stop.run_until_cancelled(watch(pipeline, &dynamic, &asked)).await.unwrap_or(Ok(()))?
         }
         Command::Run { once: true, only } => {
             dynamic.adopt(until_stopped(stop, dynamic.validate(&configuration)).await?);
             run_once(pipeline, &dynamic, &only, stop).await?;
         }
-        Command::Status { watch: false, format } => {
-            output::status(&until_stopped(stop, status(pipeline, &dynamic)).await?, format)
-        }
+        Command::Status(asked) => until_stopped(stop, status(pipeline, &dynamic))
+            .await?
+            .narrowed(&asked)?
+            .print(asked.format),
         Command::Wait { tables, lsn, timeout, format } => output::wait(
             until_stopped(stop, pipeline.wait_for(&tables, lsn, timeout)).await?,
             format,
@@ -156,30 +165,35 @@ async fn execute(
                     None => pipeline.resync(names, range, discard_history).await,
                 }
             };
-            output::resync(&until_stopped(stop, resync).await?, &piped, format);
+            output::resync(&until_stopped(stop, resync).await?, &piped, range.is_some(), format);
         }
         Command::Cut { tables, at, format } => {
             output::cut(&dynamic.cut_of(&tables, at, stop).await?, format)
         }
         Command::Changes(arguments) => until_stopped(stop, changes(pipeline, arguments)).await?,
-        Command::Catalog { dialect, at, format } => {
+        Command::Catalog { dialect, prefix, at, format } => {
+            let site = configuration.pipeline.lake.site()?;
+            dialect
+                .check(&site, at.is_some())
+                .map_err(|reason| Error::InvalidSelection(reason.into()))?;
             let cut = match at {
                 Some(at) => Some(dynamic.cut_of(&[], at, stop).await?),
                 None => None,
             };
             let status = until_stopped(stop, pipeline.status()).await?;
-            let site = configuration.pipeline.lake.site()?;
             let mut tables = Listed::replicated(&status);
             tables.extend(pipes::listed(until_stopped(stop, pipeline.pipes().status()).await?));
             tables.extend(until_stopped(stop, dynamic.listed(&status)).await?);
-            output::catalog(&dialect.script(&site, &tables, cut.as_ref()), format);
+            output::catalog(
+                &dialect.script(&site, &tables, &prefix.unwrap_or_default(), cut.as_ref()),
+                format,
+            );
         }
-        Command::Maintain { tables, purge, erase, discard_history, format } => output::maintain(
-            &pipeline
-                .maintain(&Maintenance { tables, purge, discard_history, erase }, stop)
-                .await?,
-            format,
-        ),
+        Command::Maintain { tables, purge, erase, discard_history, format } => {
+            let asked = Maintenance { tables, purge, discard_history, erase };
+            let report = dynamic.maintain(&asked, stop).await?;
+            return maintenance::report(report, &asked, pipeline.lake_location(), format);
+        }
         Command::Verify { tables, repair, format } => {
             let report = pipeline.verify(&tables, repair, stop).await?;
             output::verify(&report, format);
@@ -222,16 +236,19 @@ async fn run_once(
 
 async fn status(pipeline: &Pipeline, dynamic: &Dynamic) -> Result<Status, Error> {
     let replicated = pipeline.status().await?;
-    let appendix =
-        pipes::add_status(dynamic.status(&replicated).await?, &pipeline.pipes().status().await?);
-    Ok(Status { appendix, replicated })
+    let pipes = pipes::entries(pipeline.pipes().status().await?);
+    Ok(Status { pipes, dynamic_tables: dynamic.status(&replicated).await?, replicated })
 }
 
 /// It outlasts faults that may pass, and ends with its reader.
-async fn watch(pipeline: &Pipeline, dynamic: &Dynamic, format: Format) -> Result<(), Error> {
+async fn watch(
+    pipeline: &Pipeline,
+    dynamic: &Dynamic,
+    asked: &StatusArguments,
+) -> Result<(), Error> {
     loop {
-        match status(pipeline, dynamic).await {
-            Ok(report) if output::redraw_status(&report, format).is_err() => return Ok(()),
+        match status(pipeline, dynamic).await.and_then(|status| status.narrowed(asked)) {
+            Ok(shown) if shown.redraw(asked.format).is_err() => return Ok(()),
             Err(error) if error.severity() != Severity::Transient => return Err(error),
             Err(error) => tracing::warn!(reason = %error, "cannot read the state"),
             Ok(_) => {}
@@ -245,12 +262,8 @@ async fn teardown(pipeline: &Pipeline, yes: bool, format: Format) -> Result<Exit
     if let Some(parts) = output::parts(&plan).filter(|_| !yes) {
         let warning =
             format!("This drops {parts}. The lake stays, but can go on only from a fresh copy");
-        match terminal::confirm(format!("{warning}. Go on?")).await {
-            Some(true) => {}
-            Some(false) => return Ok(terminal::fail(&"nothing was dropped", WRONG_USAGE)),
-            None => {
-                return Ok(terminal::fail(&format!("{warning}. Confirm with --yes"), WRONG_USAGE));
-            }
+        if let Some(status) = terminal::refusal(&warning, "dropped").await {
+            return Ok(status);
         }
     }
     pipeline.teardown(&plan).await?;

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use serde_json::json;
-use waldelta_model::{TableName, Target};
+use waldelta_model::Target;
 use waldelta_pipeline::pipes::{PipeSet, PipeStatus};
 
 use crate::catalog::Listed;
-use crate::output::{Appendix, aligned, or_dash};
+use crate::output::{lower, or_dash};
+use crate::status::Entry;
 
 const STATUS_WITHIN: Duration = Duration::from_secs(3);
 
@@ -23,36 +24,31 @@ pub(crate) async fn served(pipes: &PipeSet) -> Vec<PipeStatus> {
     }
 }
 
-pub(crate) fn add_status(mut appendix: Appendix, pipes: &[PipeStatus]) -> Appendix {
-    let mut rows =
-        vec![["PIPE", "STATE", "ROWS", "VERSION", "REJECTED", "WAITING", ""].map(String::from)];
-    rows.extend(pipes.iter().map(|pipe| {
-        let (state, reason) =
-            (format!("{:?}", pipe.state).to_lowercase(), pipe.reason.clone().unwrap_or_default());
-        [
+pub(crate) fn entries(pipes: Vec<PipeStatus>) -> Vec<Entry> {
+    let entry = |pipe: PipeStatus| Entry {
+        cells: vec![
             pipe.name.clone(),
-            state,
+            lower(pipe.state),
             or_dash(pipe.rows),
             or_dash(pipe.version),
             pipe.rejected.to_string(),
             or_dash(pipe.lag),
-            reason,
-        ]
-    }));
-    if !pipes.is_empty() {
-        appendix.lines = [vec![String::new()], aligned(&rows), appendix.lines].concat();
-    }
-    Appendix { pipes: pipes.iter().map(|pipe| json!(pipe)).collect(), ..appendix }
+        ],
+        json: json!(pipe),
+        state: lower(pipe.state),
+        problem: pipe.reason,
+        name: pipe.table,
+        target: pipe.target,
+    };
+    pipes.into_iter().map(entry).collect()
 }
 
 /// The tables that `catalog` registers for these pipes.
 pub(crate) fn listed(pipes: Vec<PipeStatus>) -> Vec<Listed> {
     let mut all = Vec::new();
-    for PipeStatus { table, target, location, rejected, .. } in
-        pipes.into_iter().filter(|it| it.version.is_some())
-    {
-        let name =
-            TableName { schema: table.schema.clone(), table: format!("{}_rejected", table.table) };
+    for pipe in pipes.into_iter().filter(|it| it.version.is_some()) {
+        let (name, PipeStatus { table, target, location, rejected, .. }) =
+            (pipe.rejected_table(), pipe);
         let (own, lake) = (
             Target::default_for(&name),
             location.strip_suffix(target.as_str()).unwrap_or_default().to_owned(),

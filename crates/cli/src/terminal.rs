@@ -87,7 +87,7 @@ pub(crate) async fn show_progress(pipeline: Arc<Pipeline>) -> std::convert::Infa
 }
 
 /// None if there is nobody to ask.
-pub(crate) async fn confirm(question: String) -> Option<bool> {
+async fn confirm(question: String) -> Option<bool> {
     let ask = move || {
         let mut answer = String::new();
         write!(io::stderr(), "{question} [y/N] ")
@@ -96,4 +96,14 @@ pub(crate) async fn confirm(question: String) -> Option<bool> {
         Some(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
     };
     io::stdin().is_terminal().then(|| tokio::task::spawn_blocking(ask))?.await.ok()?
+}
+
+/// Asks whether to go on. If not, it says that nothing was `done`, and returns the exit status.
+pub(crate) async fn refusal(warning: &str, done: &str) -> Option<std::process::ExitCode> {
+    let reason = match confirm(format!("{warning}. Go on?")).await {
+        Some(true) => return None,
+        Some(false) => format!("nothing was {done}"),
+        None => format!("{warning}. Confirm with --yes"),
+    };
+    Some(fail(&reason, crate::WRONG_USAGE))
 }

@@ -77,13 +77,16 @@ impl Drop for Engine {
 }
 
 impl Engine {
+    /// The `waldelta.pipeline` of a pipeline's dynamic tables. It follows from the name, so that they need no
+    /// checkpoint, and replication refuses their folders.
+    pub fn mark(name: &str) -> Uuid {
+        Uuid::from_u128(xxhash_rust::xxh3::xxh3_128(format!("dynamic tables of {name}").as_bytes()))
+    }
+
     /// Opens no connection, and writes nothing to the lake.
     pub fn open(settings: EngineSettings) -> Result<Self> {
         let EngineSettings { name, lake, state, cache_dir, retention, limits } = settings;
-        // It follows from the name, so that dynamic tables need no checkpoint, and replication refuses their folders.
-        let pipeline = Uuid::from_u128(xxhash_rust::xxh3::xxh3_128(
-            format!("dynamic tables of {name}").as_bytes(),
-        ));
+        let pipeline = Self::mark(&name);
         let directory = cache_dir.join(format!(
             "sql-{:016x}",
             xxhash_rust::xxh3::xxh3_64(format!("{} {name}", lake.location()).as_bytes())

@@ -35,3 +35,11 @@ pub use schema::{
     TableLayout, TableSchema, TimeUnit, Window,
 };
 pub use severity::{Severity, error_chain};
+
+/// Our messages give the cause in their first sentence, and the fix in the others.
+pub fn cause_and_fix(text: &str) -> (&str, Option<&str>) {
+    let starts_sentence = |first: char| first.is_uppercase() || first == '`';
+    let end =
+        text.match_indices(". ").find(|(end, _)| text[end + 2..].starts_with(starts_sentence));
+    end.map_or((text, None), |(end, _)| (&text[..end], Some(&text[end + 2..])))
+}

@@ -9,9 +9,10 @@ pub mod pipes;
 mod service;
 
 pub use commands::{
-    Bound, ChangesQuery, CheckReport, Cost, CutReport, Maintained, Maintenance, Moment,
-    StatusReport, TableComparison, TableState, TableStatus, Teardown, VerifyReport,
-    has_numbers_as_text, list_tables, setup_script,
+    Bound, ChangesQuery, CheckReport, Cost, CutReport, Forgotten, Maintained, Maintenance,
+    MaintenanceReport, Moment, StatusReport, StillHeld, TableComparison, TableState, TableStatus,
+    Teardown, Unreached, VerifyReport, has_numbers_as_text, list_tables, setup_script,
+    setup_script_for_existing_tables, stands_for,
 };
 #[cfg(feature = "dynamic-tables")]
 pub use dynamic::{DynamicState, DynamicStatus, DynamicTables, Explained, Refreshed, Validated};

@@ -34,6 +34,11 @@ impl Pipeline {
         }
     }
 
+    /// The path or URL, as a reader would be given it.
+    pub fn lake_location(&self) -> &str {
+        self.context.lake.location()
+    }
+
     /// The tables that are being copied or verified.
     pub fn tasks(&self) -> Vec<Task> {
         self.context.monitor.tasks()

@@ -17,7 +17,9 @@ use waldelta_state::StateStore;
 
 use crate::commands::problem;
 use crate::metrics::{Page, count, flag};
-use crate::{ColumnRange, Error, Finding, Level, Maintained, Maintenance, Pipeline};
+use crate::{
+    ColumnRange, Error, Finding, Level, Maintained, Maintenance, MaintenanceReport, Pipeline,
+};
 
 fn convert(error: waldelta_pipes::Error) -> Error {
     match error {
@@ -166,7 +168,7 @@ impl PipeSet {
         })
     }
 
-    async fn ask(
+    async fn outcomes(
         &self,
         targets: &[Target],
         ask: Ask,
@@ -184,11 +186,17 @@ impl PipeSet {
                 "no service runs the pipes, so this needs their --config".into(),
             ));
         }
-        let outcomes = self
-            .pipes
-            .ask(targets, ask, stands_in && self.is_configured, stop)
-            .await
-            .map_err(convert)?;
+        self.pipes.ask(targets, ask, stands_in && self.is_configured, stop).await.map_err(convert)
+    }
+
+    async fn ask(
+        &self,
+        targets: &[Target],
+        ask: Ask,
+        stands_in: bool,
+        stop: &CancellationToken,
+    ) -> Result<Vec<Outcome>, Error> {
+        let outcomes = self.outcomes(targets, ask, stands_in, stop).await?;
         let failures = targets
             .iter()
             .zip(&outcomes)
@@ -256,11 +264,12 @@ impl PipeSet {
             never = watchdog => never,
         };
         match (answer, timeout) {
-            (Err(Error::Interrupted), Some(after)) => Err(Error::TimedOut {
-                lsn: Lsn::default(),
-                after,
-                hint: " or the end of its pipes' sources",
-            }),
+            (Err(Error::Interrupted), Some(after)) => {
+                let is_stopped =
+                    self.status().await?.iter().any(|it| it.state == PipeState::Stopped);
+                let hint = if is_stopped { ", and `waldelta run` is not running" } else { "" };
+                Err(Error::TimedOut { lsn: Lsn::default(), after, hint })
+            }
             (answer, _) => answer.map(|_| others),
         }
     }
@@ -278,29 +287,39 @@ impl PipeSet {
         Ok((targets, others.unwrap_or_default()))
     }
 
-    /// Also returns the names of the other tables that were asked for, if any were, and whether some pipe knows
-    /// the column to erase by.
+    /// Returns the names of the other tables that were asked for, if any were.
     pub(crate) async fn maintain(
         &self,
         asked: &Maintenance,
+        report: &mut MaintenanceReport,
         stop: &CancellationToken,
-    ) -> Result<(Vec<Maintained>, Option<Vec<String>>, bool), Error> {
+    ) -> Result<Option<Vec<String>>, Error> {
         let Chosen { targets, others } = self.choose(&asked.tables, |_| true).await?;
-        let outcomes = self
-            .ask(
-                &targets,
-                Ask::Maintain { purge: asked.purge, erase: asked.erase.clone() },
-                true,
-                stop,
-            )
-            .await?;
-        let report = |(target, it): (Target, Outcome)| Maintained {
-            target,
-            files_deleted: it.files_deleted,
-            rows_removed: it.erased.unwrap_or(0),
-        };
-        let knows_column = outcomes.iter().any(|it| it.erased.is_some());
-        Ok((targets.into_iter().zip(outcomes).map(report).collect(), others, knows_column))
+        let ask = Ask::Maintain { purge: asked.purge, erase: asked.erase.clone() };
+        let outcomes = self.outcomes(&targets, ask, true, stop).await?;
+        for (target, Outcome { failure, may_pass, erased, files_deleted }) in
+            targets.into_iter().zip(outcomes)
+        {
+            report.knows_column |= erased.is_some();
+            match failure {
+                Some(reason) => report.fail(&target, &reason, may_pass),
+                None => report.add(Maintained {
+                    target,
+                    files_deleted,
+                    rows_removed: erased.unwrap_or(0),
+                }),
+            }
+        }
+        Ok(others)
+    }
+
+    pub(crate) fn mark(&self) -> uuid::Uuid {
+        self.pipes.mark()
+    }
+
+    /// Deletes what a pipe that had this target kept outside its folder. Returns how many files that were.
+    pub(crate) async fn delete_traces(&self, target: &Target) -> Result<usize, Error> {
+        self.pipes.delete_traces(target).await.map_err(convert)
     }
 
     /// The target of the pipe with exactly this name.

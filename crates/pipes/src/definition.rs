@@ -127,16 +127,17 @@ pub struct CsvOptions {
     pub null: Option<String>,
 }
 
+pub(crate) fn rejected_name(pipe: &TableName) -> TableName {
+    TableName { schema: pipe.schema.clone(), table: format!("{}_rejected", pipe.table) }
+}
+
 impl Pipe {
     pub fn target(&self) -> Target {
         Target::default_for(&self.name)
     }
 
     pub fn rejected_name(&self) -> TableName {
-        TableName {
-            schema: self.name.schema.clone(),
-            table: format!("{}_rejected", self.name.table),
-        }
+        rejected_name(&self.name)
     }
 
     pub fn rejected_target(&self) -> Target {

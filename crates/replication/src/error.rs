@@ -74,7 +74,7 @@ pub enum Error {
         "this lake has no pipeline named {0:?} yet. Check --lake and `name`, or run `waldelta run`"
     )]
     NeverRun(String),
-    #[error("timed out after {} s: the lake is not yet at {lsn}{hint}", .after.as_secs_f64())]
+    #[error("timed out after {} s: the lake is not yet at {}{hint}", .after.as_secs_f64(), goal(*.lsn))]
     TimedOut { lsn: Lsn, after: Duration, hint: &'static str },
     #[error("could not compare {table}: {reason}")]
     NotVerified { table: String, reason: String },
@@ -94,6 +94,11 @@ pub enum Error {
     StillRunning,
     #[error("interrupted")]
     Interrupted,
+}
+
+/// Pipes have no LSN.
+fn goal(lsn: Lsn) -> String {
+    if lsn == Lsn::default() { "the end of its pipes' sources".into() } else { lsn.to_string() }
 }
 
 fn bullets(tables: &[(String, String)]) -> String {

@@ -24,7 +24,7 @@ pub use catalog::{Follower, Plan};
 pub use context::{Context, Marker};
 pub use copy::{copy_server, decode_rows, range_of};
 pub use error::{Error, Gap};
-pub use lifecycle::{stopped_by_schema_change, would_discard_partitions};
+pub use lifecycle::{VANISHED, stopped_by_schema_change, would_discard_partitions};
 pub use settings::{OnGap, Settings};
 pub use stream::{Attempt, PIN_PATIENCE, Replicator, Role};
 pub use transform::{MaskKey, Shape, hidden_columns};

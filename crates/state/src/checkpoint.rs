@@ -114,6 +114,9 @@ pub struct TargetRecord {
     /// The Delta version, once there is one.
     pub version: Option<u64>,
     pub rows: Option<u64>,
+    /// When that version was committed, in milliseconds since 1970.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub written_at: Option<u64>,
     /// As the table's newest commit counts them. None if there are none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rescued_values: Option<u64>,

@@ -15,6 +15,7 @@ mod request;
 mod segments;
 mod shelf;
 mod store;
+mod unwritten;
 
 pub use backend::Revision;
 pub use checkpoint::{
@@ -30,3 +31,4 @@ pub use records::{Consumer, Cut, CutId, Verification};
 pub use request::{Answer, Ask, ColumnRange, Erasure, Request};
 pub use shelf::Shelf;
 pub use store::StateStore;
+pub use unwritten::UnwrittenTargets;

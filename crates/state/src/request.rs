@@ -39,6 +39,8 @@ pub enum Ask {
         #[serde(default)]
         erase: Vec<Erasure>,
     },
+    /// As `Resync`. Drops the record of a target that is no longer written.
+    Forget { target: Target },
     /// Close a batch exactly at `lsn`. Until that is known, do not move on.
     Pin {
         lsn: Option<Lsn>,

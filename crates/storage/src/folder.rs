@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use object_store::client::{HttpError, HttpErrorKind};
 use object_store::path::{Path, PathPart};
 use object_store::prefix::PrefixStore;
@@ -312,6 +312,25 @@ impl Folder {
             Ok(())
         };
         again_if_cut_off(delete).await.map_err(self.failed(""))
+    }
+
+    /// Deletes all that is inside. Returns how many files that were.
+    pub async fn delete_all(&self) -> Result<usize, StorageError> {
+        let names = self.as_unsorted_store().list(None).map_ok(|file| file.location.to_string());
+        let names: Vec<String> = names.try_collect().await.map_err(self.failed(""))?;
+        // Until the log goes, what a crash leaves is still known as a table of ours.
+        let (log, data): (Vec<_>, Vec<_>) =
+            names.into_iter().partition(|name| name.starts_with("_delta_log/"));
+        self.delete(&data).await?;
+        self.delete(&log).await?;
+        // The name of a partition's directory has a value in it.
+        if self.is_local && std::path::Path::new(&self.location).exists() {
+            std::fs::remove_dir_all(&self.location).map_err(|error| StorageError::Unwritable {
+                location: self.location.clone(),
+                reason: error.to_string(),
+            })?;
+        }
+        Ok(log.len() + data.len())
     }
 
     /// Call before relying on a file that another process wrote here: on disk, it may have been

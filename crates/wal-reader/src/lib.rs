@@ -4,6 +4,7 @@
 mod catalog;
 mod connection;
 mod copy;
+mod delegation;
 mod diagnosis;
 mod error;
 mod pace;
@@ -16,13 +17,14 @@ mod slot;
 mod stream;
 
 pub use catalog::{
-    Catalog, Described, DescribedFor, DroppedColumn, Listed, MERGED, NamePattern, Purpose,
-    SharedSignature, Signature, Table, Unfit, merge,
+    AWAITING_GRANT, Catalog, Described, DescribedFor, DroppedColumn, Listed, MERGED, NamePattern,
+    Purpose, SharedSignature, Signature, Table, Unfit, merge,
 };
 pub use connection::{Address, Server, Sql};
 pub use copy::{
     CopyLimits, Extent, Progress, RowReader, Snapshot, Task, Throttle, split_binary_row, split_row,
 };
+pub use delegation::{Coverage, Delegation};
 pub use diagnosis::{Finding, Level};
 pub use error::{ServerError, SourceError};
 pub use publication::{Operations, Publications};

@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use waldelta_model::{Mode, Oid, TableName, quote_identifier, quote_literal};
 
-use crate::{SourceError, Sql};
+use crate::{Delegation, SourceError, Sql};
 
 /// Marks publications that an administrator made for whichever pipeline of their name comes first.
 const PREPARED: &str = "Prepared for waldelta";
@@ -213,7 +213,7 @@ impl Publications {
         sql.value(query, &[]).await
     }
 
-    /// Adds or drops the tables in one statement, waiting at most `patience` for each lock. Returns
+    /// Adds or drops the tables together, waiting at most `patience` for each lock. Returns
     /// false if one is locked, or has changed, so that a later try is needed.
     pub async fn set_members(
         &self,
@@ -225,11 +225,19 @@ impl Publications {
     ) -> Result<bool, SourceError> {
         let (publication, verb) =
             (quote_identifier(&self.name_for(operations)), if published { "ADD" } else { "DROP" });
-        let names = Vec::from_iter(tables.iter().map(|table| format!("ONLY {}", table.to_sql())));
+        let (mut statements, tables) = match published {
+            true => Delegation(self).split(sql, tables, operations).await?,
+            false => (Vec::new(), tables.to_vec()),
+        };
+        if !tables.is_empty() {
+            let names = Vec::from_iter(tables.iter().map(|it| format!("ONLY {}", it.to_sql())));
+            statements
+                .push(format!("ALTER PUBLICATION {publication} {verb} TABLE {}", names.join(", ")));
+        }
         let statement = format!(
-            "SET LOCAL lock_timeout = {}; ALTER PUBLICATION {publication} {verb} TABLE {}",
+            "SET LOCAL lock_timeout = {}; {}",
             patience.as_millis().max(1),
-            names.join(", ")
+            statements.join("; ")
         );
         match sql.run(&statement).await {
             Ok(()) => Ok(true),
@@ -239,6 +247,11 @@ impl Publications {
                     Some("55P03" | "40P01" | "42P01" | "3F000" | "42704" | "42710")
                 ) =>
             {
+                Ok(false)
+            }
+            // It has another owner now, or the administrator's function has refused it.
+            Err(error) if published && matches!(error.code(), Some("42501" | "42883")) => {
+                tracing::warn!(reason = %error, "cannot publish a table");
                 Ok(false)
             }
             Err(error) => Err(error),

@@ -11,12 +11,17 @@ use crate::provider::Provider;
 use crate::stream::MOST_TEMPORARY_BYTES;
 use crate::{Operations, Publications, SourceError, Sql, Table};
 
-fn block(declarations: &str, lines: &[String]) -> String {
-    let (body, mut tag) = (lines.join("\n  "), "$waldelta$".to_owned());
-    while body.contains(&tag) {
+pub(crate) fn dollar_quoted(text: &str) -> String {
+    let mut tag = "$waldelta$".to_owned();
+    while text.contains(&tag) {
         tag.insert(1, '_');
     }
-    format!("DO {tag} {declarations}BEGIN\n  {body}\nEND {tag};")
+    format!("{tag}{text}{tag}")
+}
+
+pub(crate) fn block(declarations: &str, lines: &[String]) -> String {
+    let body = format!(" {declarations}BEGIN\n  {}\nEND ", lines.join("\n  "));
+    format!("DO {};", dollar_quoted(&body))
 }
 
 fn unless(condition: &str, statements: &str) -> String {
@@ -141,20 +146,23 @@ impl Publications {
         block("DECLARE member regclass; ", &lines)
     }
 
-    /// Without `role`, it is for the connected one, unless that is an administrator's.
+    /// Without `role`, a script is for the connected one, unless that is an administrator's.
+    pub async fn role_to_set_up<'a>(
+        sql: &'a Sql,
+        role: Option<&'a str>,
+    ) -> Result<&'a str, SourceError> {
+        let query = "SELECT rolsuper OR rolcreaterole FROM pg_roles WHERE rolname = session_user";
+        let is_administrator = sql.value(query, &[]).await?;
+        Ok(role.unwrap_or(if is_administrator { "waldelta" } else { sql.server.user() }))
+    }
+
     pub async fn script(
         &self,
         sql: &Sql,
         role: Option<&str>,
         tables: &[(Operations, Table)],
     ) -> Result<String, SourceError> {
-        let is_administrator = sql
-            .value(
-                "SELECT rolsuper OR rolcreaterole FROM pg_roles WHERE rolname = session_user",
-                &[],
-            )
-            .await?;
-        let name = role.unwrap_or(if is_administrator { "waldelta" } else { sql.server.user() });
+        let name = Self::role_to_set_up(sql, role).await?;
         let (role, literal, provider) =
             (printable_identifier(name), quote_literal(name), Provider::of(sql).await?);
         let has = |attribute: &str| {
@@ -209,8 +217,8 @@ impl Publications {
             .chain(schemas)
             .chain(reads);
         let mut parts = vec![
-            "-- Lets waldelta replicate. Run it as a superuser, or as an administrator who owns the tables. When tables\n\
-             -- are added, print it anew and run that. It sets no password: use psql's \\password for that.\n\
+            "-- Lets waldelta replicate. Run it as a superuser, or as an administrator who owns the tables. When the\n\
+             -- selection changes, print it anew and run that. It sets no password: use psql's \\password for that.\n\
              SET search_path = pg_catalog, pg_temp;"
                 .into(),
             block("", &attributes),

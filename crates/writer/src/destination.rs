@@ -80,6 +80,13 @@ impl Destination {
         Self { row_cache: Some(row_cache), ..self }
     }
 
+    /// Deletes what this machine has cached of a table that is no longer written.
+    pub fn delete_cache(&self) {
+        for folder in [&self.cache, &self.cached_rows] {
+            let _ = std::fs::remove_dir_all(folder);
+        }
+    }
+
     pub(crate) fn row_cache(&self) -> Option<&RowCache> {
         self.row_cache.as_deref().filter(|cache| cache.is_on())
     }

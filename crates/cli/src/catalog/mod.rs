@@ -2,6 +2,7 @@
 
 mod locations;
 mod names;
+mod warehouses;
 
 use std::collections::BTreeSet;
 
@@ -19,6 +20,9 @@ pub(crate) enum Dialect {
     Databricks,
     Trino,
     Clickhouse,
+    Athena,
+    Snowflake,
+    Bigquery,
 }
 
 #[derive(Serialize)]
@@ -50,6 +54,7 @@ impl Listed {
 
 struct Registration<'a> {
     name: TableName,
+    target: &'a Target,
     location: &'a str,
     /// Set for a cut.
     version: Option<u64>,
@@ -59,7 +64,11 @@ impl Dialect {
     fn name(self, name: &str) -> String {
         match self {
             Self::Duckdb | Self::Trino => format!("\"{}\"", name.replace('"', "\"\"")),
-            Self::Spark | Self::Databricks => format!("`{}`", name.replace('`', "``")),
+            // A name in capitals needs no quotes in a query.
+            Self::Snowflake => Self::Trino.name(&name.to_uppercase()),
+            Self::Spark | Self::Databricks | Self::Athena | Self::Bigquery => {
+                format!("`{}`", name.replace('`', "``"))
+            }
             Self::Clickhouse => format!("`{}`", name.replace('\\', "\\\\").replace('`', "\\`")),
         }
     }
@@ -72,12 +81,14 @@ impl Dialect {
     }
 
     fn create_schema(self, schema: &str) -> String {
-        let container = if self == Self::Clickhouse { "DATABASE" } else { "SCHEMA" };
+        let container =
+            if matches!(self, Self::Clickhouse | Self::Athena) { "DATABASE" } else { "SCHEMA" };
         format!("CREATE {container} IF NOT EXISTS {}", self.name(schema))
     }
 
-    fn register(self, site: &Site, registration: &Registration<'_>) -> Vec<String> {
-        let Registration { name: TableName { schema, table }, location, version } = registration;
+    fn register(self, site: &Site, prefix: &str, registration: &Registration<'_>) -> Vec<String> {
+        let Registration { name: TableName { schema, table }, target, location, version } =
+            registration;
         let (name, url) =
             (format!("{}.{}", self.name(schema), self.name(table)), self.url(site, location));
         let (at, view) = (self.text(&url), |source: String| view(&name, &source));
@@ -105,6 +116,9 @@ impl Dialect {
                     self.text(table)
                 ),
             ],
+            (Self::Athena, _) => vec![warehouses::athena(&name, &url)],
+            (Self::Snowflake, _) => vec![warehouses::snowflake(&name, target, prefix)],
+            (Self::Bigquery, _) => vec![warehouses::bigquery(&name, &url)],
             (Self::Clickhouse, _) => {
                 let (function, arguments) = locations::clickhouse_source(site, location);
                 let arguments =
@@ -137,29 +151,49 @@ impl Dialect {
                     "These are views. Drop the tables that have their names first, which leaves the files.",
                 ]
             }
+            (Self::Athena, _) => warehouses::ATHENA_NEEDS.into(),
+            (Self::Snowflake, _) => warehouses::SNOWFLAKE_NEEDS.into(),
+            (Self::Bigquery, _) => warehouses::BIGQUERY_NEEDS.into(),
             (Self::Duckdb | Self::Clickhouse, _) => Vec::new(),
         }
     }
 
-    pub(crate) fn script(self, site: &Site, copied: &[Listed], cut: Option<&CutReport>) -> Script {
+    pub(crate) fn script(
+        self,
+        site: &Site,
+        copied: &[Listed],
+        prefix: &str,
+        cut: Option<&CutReport>,
+    ) -> Script {
         let names = self.names(&Vec::from_iter(copied.iter().map(|it| (&it.name, &it.target))));
         let (mut tables, mut notes) =
             (Vec::new(), Vec::from_iter(self.needs(cut.is_some()).into_iter().map(String::from)));
-        for (table, name) in copied.iter().zip(names) {
+        for (table, mut name) in copied.iter().zip(names) {
             let version = cut.and_then(|cut| cut.tables.get(&table.target).copied());
             if cut.is_some() && version.is_none() {
                 continue;
             }
-            if name != names::natural(&table.name, &table.target) {
+            let is_changed = name != names::natural(&table.name, &table.target);
+            name.schema.insert_str(0, prefix);
+            if is_changed {
                 let shown = name.to_string().replace(';', "\u{fffd}");
                 notes.push(format!("{} is named {shown} here, since the engine would refuse or confuse its own name.", table.target));
             }
-            tables.push(Registration { name, location: &table.location, version });
+            tables.push(Registration {
+                name,
+                target: &table.target,
+                location: &table.location,
+                version,
+            });
         }
         let schemas = BTreeSet::from_iter(tables.iter().map(|table| &table.name.schema));
         let mut statements =
             Vec::from_iter(schemas.iter().map(|schema| self.create_schema(schema)));
-        statements.extend(tables.iter().flat_map(|table| self.register(site, table)));
+        statements.extend(tables.iter().flat_map(|table| self.register(site, prefix, table)));
+        if self == Self::Snowflake {
+            notes.push(warehouses::snowflake_volume_note(prefix));
+            statements.insert(0, warehouses::SNOWFLAKE_INTEGRATION.into());
+        }
         if self == Self::Trino && !tables.is_empty() {
             statements.insert(0, trino_guard(&tables));
             let cut_schemas = schemas.iter().filter(|_| cut.is_some());

@@ -25,11 +25,13 @@ impl Dialect {
     fn refuses(self, character: char) -> bool {
         character.is_control()
             || match self {
-                Self::Spark => !character.is_ascii_alphanumeric() && character != '_',
+                Self::Spark | Self::Athena | Self::Bigquery => {
+                    !character.is_ascii_alphanumeric() && character != '_'
+                }
                 Self::Databricks => " ./".contains(character),
                 // It starts the name of a metadata table, as in `orders$history`.
                 Self::Trino => character == '$',
-                Self::Duckdb | Self::Clickhouse => false,
+                Self::Duckdb | Self::Clickhouse | Self::Snowflake => false,
             }
     }
 
@@ -43,7 +45,11 @@ impl Dialect {
     /// The same for two names that the engine takes for one.
     fn identity(self, name: &TableName) -> [String; 2] {
         let parts = [&name.schema, &name.table];
-        parts.map(|part| if self == Self::Clickhouse { part.clone() } else { part.to_lowercase() })
+        parts.map(|part| match self {
+            Self::Clickhouse | Self::Bigquery => part.clone(),
+            Self::Snowflake => part.to_uppercase(),
+            _ => part.to_lowercase(),
+        })
     }
 
     /// A valid name for each source table and target, and no two alike. Of tables that would share a

@@ -4,12 +4,14 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
-use waldelta_pipeline::{CutReport, Error, Moment, Pipeline, StatusReport};
+use waldelta_pipeline::{
+    CutReport, Error, Maintenance, MaintenanceReport, Moment, Pipeline, StatusReport,
+};
 
 use crate::arguments::{Command, Location, Part};
 use crate::catalog::Listed;
 use crate::configuration::Configuration;
-use crate::output::Appendix;
+use crate::status::Entry;
 
 pub(crate) struct Dynamic(Arc<Pipeline>);
 
@@ -49,12 +51,20 @@ impl Dynamic {
         Ok(())
     }
 
-    pub(crate) async fn status(&self, _: &StatusReport) -> Result<Appendix, Error> {
-        Ok(Appendix::default())
+    pub(crate) async fn status(&self, _: &StatusReport) -> Result<Vec<Entry>, Error> {
+        Ok(Vec::new())
     }
 
-    pub(crate) async fn served(&self, _: &StatusReport) -> (Appendix, String) {
+    pub(crate) async fn served(&self, _: &StatusReport) -> (Vec<Entry>, String) {
         Default::default()
+    }
+
+    pub(crate) async fn maintain(
+        &self,
+        asked: &Maintenance,
+        stop: &CancellationToken,
+    ) -> Result<MaintenanceReport, Error> {
+        self.0.maintain_and_report(asked, stop).await
     }
 
     pub(crate) async fn cut_of(

@@ -8,16 +8,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
-use waldelta_model::{DynamicTable, TableName};
+use waldelta_model::DynamicTable;
 use waldelta_pipeline::{
-    CutReport, DynamicTables, Error, ExportFormat, Maintenance, Moment, Pipeline, QueryFormat,
-    StatusReport, Validated,
+    CutReport, DynamicTables, Error, ExportFormat, Maintenance, MaintenanceReport, Moment,
+    Pipeline, QueryFormat, StatusReport, Validated,
 };
 
 use crate::arguments::{Command, Location, Part, ResultFormat};
 use crate::catalog::Listed;
 use crate::configuration::Configuration;
-use crate::output::Appendix;
+use crate::status::Entry;
 use crate::{DIFFERENCES_FOUND, NEEDS_OPERATOR, until_stopped};
 
 const STATUS_WITHIN: Duration = Duration::from_secs(3);
@@ -74,7 +74,7 @@ impl Dynamic {
         if self.tables.is_empty() { Ok(()) } else { self.tables.catch_up(stop).await }
     }
 
-    pub(crate) async fn status(&self, replicated: &StatusReport) -> Result<Appendix, Error> {
+    pub(crate) async fn status(&self, replicated: &StatusReport) -> Result<Vec<Entry>, Error> {
         if self.configured.is_some() && self.tables.is_empty() {
             // `status` must work with any SQL, to show what the service has.
             let _ = self.load().await;
@@ -83,7 +83,7 @@ impl Dynamic {
     }
 
     /// What a service adds to `/status` and to `/metrics`.
-    pub(crate) async fn served(&self, replicated: &StatusReport) -> (Appendix, String) {
+    pub(crate) async fn served(&self, replicated: &StatusReport) -> (Vec<Entry>, String) {
         let read = async {
             if self.tables.is_empty() {
                 Ok(Vec::new())
@@ -97,6 +97,17 @@ impl Dynamic {
             .and_then(Result::ok)
             .unwrap_or_default();
         (output::status(&tables), self.tables.metrics(&tables))
+    }
+
+    pub(crate) async fn maintain(
+        &self,
+        asked: &Maintenance,
+        stop: &CancellationToken,
+    ) -> Result<MaintenanceReport, Error> {
+        match until_stopped(stop, self.load()).await? {
+            true => self.tables.maintain(asked, stop).await,
+            false => self.pipeline.maintain_and_report(asked, stop).await,
+        }
     }
 
     pub(crate) async fn cut_of(
@@ -117,12 +128,10 @@ impl Dynamic {
             .await?
             .into_iter()
             .filter(|table| table.version.is_some());
-        let listed = built.filter_map(|table| {
-            let name = table
-                .name
-                .split_once('.')
-                .map(|(schema, table)| TableName { schema: schema.into(), table: table.into() })?;
-            Some(Listed { name, target: table.target, location: table.location })
+        let listed = built.map(|it| Listed {
+            name: output::name_of(&it),
+            target: it.target,
+            location: it.location,
         });
         Ok(listed.collect())
     }
@@ -136,7 +145,6 @@ impl Dynamic {
         let has_tables = match command {
             Command::Wait { .. }
             | Command::Verify { .. }
-            | Command::Maintain { .. }
             | Command::Refresh { .. }
             | Command::Explain { .. } => until_stopped(stop, self.load()).await?,
             _ => false,
@@ -202,15 +210,6 @@ impl Dynamic {
                     until_stopped(stop, tables.wait_for(names, *lsn, *timeout, stop)).await?,
                     *format,
                 );
-            }
-            Command::Maintain { tables: names, purge, erase, discard_history, format } => {
-                let asked = Maintenance {
-                    tables: names.clone(),
-                    purge: *purge,
-                    discard_history: *discard_history,
-                    erase: erase.clone(),
-                };
-                crate::output::maintain(&tables.maintain(asked, stop).await?, *format);
             }
             Command::Verify { tables: names, repair, format } => {
                 let report = tables.verify(names, *repair, stop).await?;

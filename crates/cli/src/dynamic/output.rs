@@ -3,14 +3,12 @@
 use std::io::{self, IsTerminal, Write};
 
 use serde_json::json;
-use waldelta_pipeline::{DynamicStatus, Explained, RefreshReport, Refreshed};
+use waldelta_model::TableName;
+use waldelta_pipeline::{DynamicState, DynamicStatus, Explained, RefreshReport, Refreshed};
 
 use crate::arguments::Format;
-use crate::output::{Appendix, aligned, or_dash, print};
-
-fn lower(value: impl std::fmt::Debug) -> String {
-    format!("{value:?}").to_lowercase()
-}
+use crate::output::{aligned, lower, or_dash, print};
+use crate::status::Entry;
 
 fn summary(refresh: &RefreshReport) -> String {
     let RefreshReport { kind, reason, seconds, rows_read, rows_changed } = refresh;
@@ -20,30 +18,38 @@ fn summary(refresh: &RefreshReport) -> String {
     )
 }
 
-pub(super) fn status(tables: &[DynamicStatus]) -> Appendix {
-    let mut rows = vec![["DYNAMIC TABLE", "STATE", "ROWS", "VERSION", "LAG", ""].map(String::from)];
-    for table in tables {
-        let note = table
-            .reason
-            .clone()
+pub(super) fn name_of(table: &DynamicStatus) -> TableName {
+    let (schema, table) = table.name.split_once('.').unwrap_or(("public", &table.name));
+    TableName { schema: schema.into(), table: table.into() }
+}
+
+pub(super) fn status(tables: &[DynamicStatus]) -> Vec<Entry> {
+    let entry = |table: &DynamicStatus| {
+        let (problem, news) = match table.state {
+            DynamicState::Failed | DynamicState::Stale => (table.reason.clone(), None),
+            _ => (None, table.reason.clone()),
+        };
+        let note = news
             .or(table.last_refresh.as_ref().map(|last| format!("last refresh: {}", summary(last))));
         let lag = or_dash(table.lag_seconds.map(|seconds| format!("{seconds:.0} s")));
-        rows.push([
+        let cells = vec![
             table.name.clone(),
             lower(table.state),
             or_dash(table.rows),
             or_dash(table.version),
             lag,
             note.unwrap_or_default(),
-        ]);
-    }
-    let lines =
-        if tables.is_empty() { Vec::new() } else { [vec![String::new()], aligned(&rows)].concat() };
-    Appendix {
-        dynamic_tables: tables.iter().map(|table| json!(table)).collect(),
-        lines,
-        ..Appendix::default()
-    }
+        ];
+        Entry {
+            name: name_of(table),
+            target: table.target.clone(),
+            state: lower(table.state),
+            problem,
+            cells,
+            json: json!(table),
+        }
+    };
+    tables.iter().map(entry).collect()
 }
 
 fn details(table: &Explained) -> Vec<String> {

@@ -89,8 +89,8 @@ impl Reader {
                 }
                 _ if self.refuses_rescued => {
                     return Err(Error::data(format!(
-                        "column {:?} of {} has a value that the lake cannot hold, such as NaN or infinity, and that is in \
-                         _rescued. Mend it in the source, or use _rescued in the SQL to take the column as it is stored",
+                        "column {:?} of {} has a value that its type cannot hold, such as NaN or too many digits, and that is in \
+                         _rescued. Mend it in the source, give the column a wider type, or use _rescued in the SQL to take the column as it is stored",
                         column.source_name, self.table
                     )));
                 }

@@ -9,7 +9,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 use waldelta_model::Target;
-use waldelta_state::Lease;
+use waldelta_state::{Lease, Unwritten, UnwrittenTargets};
 
 use super::cuts::Cuts;
 use super::inputs::Inputs;
@@ -58,6 +58,17 @@ impl Publisher {
         let is_gone =
             |record: &Record| all.tables().all(|table| table.target != record.definition.target);
         for (id, record) in self.stored.clone().into_iter().filter(|(_, record)| is_gone(record)) {
+            if let Some(version) = record.version {
+                let target = record.definition.target.clone();
+                let (schema, table) = record
+                    .definition
+                    .name
+                    .split_once('.')
+                    .unwrap_or(("public", &record.definition.name));
+                let name = waldelta_model::TableName { schema: schema.into(), table: table.into() };
+                let unwritten = Unwritten::removed("dynamic table", &target, name, version);
+                UnwrittenTargets::of(&shared.state).add(target, unwritten).await?;
+            }
             let shared = shared.clone();
             tokio::task::spawn_blocking(move || sweep(&shared, &record.definition.target, &[]))
                 .await??;

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use serde::Serialize;
 use uuid::Uuid;
-use waldelta_model::Target;
+use waldelta_model::{Target, cause_and_fix};
 use waldelta_state::{Ask, Checkpoint, Unwritten};
 use waldelta_wal_reader::{Catalog, Finding, Level, Replication, Server, SourceError, Sql};
 
@@ -58,15 +58,10 @@ impl CheckReport {
     }
 }
 
-/// Our messages give the cause in their first sentence, and the fix in the others.
 pub(crate) fn problem(subject: impl ToString, level: Level, text: impl ToString) -> Finding {
     let text = text.to_string();
-    let end =
-        text.match_indices(". ").find(|(end, _)| text[end + 2..].starts_with(char::is_uppercase));
-    let (message, fix) = end.map_or((&*text, "Mend that, and check again"), |(end, _)| {
-        (&text[..end], &text[end + 2..])
-    });
-    Finding::problem(subject, level, message, fix)
+    let (message, fix) = cause_and_fix(&text);
+    Finding::problem(subject, level, message, fix.unwrap_or("Mend that, and check again"))
 }
 
 fn finding<T>(
@@ -216,6 +211,12 @@ impl Pipeline {
             );
             let step = match (&table, folders.next()) {
                 (Err(Problem::Skipped(reason)), _) => Err((Level::Warning, reason.clone())),
+                // Only the very first run refuses to start over such a table.
+                (Err(Problem::Refused(reason)), _)
+                    if !wanted.is_named && record.is_none() && matches!(stored, Some(Some(_))) =>
+                {
+                    Err((Level::Warning, reason.clone()))
+                }
                 (Err(problem), _) => Err((Level::Error, problem.reason().to_owned())),
                 (_, Some(Err(error))) => Err((Level::Error, error.to_string())),
                 (Ok(table), _) => {

@@ -1,14 +1,19 @@
+//! `maintain`. One table that cannot be reached keeps no other from being purged.
+
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
-use waldelta_model::{Column, ColumnDef, Mode, Target, quote_identifier, quote_literal};
-use waldelta_state::{Answer, Ask, Checkpoint, Covered, Erasure, Status, TargetRecord};
-use waldelta_wal_reader::Sql;
-use waldelta_writer::{Destination, TableVersion};
-
-use super::choose;
-use crate::{Error, MaskKey, Pipeline};
+use waldelta_model::Target;
 use waldelta_replication::Marker;
 use waldelta_replication::runtime::blocking;
+use waldelta_state::{Answer, Ask, Checkpoint, Status, TargetRecord, Unwritten};
+use waldelta_writer::{Destination, TableVersion, TextFormat, Version, WriterError};
+
+use super::choose;
+use super::coverage::{MaintenanceReport, StillHeld};
+use super::erasure::{Eraser, Plan};
+use super::forget::has_vanished;
+use super::inventory::Inventory;
+use crate::{Error, Pipeline};
 
 pub struct Maintenance {
     /// Tables, globs or targets. None for all.
@@ -27,9 +32,11 @@ pub struct Maintained {
     pub rows_removed: u64,
 }
 
-const NOT_STREAMING: &str =
-    "it is not streaming. Mend that, or else delete its folder and name the other targets";
-const INCOMPARABLE: &str = "the column cannot be compared with that value";
+impl Maintenance {
+    pub fn purges(&self) -> bool {
+        self.purge || self.erase.is_some()
+    }
+}
 
 fn unknown_column(column: &str) -> Error {
     Error::InvalidSelection(format!(
@@ -37,225 +44,181 @@ fn unknown_column(column: &str) -> Error {
     ))
 }
 
-/// None if the server finds fault with the value. Its error would repeat it.
-async fn ask(sql: &Sql, query: &str) -> Result<Option<String>, Error> {
-    match sql.value(query, &[]).await {
-        Err(error)
-            if error.code().is_some_and(|code| {
-                code.starts_with("22") || code.starts_with("23") || code == "42883"
-            }) =>
-        {
-            Ok(None)
+/// None if it has a writer, without which it cannot be purged.
+fn why_idle(target: &Target, record: &TargetRecord) -> Option<String> {
+    let state = match &record.status {
+        Status::Streaming(_) => return None,
+        _ if has_vanished(record) => {
+            return Some(format!(
+                "its table no longer exists in the source. {}",
+                Unwritten::advice(target)
+            ));
         }
-        answer => Ok(answer?),
-    }
-}
-
-/// The value as the stream would have it in this column, unless the column would round it or cut it short.
-async fn source_text(sql: &Sql, column: &ColumnDef, value: &str) -> Result<Option<String>, Error> {
-    let names = "SELECT ARRAY[format_type($1, $2), format_type($1, -1)]";
-    let names: Vec<String> = sql.value(names, &[&column.type_oid, &column.typmod]).await?;
-    let casts = Vec::from_iter(
-        names.iter().map(|name| format!("CAST({} AS {name})", quote_literal(value))),
-    );
-    let is_exact = if column.typmod == -1 { "true".into() } else { casts.join(" = ") };
-    ask(
-        sql,
-        &format!(
-            "SELECT CASE WHEN {is_exact} THEN format('%s', {}) END",
-            casts.first().map_or("NULL", String::as_str)
-        ),
-    )
-    .await
-}
-
-async fn is_in_source(
-    sql: &Sql,
-    covered: &Covered,
-    stored: &Column,
-    text: &str,
-) -> Result<Option<bool>, Error> {
-    let (table, column, text) = (
-        covered.definition.name.to_sql(),
-        quote_identifier(&stored.source_name),
-        quote_literal(text),
-    );
-    let mut test = format!("{column} = {text}");
-    // As the erasure itself does.
-    if stored.ignores_padding() {
-        test += &format!(" OR rtrim({column}::text) = rtrim({text})");
-    }
-    Ok(ask(sql, &format!("SELECT EXISTS (SELECT FROM {table} WHERE {test})::text"))
-        .await?
-        .map(|answer| answer == "true"))
-}
-
-/// The text in each form that rows may have it in. None if one of those cannot be made any more.
-fn forms(column: &Column, text: &str, key: Option<&MaskKey>) -> Option<Vec<String>> {
-    let is_hashed =
-        column.earlier_forms.iter().chain(&column.mask).any(|form| form.starts_with("hash"));
-    let form = |mask: Option<&str>| match (mask, key) {
-        (None, _) => Some(Some(text.to_owned())),
-        (Some(Column::OTHER_VALUES), _) if is_hashed => None,
-        (Some("null" | Column::ABSENT | Column::OTHER_VALUES), _) => Some(None),
-        (Some(mask), Some(key)) if mask == key.mask() => {
-            Some(Some(String::from_utf8_lossy(&key.hash(text.as_bytes())).into_owned()))
-        }
-        _ => None,
+        Status::Copying { .. } => "it is being copied",
+        Status::Failed { .. } => "it has failed",
+        Status::Skipped { .. } | Status::Ignored => "it is skipped or paused",
     };
-    let masks =
-        column.earlier_forms.iter().map(|form| Some(form.as_str())).chain([column.mask.as_deref()]);
-    Some(masks.map(form).collect::<Option<Vec<_>>>()?.into_iter().flatten().collect())
+    Some(format!("{state}. Run the command again once it is streaming"))
 }
 
 impl Pipeline {
-    /// Expires, compacts and vacuums now.
+    /// Expires, compacts and vacuums now. It fails if a purge of a replicated table or a pipe has failed, or an
+    /// erasure could not reach one.
     pub async fn maintain(
         &self,
         asked: &Maintenance,
         stop: &CancellationToken,
     ) -> Result<Vec<Maintained>, Error> {
-        let (mut maintained, others, is_piped) = self.pipes.maintain(asked, stop).await?;
-        if let Some(tables) = others.filter(|names| self.has_source() || !names.is_empty()) {
-            let asked = Maintenance { tables, erase: asked.erase.clone(), ..*asked };
-            let replicated = self.maintain_replicated(&asked, is_piped, stop).await?;
-            maintained.splice(..0, replicated);
-        } else if let Some((column, _)) = asked.erase.as_ref().filter(|_| !is_piped) {
-            return Err(unknown_column(column));
+        let mut report = MaintenanceReport::default();
+        self.maintain_into(asked, &mut report, stop).await?;
+        match (report.failure, report.unreached.first().filter(|_| asked.erase.is_some())) {
+            (Some(error), _) => Err(error),
+            (_, Some(it)) => {
+                Err(Error::InvalidSelection(format!("cannot purge {}: {}", it.target, it.reason)))
+            }
+            (None, None) => Ok(report.tables),
         }
-        Ok(maintained)
     }
 
-    /// `is_piped` says that a pipe has the column to erase by.
+    /// Does what can be done, and reports the rest. With no tables named, a purge accounts for the whole lake.
+    pub async fn maintain_and_report(
+        &self,
+        asked: &Maintenance,
+        stop: &CancellationToken,
+    ) -> Result<MaintenanceReport, Error> {
+        let mut report = MaintenanceReport::default();
+        if asked.purges() && asked.tables.is_empty() {
+            let checkpoint = self.context.state.load().await?.map(|(_, checkpoint)| checkpoint);
+            let inventory = Inventory::read(self, checkpoint.as_ref()).await?;
+            let column = asked.erase.as_ref().map(|(column, _)| column.as_str());
+            report = MaintenanceReport::of_lake(&inventory, column, asked.purge).await?;
+        }
+        self.maintain_into(asked, &mut report, stop).await.map(|()| report)
+    }
+
+    async fn maintain_into(
+        &self,
+        asked: &Maintenance,
+        report: &mut MaintenanceReport,
+        stop: &CancellationToken,
+    ) -> Result<(), Error> {
+        let others = self.pipes.maintain(asked, report, stop).await?;
+        let Some(tables) = others.filter(|names| self.has_source() || !names.is_empty()) else {
+            let unknown =
+                asked.erase.as_ref().filter(|_| !report.knows_column && report.failure.is_none());
+            return unknown.map_or(Ok(()), |(column, _)| Err(unknown_column(column)));
+        };
+        let (asked, pipeline) = (
+            Maintenance { tables, erase: asked.erase.clone(), ..*asked },
+            self.as_last_run().await?,
+        );
+        pipeline.with_writer(stop, pipeline.maintain_replicated(&asked, report)).await
+    }
+
     async fn maintain_replicated(
         &self,
         asked: &Maintenance,
-        is_piped: bool,
-        stop: &CancellationToken,
-    ) -> Result<Vec<Maintained>, Error> {
-        let pipeline = self.as_last_run().await?;
-        let command = async {
-            let checkpoint = pipeline.await_cut(None, None).await?;
-            // A table that is passed over would keep what was to be erased.
-            let is_wanted =
-                |status: &Status| matches!(status, Status::Streaming(_)) || asked.erase.is_some();
-            let mut targets = choose(&checkpoint, &asked.tables, is_wanted)?;
-            let mut erase = Vec::new();
-            if let Some((column, value)) = &asked.erase {
-                erase = pipeline.erasures(&checkpoint, &targets, column, value).await?;
-                if erase.is_empty() && !is_piped {
-                    return Err(unknown_column(column));
-                }
-                // Old versions of a table's other targets may have the column, though they do not.
-                let table = |target: &Target| {
-                    checkpoint
-                        .targets
-                        .get(target)
-                        .filter(|record| record.version.is_some())
-                        .map(|record| &record.name)
-                };
-                targets.retain(|target| {
-                    erase.iter().any(|erasure| table(&erasure.target) == table(target))
-                });
-                let is_idle = |target: &&Target| {
-                    checkpoint
-                        .targets
-                        .get(*target)
-                        .is_some_and(|record| !matches!(record.status, Status::Streaming(_)))
-                };
-                if let Some(target) = targets.iter().find(is_idle) {
-                    return Err(Error::InvalidSelection(format!(
-                        "cannot purge {target}: {NOT_STREAMING}"
-                    )));
-                }
+        report: &mut MaintenanceReport,
+    ) -> Result<(), Error> {
+        let checkpoint = self.await_cut(None, None).await?;
+        let is_wanted = |status: &Status| matches!(status, Status::Streaming(_)) || asked.purges();
+        let mut targets = choose(&checkpoint, &asked.tables, is_wanted)?;
+        let plans = match &asked.erase {
+            Some(erase) => {
+                self.plan_erasure(&checkpoint, &mut targets, erase, asked.purge, report).await?
             }
-            let (purge, discard_history) =
-                (asked.purge || asked.erase.is_some(), asked.discard_history);
-            let request =
-                pipeline.file(Ask::Maintain { targets, purge, discard_history, erase }).await?;
-            pipeline.mark(&pipeline.context.connect().await?, Marker::Requests).await?;
-            match pipeline.await_answer(request.id).await? {
-                Answer::Maintained { results, rows_removed } => Ok((results, rows_removed)),
-                Answer::Pinned { .. } => Ok(Default::default()),
+            None => Vec::new(),
+        };
+        targets.retain(|target| {
+            let record = checkpoint.targets.get(target).filter(|_| asked.purges());
+            let Some((record, reason)) = record.and_then(|it| Some((it, why_idle(target, it)?)))
+            else {
+                return true;
+            };
+            if record.version.is_some() || matches!(record.status, Status::Copying { .. }) {
+                report.miss(target, reason);
             }
+            false
+        });
+
+        let erase = plans.iter().map(|plan| plan.erasure.clone()).collect();
+        let (purge, discard_history) = (asked.purges(), asked.discard_history);
+        let request = self.file(Ask::Maintain { targets, purge, discard_history, erase }).await?;
+        self.mark(&self.context.connect().await?, Marker::Requests).await?;
+        let Answer::Maintained { results, rows_removed } = self.await_answer(request.id).await?
+        else {
+            return Ok(());
         };
-        let (results, removed) = pipeline.with_writer(stop, command).await?;
-        let report = |(target, result): (Target, Result<usize, String>)| match result {
-            Ok(files_deleted) => Ok(Maintained {
-                rows_removed: removed.get(&target).copied().unwrap_or(0),
-                target,
-                files_deleted,
-            }),
-            Err(reason) => Err(Error::Stalled { table: target.to_string(), reason }),
-        };
-        results.into_iter().map(report).collect()
+        for (target, result) in results {
+            let rows_removed = rows_removed.get(&target).copied().unwrap_or(0);
+            match result {
+                Ok(files_deleted) => report.add(Maintained { target, files_deleted, rows_removed }),
+                Err(reason) => report.fail(&target, &reason, true),
+            }
+        }
+        for Plan { erasure, column, forms } in plans {
+            let destination = self.destination(&checkpoint, &erasure.target);
+            let count = move || -> Result<u64, WriterError> {
+                let table = TableVersion::open(&destination, None)?;
+                forms.iter().map(|form| table.count(&column, form, TextFormat::POSTGRES)).sum()
+            };
+            if let rows @ 1.. = blocking(count).await? {
+                report.still_held.push(StillHeld { target: erasure.target, rows });
+            }
+        }
+        Ok(())
     }
 
-    /// For those of the targets that have the column.
-    async fn erasures(
+    fn destination(&self, checkpoint: &Checkpoint, target: &Target) -> Destination {
+        Destination::new(self.context.owner(checkpoint), &self.context.lake, target)
+    }
+
+    /// Unless it `purges_all`, it leaves in `targets` only those of the tables that have the column.
+    async fn plan_erasure(
         &self,
         checkpoint: &Checkpoint,
-        targets: &[Target],
-        column: &str,
-        value: &str,
-    ) -> Result<Vec<Erasure>, Error> {
-        let (sql, mut erasures) = (self.context.connect().await?, Vec::new());
-        let records = targets.iter().filter_map(|target| checkpoint.targets.get_key_value(target));
-        for (target, record) in records.filter(|(_, record)| record.version.is_some()) {
-            let destination =
-                Destination::new(self.context.owner(checkpoint), &self.context.lake, target);
-            let columns =
-                blocking(move || TableVersion::open(&destination, None)?.columns()).await?;
-            for stored in columns.iter().filter(|stored| stored.stands_for(column)) {
-                let erasure = self.erasure(&sql, target, record, stored, value).await?;
-                erasures.push(erasure.map_err(|problem| {
-                    Error::InvalidSelection(format!("cannot erase from {target}: {problem}"))
-                })?);
-            }
-        }
-        Ok(erasures)
-    }
-
-    async fn erasure(
-        &self,
-        sql: &Sql,
-        target: &Target,
-        record: &TargetRecord,
-        stored: &Column,
-        value: &str,
-    ) -> Result<Result<Erasure, &'static str>, Error> {
-        let Status::Streaming(covered) = &record.status else {
-            return Ok(Err(NOT_STREAMING));
-        };
-        let source =
-            covered.definition.columns.iter().find(|source| source.name == stored.source_name);
-        let text = match source {
-            _ if stored.column_type != *stored.column_type.scalar() => None,
-            Some(source) => source_text(sql, source, value).await?,
-            None => Some(value.to_owned()),
-        };
-        let Some(text) = text else { return Ok(Err(INCOMPARABLE)) };
-        let (mode, keeps_partitions) = (covered.shaping.mode, !record.kept_partitions.is_empty());
-        // Such a table cannot tell which of its rows the source still has.
-        let source = source.filter(|_| mode == Mode::Append || keeps_partitions);
-        let erasure = |values| Erasure {
-            target: target.clone(),
-            column: stored.source_name.clone(),
-            values,
-            is_gone: source.is_some(),
-        };
-        if mode.is_mirror() && !keeps_partitions {
-            return Ok(Ok(erasure(Vec::new())));
-        }
-        if source.is_some() {
-            match is_in_source(sql, covered, stored, &text).await? {
-                None => return Ok(Err(INCOMPARABLE)),
-                Some(true) => {
-                    return Ok(Err("the source still has such a row. Delete it there first"));
+        targets: &mut Vec<Target>,
+        (column, value): &(String, String),
+        purges_all: bool,
+        report: &mut MaintenanceReport,
+    ) -> Result<Vec<Plan>, Error> {
+        let sql = self.context.connect().await?;
+        let eraser = Eraser { sql: &sql, value, key: self.context.settings.mask_key.as_ref() };
+        let (mut plans, mut concerned) = (Vec::new(), std::collections::BTreeSet::new());
+        for (target, record) in targets.iter().filter_map(|it| checkpoint.targets.get_key_value(it))
+        {
+            let destination = self.destination(checkpoint, target);
+            let read =
+                move || Version::open(&destination, None)?.map(|it| it.columns()).transpose();
+            let columns = match (blocking(read).await, &record.status) {
+                (Ok(Some(columns)), _) => columns,
+                (Err(error), Status::Streaming(_)) => return Err(error.into()),
+                // Nothing says which columns its files have.
+                (Err(_), _) | (_, Status::Copying { .. }) => {
+                    concerned.insert(&record.name);
+                    continue;
                 }
-                Some(false) => {}
+                (Ok(None), _) => continue,
+            };
+            for stored in columns.into_iter().filter(|stored| stored.stands_for(column)) {
+                concerned.insert(&record.name);
+                if let Status::Streaming(covered) = &record.status {
+                    plans.push(eraser.plan(target, record, covered, stored).await?);
+                }
             }
         }
-        Ok(forms(stored, &text, self.context.settings.mask_key.as_ref()).map(erasure).ok_or("older rows have that column hashed in a way that cannot be repeated. Erase by another column"))
+        if concerned.is_empty() && !report.knows_column {
+            return Err(unknown_column(column));
+        }
+        // Old versions of a table's other targets may have the column, though they do not.
+        let record = |target: &Target| checkpoint.targets.get(target);
+        let is_spared = |target: &mut Target| {
+            !purges_all && record(target).is_some_and(|it| !concerned.contains(&it.name))
+        };
+        let spared = targets
+            .extract_if(.., is_spared)
+            .filter(|it| record(it).is_some_and(|it| it.version.is_some()));
+        report.without_column.extend(spared.map(|target| target.to_string()));
+        Ok(plans)
     }
 }

@@ -3,7 +3,11 @@
 
 mod changes;
 mod check;
+mod coverage;
 mod cut;
+mod erasure;
+mod forget;
+mod inventory;
 mod maintain;
 mod next_step;
 mod resync;
@@ -19,17 +23,21 @@ pub use check::CheckReport;
 #[cfg(feature = "dynamic-tables")]
 pub(crate) use check::PendingChange;
 pub(crate) use check::problem;
+pub use coverage::{MaintenanceReport, StillHeld, Unreached};
 pub use cut::{CutReport, Moment};
+pub use forget::Forgotten;
 pub use maintain::{Maintained, Maintenance};
 pub use next_step::Cost;
-pub use setup::{Teardown, has_numbers_as_text, list_tables, setup_script};
+pub use setup::{
+    Teardown, has_numbers_as_text, list_tables, setup_script, setup_script_for_existing_tables,
+};
 pub(crate) use status::{Records, SourceStatus};
 pub use status::{StatusReport, TableState, TableStatus};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 pub use verify::{TableComparison, VerifyReport};
-use waldelta_model::{Lsn, Selection, Target};
+use waldelta_model::{Lsn, Selection, TableName, Target};
 use waldelta_state::{Answer, Ask, Checkpoint, Request, Status, TargetRecord};
 use waldelta_wal_reader::Sql;
 
@@ -54,6 +62,12 @@ fn failed_tables(checkpoint: &Checkpoint) -> Result<(), Error> {
 
 fn is_replicated(status: &Status) -> bool {
     !matches!(status, Status::Skipped { .. } | Status::Ignored)
+}
+
+/// The test of whether an argument, which is a table, a glob or a target, stands for a table.
+pub fn stands_for(argument: &str) -> impl Fn(&TableName, &Target) -> bool {
+    let pattern = Pattern::new(argument);
+    move |name, target| target.as_str() == argument || pattern.matches(name)
 }
 
 /// The targets that `names` stand for: tables, globs or targets. With none, all that `by_default` takes.
@@ -100,7 +114,11 @@ impl Pipeline {
         let stored = self.context.state.load().await?;
         stored
             .map(|(_, checkpoint)| checkpoint)
-            .ok_or_else(|| Error::NeverRun(self.context.settings.name.clone()))
+                        .ok_or_else(|| match self.has_source() {
+                true => Error::NeverRun(self.context.settings.name.clone()),
+                false => Error::InvalidSelection(
+                    "without source.url there are only pipes. This command is not for those, or no pipe has that name. `waldelta status` lists them".into()),
+            })
     }
 
     async fn stored_selection(&self) -> Result<Selection, Error> {

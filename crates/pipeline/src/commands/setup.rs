@@ -3,12 +3,12 @@
 use serde::Serialize;
 use uuid::Uuid;
 use waldelta_model::{ColumnDef, TableName, quote_identifier};
-use waldelta_wal_reader::{Catalog, Operations, SourceError};
+use waldelta_wal_reader::{Catalog, Coverage, Delegation, Operations, Publications, SourceError};
 
 use crate::{Error, Pipeline, Settings};
 use waldelta_replication::Attempt;
 use waldelta_replication::selection::advice;
-use waldelta_replication::selection::{SelectedTable, describe_selected};
+use waldelta_replication::selection::{SelectedTable, Selector, describe_selected};
 
 /// The selected tables, each with why it cannot be replicated, if so.
 pub async fn list_tables(settings: &Settings) -> Result<Vec<(TableName, Option<String>)>, Error> {
@@ -36,6 +36,22 @@ pub async fn has_numbers_as_text(settings: &Settings) -> Result<bool, Error> {
 
 /// The script for an administrator.
 pub async fn setup_script(settings: &Settings, role: Option<&str>) -> Result<String, Error> {
+    script(settings, role, Some(Selector::new(&settings.selection).coverage())).await
+}
+
+/// As [`setup_script`], without the function that publishes later tables.
+pub async fn setup_script_for_existing_tables(
+    settings: &Settings,
+    role: Option<&str>,
+) -> Result<String, Error> {
+    script(settings, role, None).await
+}
+
+async fn script(
+    settings: &Settings,
+    role: Option<&str>,
+    later: Option<Coverage>,
+) -> Result<String, Error> {
     let (sql, publications) =
         (settings.source.primary().await?.sql().await?, settings.publications());
     let (mut fit, mut notes) = (Vec::new(), String::new());
@@ -56,7 +72,12 @@ pub async fn setup_script(settings: &Settings, role: Option<&str>) -> Result<Str
             }
         }
     }
-    Ok(format!("{}\n{notes}", publications.script(&sql, role, &fit).await?))
+    let role = Publications::role_to_set_up(&sql, role).await?;
+    let mut parts = vec![publications.script(&sql, Some(role), &fit).await?];
+    if publications.is_own {
+        parts.push(Delegation(&publications).script(role, later.as_ref()));
+    }
+    Ok(format!("{}\n{notes}", parts.join("\n\n")))
 }
 
 /// What the pipeline has in the source.

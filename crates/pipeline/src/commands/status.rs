@@ -5,9 +5,10 @@ use waldelta_state::{
 };
 use waldelta_wal_reader::{Slot, Sql};
 
+use super::forget::has_vanished;
+use super::inventory::Inventory;
 use crate::{Error, Gap, Pipeline};
 use waldelta_replication::runtime::MICROS_BEFORE_2000;
-use waldelta_replication::selection::still_in_lake;
 
 #[derive(Debug, Serialize)]
 pub struct StatusReport {
@@ -24,7 +25,7 @@ pub struct StatusReport {
     /// What stops the whole pipeline, and what to do.
     pub problem: Option<String>,
     pub tables: Vec<TableStatus>,
-    /// Targets that are no longer written, though their tables are still selected.
+    /// Targets that are no longer written, and are still in the lake.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unwritten: Vec<UnwrittenTarget>,
 }
@@ -36,6 +37,8 @@ pub struct UnwrittenTarget {
     pub location: String,
     pub version: u64,
     pub reason: String,
+    #[serde(skip)]
+    pub source: TableName,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -55,6 +58,8 @@ pub struct TableStatus {
     pub state: TableState,
     pub version: Option<u64>,
     pub rows: Option<u64>,
+    /// When that version was committed.
+    pub written_at: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -139,15 +144,14 @@ impl Pipeline {
             })
             .ok();
         // Read after the slot, which follows it.
-        let mut checkpoint = self.context.state.load().await?.map(|(_, checkpoint)| checkpoint);
-        if let Some(checkpoint) = &mut checkpoint {
-            checkpoint.unwritten =
-                still_in_lake(&self.context, checkpoint, checkpoint.unwritten.clone()).await;
-        }
+        let checkpoint = self.context.state.load().await?.map(|(_, checkpoint)| checkpoint);
+        let unwritten = Inventory::unwritten(self, checkpoint.as_ref()).await?;
+
         let confirmed = source.as_ref().and_then(|source| source.slot.as_ref()?.confirmed);
         let limit = checkpoint.as_ref().and_then(Checkpoint::slot_limit);
         let ahead = confirmed.zip(limit).filter(|(slot, lake)| slot > lake);
         let mut report = self.report(checkpoint, source, &self.records().await?);
+        report.unwritten = unwritten.into_iter().map(|it| self.unwritten_status(it)).collect();
         report.problem = report
             .problem
             .or(ahead.map(|(slot, lake)| Error::Gap(Gap::SlotAhead { slot, lake }).to_string()));
@@ -203,10 +207,7 @@ impl Pipeline {
         let (targets, unwritten) =
             checkpoint.map(|it| (it.targets, it.unwritten)).unwrap_or_default();
         let retrying = source.as_ref().and_then(|source| source.retrying.as_ref());
-        let unwritten_target = |(target, Unwritten { name, version, reason }): (Target, _)| {
-            let location = self.context.lake.child(target.as_str()).location().to_owned();
-            UnwrittenTarget { name: name.to_string(), target, location, version, reason }
-        };
+
         StatusReport {
             lsn,
             running: slot.map(|slot| slot.is_some_and(|slot| slot.active) || retrying.is_some()),
@@ -220,12 +221,18 @@ impl Pipeline {
             problem: (gap.or(undecodable).map(|gap| Error::Gap(gap).to_string()))
                 .or_else(|| self.full_disk())
                 .or(retrying.map(|reason| format!("the service is trying again, since {reason}"))),
-            unwritten: unwritten.into_iter().map(unwritten_target).collect(),
+            unwritten: unwritten.into_iter().map(|it| self.unwritten_status(it)).collect(),
             tables: targets
                 .into_iter()
                 .map(|(target, record)| self.table_status(target, record, records))
                 .collect(),
         }
+    }
+
+    fn unwritten_status(&self, (target, record): (Target, Unwritten)) -> UnwrittenTarget {
+        let location = self.context.lake.child(target.as_str()).location().to_owned();
+        let Unwritten { name, version, reason } = record;
+        UnwrittenTarget { name: name.to_string(), source: name, target, location, version, reason }
     }
 
     fn table_status(
@@ -235,11 +242,15 @@ impl Pipeline {
         Records { consumers, verifications }: &Records,
     ) -> TableStatus {
         let ignored = "it appeared later, and new_tables is \"ignore\". Name it in [[tables]], or run `waldelta resync` on it";
+        let has_vanished = has_vanished(&record);
         let (state, reason) = match record.status {
             Status::Streaming(covered) => {
                 (TableState::Streaming, covered.stalled.map(|reason| format!("stalled: {reason}")))
             }
             Status::Copying { reason } => (TableState::Copying, Some(reason)),
+            Status::Skipped { reason } if has_vanished => {
+                (TableState::Skipped, Some(format!("{reason}. {}", Unwritten::advice(&target))))
+            }
             Status::Skipped { reason } => (TableState::Skipped, Some(reason)),
             Status::Ignored => (TableState::Skipped, Some(ignored.into())),
             Status::Failed { reason, .. } => (TableState::Failed, Some(reason)),
@@ -288,6 +299,7 @@ impl Pipeline {
             state,
             version: record.version,
             rows: record.rows,
+            written_at: record.written_at.map(|millis| time_text(millis as i64 * 1000)),
             reason,
         }
     }

@@ -58,6 +58,12 @@ pub(crate) async fn recorded_target(
         .map(|table| table.target))
 }
 
+/// The targets of those that the service last had, and whether each has been built.
+pub(crate) async fn recorded_targets(pipeline: &Pipeline) -> Result<Vec<(Target, bool)>, Error> {
+    let records = Records::new(&pipeline.context.state).tables.all().await?.into_values();
+    Ok(records.map(|it| (it.definition.target, it.version.is_some())).collect())
+}
+
 /// A pipeline's dynamic tables. While it has none, it starts no thread and costs nothing.
 pub struct DynamicTables {
     pipeline: Arc<Pipeline>,

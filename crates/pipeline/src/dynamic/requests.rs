@@ -12,7 +12,7 @@ use waldelta_model::{DynamicTable, Lsn, Target, TargetLag};
 use waldelta_state::{Cut, CutId};
 
 use super::{DynamicTables, convert};
-use crate::{CutReport, Error, Maintained, Maintenance, Moment};
+use crate::{CutReport, Error, Maintained, Maintenance, MaintenanceReport, Moment};
 
 #[derive(Serialize)]
 pub struct Refreshed {
@@ -281,18 +281,25 @@ impl DynamicTables {
         }
     }
 
-    /// As [`crate::Pipeline::maintain`]. A purge reaches every dynamic table that comes, or once came, from the purged tables.
+    /// As [`crate::Pipeline::maintain_and_report`]. A purge reaches every dynamic table that comes, or once came, from the purged tables.
     pub async fn maintain(
         &self,
-        asked: Maintenance,
+        asked: &Maintenance,
         stop: &CancellationToken,
-    ) -> Result<Vec<Maintained>, Error> {
+    ) -> Result<MaintenanceReport, Error> {
         let (own, others): (Vec<_>, Vec<_>) =
             asked.tables.iter().cloned().partition(|name| self.find(name).is_some());
-        let (is_all, purges) = (asked.tables.is_empty(), asked.purge || asked.erase.is_some());
-        let mut maintained = match is_all || !others.is_empty() {
-            true => self.pipeline.maintain(&Maintenance { tables: others, ..asked }, stop).await?,
-            false => Vec::new(),
+        let (is_all, purges) = (asked.tables.is_empty(), asked.purges());
+        let mut report = match is_all || !others.is_empty() {
+            true => {
+                self.pipeline
+                    .maintain_and_report(
+                        &Maintenance { tables: others, erase: asked.erase.clone(), ..*asked },
+                        stop,
+                    )
+                    .await?
+            }
+            false => MaintenanceReport::default(),
         };
         let (graph, built) = (
             self.graph().share(self.pipeline.context.settings.selection.shard),
@@ -302,7 +309,7 @@ impl DynamicTables {
             own.iter().filter_map(|name| graph.find(name)).map(|table| table.target.clone()),
         );
         if purges && !is_all && !self.is_empty() {
-            named.extend(maintained.iter().map(|it| it.target.clone()));
+            named.extend(report.tables.iter().map(|it| it.target.clone()));
             let all = graph.tables().map(|table| table.target.clone()).collect();
             let readers = self.engine().await?.past_readers(all, named.clone()).await;
             named.extend(readers.map_err(convert)?);
@@ -328,12 +335,16 @@ impl DynamicTables {
         };
         let answer =
             self.request(&tables, self.present_cut(&tables, stop).await?, manner, stop).await?;
-        let report = |it: Refreshed| Maintained {
-            target: it.target,
-            files_deleted: it.outcome.files_deleted,
-            rows_removed: 0,
-        };
-        maintained.extend(Self::outcomes(tables, answer)?.into_iter().map(report));
-        Ok(maintained)
+        for (target, result) in answer.tables {
+            match result {
+                Ok(done) => report.add(Maintained {
+                    target,
+                    files_deleted: done.files_deleted,
+                    rows_removed: 0,
+                }),
+                Err(reason) => report.fail(&target, &reason, false),
+            }
+        }
+        Ok(report)
     }
 }

@@ -229,12 +229,21 @@ impl Files {
             self.download = None;
             let content = self.store.download(vec![file.clone()]).open(file).finish()?;
             match self.input.on_change {
-                _ if content == before.content => return self.ledger.note(file.id, Loaded { tag: file.tag, content }),
-                OnChange::Stop | OnChange::Ignore => return Err(Error::Unreadable(
-                    "it has changed since it was loaded. Set files.on_change, restore it, or run `waldelta resync --discard-history`".into())),
+                _ if content == before.content => {
+                    return self.ledger.note(file.id, Loaded { tag: file.tag, content });
+                }
+                OnChange::Stop | OnChange::Ignore => {
+                    return Err(Error::Unreadable(format!(
+                        "it has changed since it was loaded. Restore it, set files.on_change to \"append\" or \"ignore\", or load all files afresh with `waldelta resync {} --discard-history`",
+                        intake.pipe.name
+                    )));
+                }
                 OnChange::Replace => {
-                    let column = intake.columns.position(FILE_COLUMN).map(|it| &intake.columns.all()[it]);
-                    let own = column.map(|it| span(&intake.pipe, it, [Some(file.name()); 2], true)).transpose()?;
+                    let column =
+                        intake.columns.position(FILE_COLUMN).map(|it| &intake.columns.all()[it]);
+                    let own = column
+                        .map(|it| span(&intake.pipe, it, [Some(file.name()); 2], true))
+                        .transpose()?;
                     intake.outlet.send(Step::Delete(Some(own.ok_or(Error::Interrupted)?)))?;
                 }
                 OnChange::Append => {}

@@ -37,7 +37,7 @@ fn matches(pattern: &[Option<WildMatch>], path: &[&str]) -> bool {
 #[derive(Clone)]
 pub(super) struct Listed {
     pub(super) meta: ObjectMeta,
-    /// A hash of its URL.
+    /// A hash of its path inside `files.url`, which a move of that folder leaves as it is.
     pub(super) id: u128,
     pub(super) tag: u64,
 }
@@ -108,7 +108,7 @@ impl Store {
         while let Some(meta) = all.next().await {
             match meta {
                 Ok(meta) if meta.size > 0 && self.is_wanted(meta.location.as_ref()) => {
-                    let id = xxh3_128(format!("{}/{}", self.location, meta.location).as_bytes());
+                    let id = xxh3_128(meta.location.as_ref().as_bytes());
                     let version = meta
                         .e_tag
                         .clone()

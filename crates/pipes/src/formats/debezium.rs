@@ -100,7 +100,7 @@ impl Schema {
 
     /// None if the value stands for itself.
     fn decoded(&self, value: &Value<'_>) -> Option<String> {
-        let nanos = |unit: i128| Some(value.written().parse::<i128>().ok()?.checked_mul(unit)?);
+        let nanos = |unit: i128| value.written().parse::<i128>().ok()?.checked_mul(unit);
         let moment = |unit| {
             let nanos = nanos(unit)?;
             let seconds = nanos.div_euclid(1_000_000_000).try_into().ok()?;

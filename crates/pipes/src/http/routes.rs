@@ -79,8 +79,10 @@ fn admit(inboxes: &Inboxes, name: &str, headers: &HeaderMap) -> Result<Arc<Inbox
     }
 }
 
+type ChannelOffset = (String, u64);
+
 /// The channel with its offset, and whether the rows are keys to delete.
-fn parameters(query: &str) -> Result<(Option<(String, u64)>, bool), &'static str> {
+fn parameters(query: &str) -> Result<(Option<ChannelOffset>, bool), &'static str> {
     let (mut channel, mut offset, mut op) = (None, None, None);
     for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {
         let slot = match &*name {

@@ -27,7 +27,7 @@ use self::setup::Setup;
 use self::supervisor::Supervisor;
 use self::worker::Report;
 pub use self::worker::Totals;
-use crate::definition::{Input, Pipe};
+use crate::definition::{Input, Pipe, rejected_name};
 use crate::error::{Error, Result};
 use crate::http::{Inbox, Listener};
 use crate::table::Site;
@@ -53,6 +53,12 @@ pub struct PipeStatus {
     /// Only in the process that loads it.
     #[serde(skip)]
     pub totals: Option<Totals>,
+}
+
+impl PipeStatus {
+    pub fn rejected_table(&self) -> TableName {
+        rejected_name(&self.table)
+    }
 }
 
 /// A pipeline's pipes. While it has none, it starts no thread and costs nothing.
@@ -145,9 +151,20 @@ impl Pipes {
         }
     }
 
+    /// The `waldelta.pipeline` of their tables.
+    pub fn mark(&self) -> Uuid {
+        self.owner.pipeline
+    }
+
     /// For reading a pipe's table.
     pub fn destination(&self, target: &Target) -> Destination {
         Destination::new(self.owner.clone(), &self.settings.lake, target)
+    }
+
+    /// Deletes the cache and the record of loaded files of a pipe that is gone. Returns how many files that record had.
+    pub async fn delete_traces(&self, target: &Target) -> Result<usize> {
+        self.destination(target).delete_cache();
+        Ok(self.settings.ledger(target).delete_all().await?)
     }
 
     /// None if `ingest.listen` is not set.

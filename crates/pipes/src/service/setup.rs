@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
-use waldelta_model::Shard;
+use waldelta_model::{Shard, Target};
 use waldelta_state::{ColumnRange, StateStore};
 use waldelta_storage::Folder;
 use waldelta_writer::Position;
@@ -32,6 +32,13 @@ pub struct PipeSettings {
     pub ingest: IngestSettings,
 }
 
+impl PipeSettings {
+    /// Where the record of a pipe's loaded files lies.
+    pub(super) fn ledger(&self, target: &Target) -> Folder {
+        self.lake.child("_waldelta").child(&self.name).child("loaded-files").child(target.as_str())
+    }
+}
+
 /// All that outlasts one attempt at loading a pipe.
 #[derive(Clone)]
 pub(super) struct Setup {
@@ -45,12 +52,8 @@ pub(super) struct Setup {
 
 impl Setup {
     fn files(&self, input: &FilesInput, position: &Position, is_afresh: bool) -> Result<Files> {
-        let PipeSettings { name, lake, interval, .. } = &*self.settings;
-        let ledger = lake
-            .child("_waldelta")
-            .child(name)
-            .child("loaded-files")
-            .child(self.pipe.target().as_str());
+        let PipeSettings { lake, interval, .. } = &*self.settings;
+        let ledger = self.settings.ledger(&self.pipe.target());
         let site = FilesSite {
             lake,
             ledger,
@@ -103,7 +106,11 @@ impl Setup {
     }
 
     /// Loads the table, or a range of it, afresh in one commit.
-    pub(super) fn resync(&self, range: Option<&ColumnRange>, may_discard: bool) -> Result<()> {
+    pub(super) fn resync(
+        &self,
+        range: Option<&ColumnRange>,
+        may_discard: bool,
+    ) -> Result<Standing> {
         let (pipe, stored) = (&self.pipe, Stored::find(&self.pipe, &self.site)?);
         let refuse = |reason: &str| {
             Error::Stopped(format!(
@@ -161,7 +168,8 @@ impl Setup {
         {
             return Err(refuse("the source now gives fewer rows than the table has"));
         }
-        intake.commit(offsets)
+        intake.commit(offsets)?;
+        intake.outlet.loader.call(|tables| Ok(tables.standing()))
     }
 
     /// Says what a run would find. It writes nothing.
@@ -177,13 +185,13 @@ impl Setup {
             #[cfg(not(feature = "kafka"))]
             Input::Kafka(_) => String::new(),
             Input::Files(input) => format!(
-                "its folder has {} matching files",
+                "its folder can be listed. Matching files: {}",
                 self.files(input, &position, false)?.count()?
             ),
             Input::Http { token_file } => {
                 self.settings.ingest.acceptor()?;
                 format!(
-                    "it takes requests with any of {} tokens",
+                    "it can take requests. Valid tokens: {}",
                     read_tokens(token_file).map_err(Error::Stopped)?.len()
                 )
             }

@@ -6,11 +6,12 @@ use std::time::Duration;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, sleep, timeout};
 use waldelta_model::Target;
-use waldelta_state::Lease;
+use waldelta_state::{Lease, Unwritten, UnwrittenTargets};
 
 use super::Pipes;
 use super::records::{Outcome, Record, id_of};
 use super::worker::{self, Order, Running};
+use crate::definition::rejected_name;
 use crate::error::Result;
 
 const TICK: Duration = Duration::from_millis(250);
@@ -18,6 +19,9 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const STOP_WITHIN: Duration = Duration::from_secs(10);
 /// A request of this age, in seconds, is taken for that of a command that has ended.
 const ABANDONED_AFTER: i64 = 86_400;
+
+/// An outcome, and the id under which a command looks for it.
+type Answer = (String, Outcome);
 
 pub(super) struct Supervisor<'a> {
     pipes: &'a Pipes,
@@ -27,8 +31,8 @@ pub(super) struct Supervisor<'a> {
     published: Option<BTreeMap<String, Record>>,
     /// The ids of the answers that have been ordered.
     ordered: BTreeSet<String>,
-    answers: (UnboundedSender<(String, Outcome)>, UnboundedReceiver<(String, Outcome)>),
-    unwritten: Vec<(String, Outcome)>,
+    answers: (UnboundedSender<Answer>, UnboundedReceiver<Answer>),
+    unwritten: Vec<Answer>,
     look_at: Instant,
 }
 
@@ -189,7 +193,21 @@ impl<'a> Supervisor<'a> {
             !self.is_standing_in && all.iter().all(|pipe| pipe.name != record.name)
         };
         let gone = Vec::from_iter(published.iter().filter(is_gone).map(|(id, _)| id.clone()));
+        let unwritten = UnwrittenTargets::of(&self.pipes.settings.state);
+        for Record { name, version, rejected, .. } in gone.iter().filter_map(|id| published.get(id))
+        {
+            let rejected = (rejected_name(name), (*rejected > 0).then_some(0));
+            for (name, version) in [(name.clone(), *version), rejected] {
+                let (target, Some(version)) = (Target::default_for(&name), version) else {
+                    continue;
+                };
+                unwritten
+                    .add(target.clone(), Unwritten::removed("pipe", &target, name, version))
+                    .await?;
+            }
+        }
         shelf.delete(&gone).await?;
+
         published.retain(|id, _| !gone.contains(id));
         Ok(())
     }

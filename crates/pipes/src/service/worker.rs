@@ -192,7 +192,7 @@ impl Worker {
     fn attempt(&mut self) -> Result<()> {
         let mut has_resynced = false;
         if let Some(Order { ask: Ask::Resync { range, may_discard }, .. }) = &self.order {
-            self.setup.resync(range.as_ref(), *may_discard)?;
+            self.report.note_standing(self.setup.resync(range.as_ref(), *may_discard)?);
             has_resynced = true;
         }
         let (tables, report, started) = (self.setup.tables()?, self.report.clone(), Instant::now());

@@ -103,8 +103,7 @@ impl Shaper<'_> {
         let stated = fields
             .iter()
             .filter_map(|it| Some((it.name().clone(), typed::column_type(it.data_type(), 0)?)));
-        let mut records = Records::default();
-        records.types = stated.clone().collect();
+        let mut records = Records { types: stated.clone().collect(), ..Records::default() };
         let has_place = |(name, _): &(String, _)| {
             matches!(self.columns.place(name), Place::New | Place::Column(_))
         };
@@ -138,9 +137,8 @@ impl Shaper<'_> {
 
     /// For rows of the pipe's own table, which had the columns `stored`. A rescued value gets another chance.
     pub(crate) fn own_rows(&mut self, rows: &RecordBatch, stored: &[Column]) -> Result<()> {
-        let mut records = Records::default();
-        records.masked =
-            Some(stored.iter().filter(|it| it.mask.is_some()).map(|it| it.name.clone()).collect());
+        let masked = stored.iter().filter(|it| it.mask.is_some()).map(|it| it.name.clone());
+        let mut records = Records { masked: Some(masked.collect()), ..Records::default() };
         for row in 0..rows.num_rows() {
             let mut rescued = rescued_in(rows, row);
             for (column, values) in stored.iter().zip(rows.columns()) {

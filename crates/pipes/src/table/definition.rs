@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use waldelta_model::{Column, Shaping};
+use waldelta_storage::Folder;
 
 use crate::declared::Declared;
 use crate::definition::{Input, NewColumns, Pipe};
@@ -16,6 +17,8 @@ const FORMAT: u32 = 1;
 pub(super) struct Definition {
     format: u32,
     source: String,
+    /// Of a pipe of files.
+    folder: Option<String>,
     key: Vec<String>,
     source_columns: BTreeSet<String>,
     /// The columns that are declared as `json`.
@@ -39,8 +42,15 @@ impl Definition {
             Input::Files(_) => "files",
             Input::Http { .. } => "http",
         };
+        let folder = match &pipe.input {
+            Input::Files(input) => {
+                Folder::open(&input.store()).ok().map(|it| format!("{}/", it.location()))
+            }
+            _ => None,
+        };
         Self {
             format: FORMAT,
+            folder,
             source: source.into(),
             key: pipe.key.iter().map(|name| fold(name)).collect(),
             source_columns: source_columns(pipe).into_iter().map(|it| it.0.into()).collect(),
@@ -87,7 +97,14 @@ impl Definition {
         let may_be_rescued = pipe.new_columns == NewColumns::Rescue
             && !stored.is_empty()
             && pipe.schema.keys().any(is_new);
+        // The same files would then have other paths, and be loaded again.
+        let is_nested = |(old, new): (&String, &String)| {
+            old != new && (old.starts_with(new) || new.starts_with(old))
+        };
         match () {
+            _ if self.folder.as_ref().zip(wanted.folder.as_ref()).is_some_and(is_nested) => {
+                Change::Reload("files.url, to a folder inside or around the earlier one,")
+            }
             _ if self.source != wanted.source => Change::Reload("its kind of source"),
             _ if self.key != wanted.key || stored.iter().any(is_rekeyed) => {
                 Change::Reload("its `key`, or that key's type")

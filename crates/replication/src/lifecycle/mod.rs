@@ -36,7 +36,7 @@ pub(crate) use self::event::{Effect, Event, Facts, Remedy};
 pub(crate) use self::progress::{BatchNumber, Progress};
 pub(crate) use self::step::step;
 
-pub(crate) const VANISHED: &str = "it no longer exists in the source; its data stays in the lake";
+pub const VANISHED: &str = "it no longer exists in the source; its data stays in the lake";
 
 pub fn would_discard_partitions(reason: &str) -> String {
     format!(

@@ -210,6 +210,7 @@ impl Model {
         self.durable.checkpoint = self.checkpoint;
         self.durable.records = self.tables.each_ref().map(|Table { life, .. }| {
             Some(TargetRecord {
+                written_at: None,
                 name: TableName { schema: String::new(), table: String::new() },
                 version: None,
                 rows: None,

@@ -347,6 +347,10 @@ impl Transition<'_> {
                 }),
             ) => {}
             (Unfit::Unsupported(reason), _) if !self.facts.is_named => self.skip(reason),
+            // Nobody has asked for this very table, and no reader is left with stale rows.
+            (Unfit::Forbidden(reason), _) if !self.facts.is_named && !self.facts.is_in_lake => {
+                self.skip(reason)
+            }
             (Unfit::Unsupported(reason) | Unfit::Forbidden(reason) | Unfit::Blocked(reason), _) => {
                 self.fail(reason, Retry::WhenMended)
             }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use waldelta_model::{Oid, Selection, Shard, TableName, TableOptions, TableRule, Target};
-use waldelta_wal_reader::{Listed, NamePattern, Operations, Purpose};
+use waldelta_wal_reader::{Coverage, Listed, NamePattern, Operations, Purpose};
 use wildmatch::WildMatch;
 
 /// A table's name or a glob, matched against `schema.table`. A name without a schema is in
@@ -90,7 +90,7 @@ impl Pattern {
         if !self.is_glob() {
             return self.names().into_iter().map(NamePattern::Exact).collect();
         }
-        let escaped = self.text.replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_");
+        let escaped = NamePattern::escape(&self.text);
         vec![NamePattern::Like(escaped.replace('*', "%").replace('?', "_"))]
     }
 }
@@ -170,6 +170,15 @@ impl Selector {
 
     pub fn patterns(&self) -> Vec<NamePattern> {
         self.rules.iter().flat_map(|(pattern, _)| pattern.for_catalog()).collect()
+    }
+
+    pub fn coverage(&self) -> Coverage {
+        let parents = self.rules.iter().filter(|(_, rule)| rule.options.shaping.children);
+        Coverage {
+            selected: self.patterns(),
+            parents: parents.flat_map(|(pattern, _)| pattern.for_catalog()).collect(),
+            excluded: self.exclude.iter().flat_map(Pattern::for_catalog).collect(),
+        }
     }
 
     /// The options that a table of this name would have, if it is selected.

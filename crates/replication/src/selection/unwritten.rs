@@ -17,7 +17,7 @@ pub struct Departure {
     pub target: Target,
     pub record: Unwritten,
     /// Whether the configuration still selects its table, so that the user may not have meant this.
-    /// Only such a target stays on record.
+    /// Only such a target stays in the checkpoint, and `check` goes on warning of it.
     pub is_surprise: bool,
 }
 
@@ -30,13 +30,15 @@ fn reason(
 ) -> Option<(String, bool)> {
     if resolved.passed_over.get(name) == Some(&Purpose::Scratch) {
         let reason = format!(
-            "{target} is no longer written, since it is a repack tool's copy of another table, without that table's masks. Delete its folder"
+            "{target} is no longer written, since it is a repack tool's copy of another table, without that table's masks. {}",
+            Unwritten::advice(target)
         );
         return Some((reason, true));
     }
     let keep = format!(
-        "To keep it, add a [[tables]] entry with name = {:?} and target = \"{target}\". Otherwise delete its folder",
-        name.to_string()
+        "To keep it, add a [[tables]] entry with name = {:?} and target = \"{target}\". Otherwise {}",
+        name.to_string(),
+        Unwritten::advice(target)
     );
     let others = resolved.wanted.iter().filter(|(_, wanted)| wanted.name == *name);
     let others = Vec::from_iter(others.map(|(other, _)| other.as_str()));

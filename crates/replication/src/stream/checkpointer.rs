@@ -10,6 +10,7 @@ use waldelta_state::{Checkpoint, Revision, Status, TargetRecord};
 use super::batcher::ClosedBatch;
 use crate::context::Context;
 use crate::error::Error;
+use crate::runtime::now_millis;
 use crate::tables::{Group, Tables};
 
 /// More than the WAL that saving a small checkpoint in Postgres can cause, page images included.
@@ -106,6 +107,11 @@ impl Checkpointer {
         self.checkpoint.copied_at = self.checkpoint.copied_at.max(time);
     }
 
+    pub(super) fn forget_unwritten(&mut self, target: &Target) {
+        self.checkpoint.unwritten.remove(target);
+        self.note(Urgency::Now);
+    }
+
     pub(super) fn note_undecodable(&mut self, reason: String) {
         self.checkpoint.undecodable = Some(reason);
         self.note(Urgency::Now);
@@ -129,8 +135,14 @@ impl Checkpointer {
     /// Takes in the targets' changes. Returns how soon it must be saved, if at all.
     pub(super) fn collect(&mut self, tables: &mut Tables) -> Option<Urgency> {
         for id in tables.take_touched() {
-            let (target, new) = (&tables[id].target, tables[id].record());
+            let (target, mut new) = (&tables[id].target, tables[id].record());
             let old = self.checkpoint.targets.get(target);
+            if let Some(new) = &mut new {
+                new.written_at = match old.filter(|old| old.version == new.version) {
+                    Some(old) => old.written_at,
+                    None => new.version.map(|_| now_millis()),
+                };
+            }
             if old != new.as_ref() {
                 self.note(urgency(old, new.as_ref()));
                 self.changed.insert(target.clone());

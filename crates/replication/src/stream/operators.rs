@@ -54,6 +54,13 @@ pub(super) async fn serve(request: Request, desk: Desk<'_, '_>) -> Result<bool, 
             commits.close_soon();
             return Ok(false);
         }
+        Ask::Forget { target } => {
+            commits.checkpointer().forget_unwritten(target);
+            if let Some(id) = tables.find(target) {
+                tables.update(id, TargetTable::forget);
+            }
+            return Ok(true);
+        }
         Ask::Pin { .. } => return Ok(false),
     };
     for &id in &ids {

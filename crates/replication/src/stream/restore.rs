@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 use waldelta_model::{Lsn, NewTables, Target};
-use waldelta_state::{Checkpoint, Covered, Lapse, Status, TargetRecord};
+use waldelta_state::{Checkpoint, Covered, Lapse, Status, TargetRecord, UnwrittenTargets};
 use waldelta_writer::{CommittedCopy, committed_copy};
 
 use crate::context::{Context, Marker, Source};
@@ -31,11 +31,11 @@ pub(super) async fn restore_tables(
     resolved: &Resolved,
     mut unfinished: BTreeMap<Target, TargetTable>,
     tables: &mut Tables,
-) {
+) -> Result<(), Error> {
     let (settings, selector) = (&context.settings, Selector::new(&context.settings.selection));
     let is_restart =
         checkpoint.writer != context.instance || checkpoint.selection != settings.selection;
-    note_unwritten(context, checkpoint, &selector, resolved).await;
+    note_unwritten(context, checkpoint, &selector, resolved).await?;
     let existing = BTreeSet::from_iter(
         resolved.wanted.values().map(|it| &it.name).chain(resolved.passed_over.keys()),
     );
@@ -103,6 +103,7 @@ pub(super) async fn restore_tables(
             (None, None) => resume(settings, tables, table, &record, is_restart),
         }
     }
+    Ok(())
 }
 
 /// Finds how far the unfinished copies had come. The stream starts at `slot`.
@@ -136,15 +137,20 @@ async fn note_unwritten(
     checkpoint: &mut Checkpoint,
     selector: &Selector,
     resolved: &Resolved,
-) {
-    let mut surprises = Vec::new();
+) -> Result<(), Error> {
+    let (mut surprises, others) = (Vec::new(), UnwrittenTargets::of(&context.state));
     for Departure { target, record, is_surprise } in departures(checkpoint, selector, resolved) {
         if !checkpoint.unwritten.contains_key(&target) {
             tracing::warn!("{}", record.reason.replace(char::is_control, " "));
         }
-        surprises.extend(is_surprise.then_some((target, record)));
+        match is_surprise {
+            true => surprises.push((target, record)),
+            false => others.add(target, record).await?,
+        }
+        context.monitor.beat();
     }
     checkpoint.unwritten = still_in_lake(context, checkpoint, surprises).await;
+    Ok(())
 }
 
 /// The record that the checkpoint would have got, had it heard of the copy's commit.

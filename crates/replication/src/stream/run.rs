@@ -53,7 +53,12 @@ impl Replicator {
                 context.monitor.stand(Standing::Standby);
                 context.state_changed.send_replace(());
                 if !std::mem::replace(&mut is_standby, true) {
-                    tracing::info!("another process holds the slot: standing by");
+                    match role {
+                        Role::Service => {
+                            tracing::info!("another process holds the slot: standing by")
+                        }
+                        _ => tracing::debug!("the running service does the work: standing by"),
+                    }
                 }
             };
             let acquiring = stop.run_until_cancelled(acquire(

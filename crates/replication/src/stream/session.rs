@@ -185,7 +185,7 @@ impl<'a> Session<'a> {
         let (first_poll, ()) = tokio::try_join!(catalog.first_poll(), inspector.plan_queries())?;
         let unfinished = std::mem::take(&mut carried.unfinished);
         restore_tables(context, &mut checkpoint, first_poll.resolved(), unfinished, &mut tables)
-            .await;
+            .await?;
         let selections = [&checkpoint.selection, &settings.selection];
         let restored = async {
             resume_copies(context, &checkpoint, slot_position, &mut tables).await?;

@@ -427,11 +427,20 @@ impl TargetTable {
             .collect()
     }
 
+    fn has_vanished(&self) -> bool {
+        matches!(self.state(), State::Resting(Rest::Skipped { reason }) if reason == VANISHED)
+    }
+
+    /// Makes a table that has vanished like one that was never copied.
+    pub(crate) fn forget(&mut self) {
+        if self.has_vanished() && self.life.retained_wal().is_none() {
+            self.contents = Default::default();
+        }
+    }
+
     /// None for a table that vanished before it was ever copied, which leaves no trace.
     pub(crate) fn record(&self) -> Option<TargetRecord> {
-        let has_vanished =
-            matches!(self.state(), State::Resting(Rest::Skipped { reason }) if reason == VANISHED);
-        (self.contents.version.is_some() || !has_vanished)
+        (self.contents.version.is_some() || !self.has_vanished())
             .then(|| self.record_as(self.life.status()))
     }
 
@@ -441,6 +450,7 @@ impl TargetTable {
             name: self.source.name.clone(),
             version: contents.version,
             rows: contents.rows,
+            written_at: None,
             rescued_values: contents.rescued_values,
             vacuum_due: contents.vacuum_due,
             kept_partitions: life.kept_partitions().clone(),

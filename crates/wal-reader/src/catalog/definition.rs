@@ -8,7 +8,7 @@ use waldelta_model::{
 
 use super::rows::{Attribute, Listing, PublicationRow, RelationRow};
 use super::types::Types;
-use super::{Table, Unfit, parts};
+use super::{AWAITING_GRANT, Table, Unfit, parts};
 use crate::{Operations, Publications};
 
 pub(super) struct Context<'a> {
@@ -19,6 +19,8 @@ pub(super) struct Context<'a> {
     pub(super) version: u32,
     pub(super) role: &'a str,
     pub(super) is_planning: bool,
+    /// The relations that the administrator's function would publish for the role.
+    pub(super) delegated: BTreeSet<Oid>,
 }
 
 /// A table and its partitions.
@@ -59,7 +61,19 @@ fn identity_advice(relation: &RelationRow) -> String {
     }
 }
 
+fn forbidden(cause: &str, statement: String) -> Result<(), Unfit> {
+    Err(Unfit::Forbidden(format!(
+        "{AWAITING_GRANT}, since {cause}. Have an administrator run the script from `waldelta init --sql`, which \
+         mends all such tables. Or run: {statement};"
+    )))
+}
+
 impl<'a> Tree<'a> {
+    pub(super) fn new(context: &'a Context<'a>, all: &'a [RelationRow]) -> Option<Self> {
+        let root = all.iter().find(|relation| relation.oid == relation.root)?;
+        Some(Self { context, root, all: all.iter().collect() })
+    }
+
     /// The relations that hold rows.
     pub(super) fn leaves(&self) -> impl Iterator<Item = &'a RelationRow> {
         self.all.iter().copied().filter(|relation| relation.kind != 'p')
@@ -124,7 +138,7 @@ impl<'a> Tree<'a> {
         let Key { key, key_constraint, is_only_in_leaves } = self.key(&replicated)?;
         let to_publish = self.to_publish();
         let is_published = self.check_publication(&to_publish, via_root)?;
-        self.check_privileges(&to_publish, replicated.iter().all(|column| column.may_select))?;
+        self.check_privileges(replicated.iter().all(|column| column.may_select))?;
 
         let partitions =
             || self.all.iter().copied().filter(|relation| relation.oid != self.root.oid);
@@ -417,10 +431,23 @@ impl<'a> Tree<'a> {
         Ok(true)
     }
 
-    fn check_privileges(&self, to_publish: &[&RelationRow], may_select: bool) -> Result<(), Unfit> {
+    /// What is still to be published, and is not the role's.
+    pub(super) fn unowned(&self) -> Vec<&'a RelationRow> {
+        let mut all = self.to_publish();
+        all.retain(|relation| !relation.is_owned && relation.listing.is_none());
+        all
+    }
+
+    /// Whether the administrator's function is about to publish it. That also lets the role read it, before any copy.
+    pub(super) fn is_delegated(&self) -> bool {
+        let unowned = self.unowned();
+        !unowned.is_empty() && unowned.iter().all(|it| self.context.delegated.contains(&it.oid))
+    }
+
+    fn check_privileges(&self, may_select: bool) -> Result<(), Unfit> {
         let (role, table) = (quote_identifier(self.context.role), self.root.name.to_sql());
         let unowned =
-            to_publish.iter().find(|relation| !relation.is_owned && relation.listing.is_none());
+            self.unowned().into_iter().find(|it| !self.context.delegated.contains(&it.oid));
         if self.root.is_of_extension
             && (unowned.is_some() || !may_select || self.context.is_planning)
         {
@@ -429,22 +456,20 @@ impl<'a> Tree<'a> {
         if self.context.is_planning {
             return Ok(());
         }
-        if !self.root.may_use_schema {
+        if !self.root.may_use_schema && !self.is_delegated() {
             let schema = quote_identifier(&self.root.name.schema);
-            let fix = format!("GRANT USAGE ON SCHEMA {schema} TO {role};");
-            return Err(Unfit::Forbidden(format!("the role may not use its schema. Run: {fix}")));
+            let fix = format!("GRANT USAGE ON SCHEMA {schema} TO {role}");
+            return forbidden("the role may not use its schema", fix);
         }
-        if !may_select {
-            return Err(Unfit::Forbidden(format!(
-                "the role may not read it. Run: GRANT SELECT ON {table} TO {role};"
-            )));
+        if !may_select && !self.is_delegated() {
+            return forbidden(
+                "the role may not read it",
+                format!("GRANT SELECT ON {table} TO {role}"),
+            );
         }
         if let Some(relation) = unowned {
-            return Err(Unfit::Forbidden(format!(
-                "only its owner can publish it. Have an administrator run the script from `waldelta init --sql`, or make \
-                 {role} a member of the owning role, or run: ALTER TABLE {} OWNER TO {role};",
-                relation.name.to_sql()
-            )));
+            let fix = format!("ALTER TABLE {} OWNER TO {role}", relation.name.to_sql());
+            return forbidden("only its owner, or a member of that role, can publish it", fix);
         }
         if self.root.hides_rows {
             return Err(Unfit::Blocked(format!(

@@ -19,8 +19,10 @@ pub use self::merge::{MERGED, merge};
 use self::rows::{PublicationRow, RelationRow};
 pub use self::signatures::{SharedSignature, Signature};
 use self::types::Types;
-use crate::{Operations, Publications, SourceError, Sql};
+use crate::{Delegation, Operations, Publications, SourceError, Sql};
 
+/// How the reason of each [`Unfit::Forbidden`] table starts.
+pub const AWAITING_GRANT: &str = "it is awaiting a grant";
 const VISIBLE_WITHIN: Duration = Duration::from_secs(30);
 /// Users' tables and views, to which a condition can be added.
 const LISTED: &str = "FROM pg_namespace n JOIN pg_class c ON c.relnamespace = n.oid
@@ -32,6 +34,13 @@ pub enum NamePattern {
     Exact(TableName),
     /// For `LIKE` on `schema.table`.
     Like(String),
+}
+
+impl NamePattern {
+    /// Makes text stand for itself in `LIKE`.
+    pub fn escape(text: &str) -> String {
+        text.replace('\\', "\\\\").replace('%', "\\%").replace('_', "\\_")
+    }
 }
 
 /// Conditions for [`LISTED`], each with its parameter. Exact names have one of their own, which an index serves.
@@ -286,7 +295,7 @@ impl<'a> Catalog<'a> {
         let types = &Types::read(self.sql, used.collect()).await?;
 
         let (publication, role) = (publication.as_ref(), self.sql.server.user());
-        let context = &Context {
+        let mut context = Context {
             publications: self.publications,
             operations,
             publication,
@@ -294,12 +303,17 @@ impl<'a> Catalog<'a> {
             version,
             role,
             is_planning: self.is_planning,
+            delegated: BTreeSet::new(),
         };
-        let define = |all: &[RelationRow]| {
-            let root = all.iter().find(|relation| relation.oid == relation.root)?;
-            Some((root.oid, Tree { context, root, all: all.iter().collect() }.define_what_fits()))
-        };
-        Ok(relations.chunk_by(|a, b| a.root == b.root).filter_map(define).collect())
+        let families = || relations.chunk_by(|a, b| a.root == b.root);
+        if !self.is_planning {
+            let trees = families().filter_map(|all| Tree::new(&context, all));
+            let unowned = Vec::from_iter(trees.flat_map(|tree| tree.unowned()).map(|it| it.oid));
+            context.delegated =
+                Delegation(self.publications).admitted(self.sql, &unowned, operations).await?;
+        }
+        let trees = families().filter_map(|all| Tree::new(&context, all));
+        Ok(trees.map(|tree| (tree.root.oid, tree.define_what_fits())).collect())
     }
 
     /// Whether an enum label with one of these names has been renamed since the oldest change that the slot keeps.

@@ -41,13 +41,14 @@ pub(super) fn missing_values(
 
 pub(super) fn readable(tree: &Tree<'_>, row_filter: Option<Oid>) -> BTreeMap<Oid, Readable> {
     let (root, file) = (tree.root, |leaf: &RelationRow| (leaf.oid, leaf.relfilenode));
+    let may_select = root.may_select || tree.is_delegated();
     let through = |from: &RelationRow, files| Readable {
         from: (from.oid, from.name.clone()),
         files,
-        has_pages: root.may_select || root.may_select_ctid,
+        has_pages: may_select || root.may_select_ctid,
         row_filter,
     };
-    if !root.may_select {
+    if !may_select {
         return [(root.oid, through(root, tree.leaves().map(file).collect()))].into();
     }
     let is_open = |leaf: &RelationRow| leaf.may_select && leaf.may_use_schema && !leaf.hides_rows;

@@ -9,11 +9,12 @@ use waldelta_model::Oid;
 
 use super::{Catalog, NamePattern};
 use crate::SourceError;
+use crate::delegation::FUNCTION;
 
 /// Hashes of what descriptions depend on, besides each table's own catalog rows.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SharedSignature {
-    /// The role's privileges, the publications' settings, and which tables belong to extensions.
+    /// The role's privileges, the administrator's function, the publications' settings, and which tables belong to extensions.
     pub access: String,
     /// The types that were asked about, and all enums.
     pub types: String,
@@ -52,6 +53,7 @@ impl Catalog<'_> {
                 (SELECT string_agg(concat(oid, rolsuper, rolbypassrls), ' ' ORDER BY oid) FROM pg_roles
                     WHERE pg_has_role(oid, 'USAGE') AND (rolname = current_user OR current_setting('is_superuser') = 'off')),
                 (SELECT string_agg(oid || '.' || xmin, ' ' ORDER BY oid) FROM pg_publication WHERE pubname = ANY ($2::text[]::name[])),
+                (SELECT sum(hashoidextended(oid, xmin::text::int8)) FROM pg_proc WHERE proname = '{FUNCTION}'),
                 (SELECT sum(hashoidextended(objid, refobjid::int8)) FROM pg_depend WHERE refclassid = 'pg_extension'::regclass
                     AND deptype = 'e' AND classid IN ('pg_class'::regclass, 'pg_namespace'::regclass)))),
             md5(concat_ws('/', {described},

@@ -12,6 +12,7 @@ mod vacuum;
 mod view;
 
 pub use self::compaction::{Compacted, Compaction, Effort};
+pub(crate) use self::removal::has_value;
 pub use self::removal::{Removal, RowsToDelete};
 pub use self::vacuum::Vacuum;
 pub use self::view::TableView;

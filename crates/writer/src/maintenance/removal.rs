@@ -69,6 +69,24 @@ fn rescued_as(rows: &Rows, name: &str, value: &str) -> BooleanArray {
     (0..rows.len()).map(|row| Some(rows.rescued(row).get(name)? == value)).collect()
 }
 
+/// Tests which rows have the value in the column itself. It takes rows whose first column is that one.
+pub(crate) fn has_value(
+    column: &Column,
+    value: &str,
+    format: TextFormat,
+) -> Result<impl Fn(&Rows) -> Result<BooleanArray, WriterError>, WriterError> {
+    let (wanted, lossy) = (format.parse)(&column.column_type, &[Some(value.as_bytes())])?;
+    let (wanted, is_exact) = (Scalar::new(wanted), lossy.is_empty());
+    let is_value = move |text: &str| text.trim_end_matches(' ') == value.trim_end_matches(' ');
+    Ok(move |rows: &Rows| match (is_exact, rows.0.column(0).as_string_opt::<i32>()) {
+        (true, Some(texts)) if column.ignores_padding() => {
+            Ok(BooleanArray::from_unary(texts, is_value))
+        }
+        (true, _) => Ok(eq(rows.0.column(0), &wanted)?),
+        (false, _) => Ok(rescued_as(rows, &column.name, value)),
+    })
+}
+
 impl TableView {
     /// Reads the files to find the rows. `format` reads the value of a [`Removal::Matching`].
     pub fn find_with(
@@ -141,27 +159,6 @@ impl TableView {
         Ok(if any_old { self.replay()?.superseded(until) } else { Vec::new() })
     }
 
-    /// By file, the rows in which the column itself has the value.
-    fn having(
-        &self,
-        column: &Column,
-        value: &str,
-        format: TextFormat,
-    ) -> Result<Vec<RoaringBitmap>, WriterError> {
-        let (wanted, lossy) = (format.parse)(&column.column_type, &[Some(value.as_bytes())])?;
-        let (wanted, is_exact) = (Scalar::new(wanted), lossy.is_empty());
-        let is_value = |text: &str| text.trim_end_matches(' ') == value.trim_end_matches(' ');
-        self.select(std::slice::from_ref(column), |rows| {
-            match (is_exact, rows.0.column(0).as_string_opt::<i32>()) {
-                (true, Some(texts)) if column.ignores_padding() => {
-                    Ok(BooleanArray::from_unary(texts, is_value))
-                }
-                (true, _) => Ok(eq(rows.0.column(0), &wanted)?),
-                (false, _) => Ok(rescued_as(rows, &column.name, value)),
-            }
-        })
-    }
-
     /// By file, the rows that go for having the value, and those that only lose it.
     fn matching(
         &self,
@@ -173,7 +170,7 @@ impl TableView {
         let stray = stray_name(&column.source_name);
         let strays =
             self.select(std::slice::from_ref(column), |rows| Ok(rescued_as(rows, &stray, value)))?;
-        let own = self.having(column, value, format)?;
+        let own = self.select(std::slice::from_ref(column), has_value(column, value, format)?)?;
         let found = Vec::from_iter(own.iter().zip(&strays).map(|(own, strays)| own | strays));
         // The source's answer is about the column as it is, so it does not speak for a stray value.
         let mut gone = if is_gone { own } else { vec![RoaringBitmap::new(); found.len()] };

@@ -80,6 +80,21 @@ impl TableVersion {
         Ok(Self { files, ..self })
     }
 
+    /// How many rows have this value in this column.
+    pub fn count(
+        &self,
+        column: &waldelta_model::Column,
+        value: &str,
+        format: crate::rows::TextFormat,
+    ) -> Result<u64, WriterError> {
+        let (columns, test) =
+            (std::slice::from_ref(column), crate::maintenance::has_value(column, value, format)?);
+        let count = |file: &FileView| {
+            Ok((scan::select(&self.destination, &file.add, columns, &test)? - &file.deleted).len())
+        };
+        self.files.iter().map(count).sum()
+    }
+
     pub fn file_count(&self) -> usize {
         self.files.len()
     }

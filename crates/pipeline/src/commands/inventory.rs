@@ -1,0 +1,119 @@
+//! Which tables the lake has, whether or not this pipeline still writes them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use waldelta_model::Target;
+use waldelta_replication::runtime::blocking;
+use waldelta_state::{Checkpoint, Unwritten, UnwrittenTargets};
+use waldelta_writer::Version;
+
+use crate::{Error, Pipeline};
+
+const REQUESTS_AT_ONCE: usize = 16;
+pub(super) const MOST_FOLDERS: usize = 10_000;
+
+/// Tables that nothing here writes.
+#[derive(Default)]
+pub(super) struct Strays {
+    pub(super) folders: Vec<String>,
+    /// Whether the search ended at [`MOST_FOLDERS`].
+    pub(super) is_cut_short: bool,
+}
+
+pub(super) struct Inventory<'a> {
+    pipeline: &'a Pipeline,
+    checkpoint: Option<&'a Checkpoint>,
+    /// The targets of all shards' pipes and dynamic tables, and whether each is to be purged by itself.
+    pub(super) others: BTreeMap<Target, bool>,
+}
+
+impl<'a> Inventory<'a> {
+    pub(super) async fn read(
+        pipeline: &'a Pipeline,
+        checkpoint: Option<&'a Checkpoint>,
+    ) -> Result<Self, Error> {
+        let mut others = BTreeMap::new();
+        for pipe in pipeline.pipes.status().await? {
+            others.insert(Target::default_for(&pipe.rejected_table()), false);
+            others.insert(pipe.target, pipe.version.is_some());
+        }
+        #[cfg(feature = "dynamic-tables")]
+        others.extend(crate::dynamic::recorded_targets(pipeline).await?);
+        Ok(Self { pipeline, checkpoint, others })
+    }
+
+    /// The targets that the state has as a table's, a pipe's or a dynamic table's.
+    pub(super) fn known(&self) -> BTreeSet<&Target> {
+        self.checkpoint.iter().flat_map(|it| it.targets.keys()).chain(self.others.keys()).collect()
+    }
+
+    /// None if the folder has no Delta table.
+    pub(super) async fn open(&self, target: &Target) -> Result<Option<Version>, Error> {
+        let destination = self.pipeline.pipes.destination(target);
+        Ok(blocking(move || Version::open(&destination, None)).await?)
+    }
+
+    pub(super) fn is_own(&self, table: &Version) -> bool {
+        let marks = [
+            self.checkpoint.map(|it| it.pipeline),
+            Some(self.pipeline.pipes.mark()),
+            #[cfg(feature = "dynamic-tables")]
+            Some(waldelta_dynamic_tables::Engine::mark(&self.pipeline.context.settings.name)),
+        ];
+        table.pipeline().is_some_and(|mark| marks.contains(&Some(mark)))
+    }
+
+    /// Lists each folder of the lake that is no known target.
+    pub(super) async fn strays(&self) -> Result<Strays, Error> {
+        let known = BTreeSet::from_iter(self.known().into_iter().map(Target::as_str));
+        let (mut strays, mut level, mut listed) = (Strays::default(), vec![String::new()], 0);
+        while !level.is_empty() {
+            strays.is_cut_short |= listed + level.len() > MOST_FOLDERS;
+            level.truncate(MOST_FOLDERS - listed);
+            listed += level.len();
+            let list = async |path: String| {
+                let (files, folders) = self.pipeline.context.lake.child(&path).list_all().await?;
+                let is_table = folders.iter().any(|name| name == "_delta_log")
+                    || files.iter().any(|file| file.name.starts_with("wd-"));
+                Ok::<_, Error>((path, is_table, folders))
+            };
+            let listings = stream::iter(std::mem::take(&mut level)).map(list);
+            let listings: Vec<_> = listings.buffered(REQUESTS_AT_ONCE).try_collect().await?;
+            for (path, is_table, folders) in listings {
+                if is_table && !path.is_empty() {
+                    strays.folders.push(path);
+                    continue;
+                }
+                let inside = |name| format!("{path}/{name}").trim_start_matches('/').to_owned();
+                let is_unknown = |path: &String| path != "_waldelta" && !known.contains(&**path);
+                level.extend(folders.into_iter().map(inside).filter(is_unknown));
+            }
+        }
+        Ok(strays)
+    }
+
+    /// The targets that have left the configuration, and are still in the lake.
+    pub(super) async fn unwritten(
+        pipeline: &Pipeline,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<Vec<(Target, Unwritten)>, Error> {
+        let mut all = UnwrittenTargets::of(&pipeline.context.state).all().await?;
+        if !all.is_empty() {
+            let inventory = Inventory::read(pipeline, checkpoint).await?;
+            let known = inventory.known();
+            all.retain(|target, _| !known.contains(target));
+        }
+        all.extend(checkpoint.map(|it| it.unwritten.clone()).unwrap_or_default());
+        let if_there = async |(target, record): (Target, Unwritten)| {
+            let log = pipeline.context.lake.child(target.as_str()).child("_delta_log");
+            let has = async |name: &str| log.exists(name).await.unwrap_or(true);
+            let is_there =
+                has(&format!("{:020}.json", record.version)).await || has("_last_checkpoint").await;
+            is_there.then_some((target, record))
+        };
+        let found: Vec<_> =
+            stream::iter(all).map(if_there).buffered(REQUESTS_AT_ONCE).collect().await;
+        Ok(found.into_iter().flatten().collect())
+    }
+}

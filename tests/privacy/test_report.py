@@ -1,0 +1,42 @@
+"""A purge or an erasure accounts for every table in the lake."""
+
+import json
+
+import pyarrow
+from deltalake import write_deltalake
+
+from harness.privacy import SECRET
+from harness.scenarios import create
+
+
+def test_the_report_names_each_table_that_was_not_reached_and_each_that_keeps_the_value(db, wd, new_waldelta):
+    create(db, "t", "kept", "excluded", "renamed")
+    db.sql(f"CREATE TABLE plain (id int PRIMARY KEY); UPDATE kept SET v = '{SECRET}' WHERE id < 3")
+    other = new_waldelta(db)
+    other.config |= {"name": "other", "lake": wd.config["lake"], "tables": [{"name": "t", "target": "a/b/c"}]}
+    other.once()
+    wd.once()
+    write_deltalake(wd.lake / "foreign", pyarrow.table({"v": [SECRET]}))
+    wd.config["exclude"] = ["excluded"]
+    db.sql("ALTER TABLE renamed RENAME TO new")
+    wd.once()
+
+    def report(*args, code):
+        done = wd.run("maintain", "--json", *args, code=code)
+        assert SECRET not in done.stdout + done.stderr
+        found = json.loads(done.stdout)
+        return found, {it["target"]: it["is_own"] for it in found["unreached"]}
+
+    erased, unreached = report("--erase", f"v={SECRET}", code=3)
+    assert unreached == {"public/excluded": True, "public/renamed": True, "a/b/c": False, "foreign": False}
+    assert [it["target"] for it in erased["tables"]] == ["public/kept", "public/new", "public/t"]
+    assert erased["still_held"] == [{"target": "public/kept", "rows": 2}] and not erased["complete"]
+    assert erased["without_column"] == ["public/plain"]
+    assert report("--purge", code=0)[1] == unreached
+
+    for target in ("public/excluded", "public/renamed"):
+        wd.run("forget", target, "--delete-data", "--yes")
+    db.sql("DELETE FROM kept")
+    erased, unreached = report("--erase", f"v={SECRET}", "--purge", code=0)
+    assert set(unreached) == {"a/b/c", "foreign"} and len(erased["tables"]) == 4 and not erased["still_held"]
+    assert report("public.*", "--erase", f"v={SECRET}", code=0)[0]["complete"]
