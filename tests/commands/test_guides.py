@@ -109,7 +109,7 @@ def test_load_a_topic_or_files(wd, reader):
         reader.replaced["localhost:9092"] = broker.create("clicks")["brokers"]
         broker.send("clicks", {"id": 1}, {"id": 2})
         reader.guide("load-a-topic-or-files")
-    assert values(wd, "raw/clicks") == [1, 2] and values(wd, "raw/prices", "price") == [Decimal("4.5"), 11]
+    assert values(wd, "raw/clicks") == [1, 2] and values(wd, "raw/prices", "price") == [Decimal("4.5"), 7, 11]
 
 
 def test_tenants_and_shards(cluster, db, wd, reader):

@@ -109,3 +109,8 @@ def test_forget_leaves_alone_what_is_not_ours(db, wd, new_waldelta):
     for target in ("theirs/t", "theirs", "notes", "../lake", "_waldelta", "/", "*"):
         wd.run("forget", target, "--delete-data", "--yes", code=2)
     assert other.location("theirs/t").read().num_rows == 3 and (wd.lake / "notes/mine.txt").exists()
+
+    wd.config["exclude"] = ["t"]
+    wd.once()
+    (wd.lake / "theirs/t").rename(wd.lake / "public/t/theirs")
+    assert "another table inside" in wd.run("forget", "public/t", "--delete-data", "--yes", code=2).stderr

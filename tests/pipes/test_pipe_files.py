@@ -137,3 +137,14 @@ def test_status_follows_a_resync_that_leaves_no_column(wd):
     wd.run("resync", pipe.name, "--discard-history")
 
     assert pipe.status()["rows"] == 0
+
+
+@pytest.mark.parametrize("on_change", ["stop", "ignore", "replace"])
+def test_another_folder_with_the_same_names_is_never_taken_for_the_old_one(wd, on_change):
+    pipe = FilePipe(wd, files={"on_change": on_change})
+    pipe.load([{"id": 1}], "part.json")
+    pipe.folder = wd.home / "other"
+    pipe.options["files"]["url"] = str(pipe.folder)
+
+    assert "resync" in pipe.load([{"id": 2}], "part.json", code=3)
+    assert pipe.rows("id") == [1]

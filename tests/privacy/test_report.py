@@ -5,8 +5,10 @@ import json
 import pyarrow
 from deltalake import write_deltalake
 
+from harness.pipes import FilePipe
 from harness.privacy import SECRET
 from harness.scenarios import create
+from harness.system import eventually
 
 
 def test_the_report_names_each_table_that_was_not_reached_and_each_that_keeps_the_value(db, wd, new_waldelta):
@@ -39,4 +41,21 @@ def test_the_report_names_each_table_that_was_not_reached_and_each_that_keeps_th
     db.sql("DELETE FROM kept")
     erased, unreached = report("--erase", f"v={SECRET}", "--purge", code=0)
     assert set(unreached) == {"a/b/c", "foreign"} and len(erased["tables"]) == 4 and not erased["still_held"]
-    assert report("public.*", "--erase", f"v={SECRET}", code=0)[0]["complete"]
+    assert "DONE for this pipeline" in wd.run("maintain", "--purge").stdout
+    assert not report("public.*", "--erase", f"v={SECRET}", code=0)[0]["complete"]
+    assert report("public.*", "--erase", f"v={SECRET}", "--purge", code=0)[0]["complete"]
+
+
+def test_files_from_an_earlier_life_of_a_target_are_not_overlooked(db, wd):
+    create(db, "t", "u")
+    FilePipe(wd).load(f"broken {SECRET}\n")
+    wd.config |= {"exclude": ["u"], "pipes": []}
+    wd.start()
+    eventually("the pipe is gone", lambda: not wd.status()["pipes"])
+    wd.processes[0].stop()
+    wd.config |= {"exclude": [], "tables": [{"name": "t"}, {"name": "u", "paused": True}]}
+    wd.once()
+
+    report = json.loads(wd.run("maintain", "--erase", f"v={SECRET}", "--json", code=3).stdout)
+
+    assert {it["target"] for it in report["unreached"]} == {"public/u", "raw/t", "raw/t_rejected"}

@@ -21,6 +21,13 @@ fn routine(table: &Maintained) -> String {
     )
 }
 
+/// A table without the column may once have had it.
+fn is_own_part_complete(report: &MaintenanceReport) -> bool {
+    report.unreached.iter().all(|it| !it.is_own)
+        && report.still_held.is_empty()
+        && report.without_column.is_empty()
+}
+
 fn purge(report: &MaintenanceReport, heading: [[String; 2]; 4], is_complete: bool) -> Vec<String> {
     let mut rows = vec![["PURGED", "ROWS REMOVED", "FILES DELETED"].map(String::from)];
     rows.extend(report.tables.iter().map(|it| {
@@ -42,6 +49,9 @@ fn purge(report: &MaintenanceReport, heading: [[String; 2]; 4], is_complete: boo
     let verdict = match is_complete {
         true => {
             "COMPLETE. The tables that were purged have no deleted row and no old version left."
+        }
+        false if is_own_part_complete(report) => {
+            "DONE for this pipeline. The other tables above need a report of their own."
         }
         false => "INCOMPLETE, for the reasons above.",
     };
@@ -66,7 +76,7 @@ pub(crate) fn report(
         asked.erase.as_ref().map(|(column, _)| column),
         humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
     );
-    let is_complete = report.unreached.is_empty() && report.still_held.is_empty();
+    let is_complete = report.unreached.is_empty() && is_own_part_complete(&report);
     let mut json = json!(report);
     for (key, value) in
         [("complete", json!(is_complete)), ("column", json!(column)), ("time", json!(time))]

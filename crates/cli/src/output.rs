@@ -185,10 +185,10 @@ fn comparison(table: &TableComparison) -> Vec<String> {
             table.source_rows, table.lake_rows
         ),
     };
-    let heading = format!(
-        "{} (version {} of {}, at {}): {verdict}",
-        table.name, table.version, table.target, table.lsn
-    );
+    let at =
+        if table.lsn == Lsn::default() { String::new() } else { format!(", at {}", table.lsn) };
+    let heading =
+        format!("{} (version {} of {}{at}): {verdict}", table.name, table.version, table.target);
     std::iter::once(heading).chain(table.differences.iter().map(difference)).collect()
 }
 

@@ -40,7 +40,7 @@ pub enum Ask {
         erase: Vec<Erasure>,
     },
     /// As `Resync`. Drops the record of a target that is no longer written.
-    Forget { target: Target },
+    Forget { target: Target, deletes_data: bool },
     /// Close a batch exactly at `lsn`. Until that is known, do not move on.
     Pin {
         lsn: Option<Lsn>,

@@ -314,10 +314,15 @@ impl Folder {
         again_if_cut_off(delete).await.map_err(self.failed(""))
     }
 
+    /// The paths of all files inside, at any depth and in no order.
+    pub async fn list_deep(&self) -> Result<Vec<String>, StorageError> {
+        let names = self.as_unsorted_store().list(None).map_ok(|file| file.location.to_string());
+        names.try_collect().await.map_err(self.failed(""))
+    }
+
     /// Deletes all that is inside. Returns how many files that were.
     pub async fn delete_all(&self) -> Result<usize, StorageError> {
-        let names = self.as_unsorted_store().list(None).map_ok(|file| file.location.to_string());
-        let names: Vec<String> = names.try_collect().await.map_err(self.failed(""))?;
+        let names = self.list_deep().await?;
         // Until the log goes, what a crash leaves is still known as a table of ours.
         let (log, data): (Vec<_>, Vec<_>) =
             names.into_iter().partition(|name| name.starts_with("_delta_log/"));

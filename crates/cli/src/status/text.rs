@@ -27,6 +27,7 @@ fn stream(report: &StatusReport) -> Vec<[String; 2]> {
     let Some(lsn) = report.lsn else { return Vec::new() };
     let service = match report.running {
         Some(true) => "running",
+        Some(false) if report.retained_wal_bytes.is_none() => "not running",
         Some(false) => {
             "not running; the source keeps WAL until `waldelta run` or `waldelta teardown`"
         }

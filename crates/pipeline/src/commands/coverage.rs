@@ -92,7 +92,10 @@ impl MaintenanceReport {
             };
             report.knows_column |= column.is_some_and(has);
             match (inventory.is_own(&table), table.pipeline()) {
-                _ if !purges_all && !column.is_some_and(has) => report.without_column.push(folder),
+                // One of our own may have the value in a rejected record, or in `_rescued`.
+                (false, _) if !purges_all && !column.is_some_and(has) => {
+                    report.without_column.push(folder)
+                }
                 (true, _) => report.miss(
                     &target,
                     format!("it is no longer written. {}", Unwritten::advice(&target)),

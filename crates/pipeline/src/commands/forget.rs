@@ -29,12 +29,18 @@ fn refuse<T>(reason: String) -> Result<T, Error> {
 }
 
 impl Pipeline {
-    /// Changes nothing. `name` is a target, or the name of a table that has only one to forget.
+    /// Changes nothing, and counts the files that could be deleted. `name` is a target, or the name of a table that has only one to forget.
     pub async fn plan_forget(&self, name: &str) -> Result<Forgotten, Error> {
         let checkpoint = self.context.state.load().await?.map(|(_, checkpoint)| checkpoint);
         let target = self.check_forget(name, checkpoint.as_ref()).await?;
-        let location = self.context.lake.child(target.as_str()).location().into();
-        Ok(Forgotten { target, location, files_deleted: 0 })
+        let folder = self.context.lake.child(target.as_str());
+        let files = folder.list_deep().await?;
+        if let Some((inner, _)) = files.iter().find_map(|name| name.split_once("/_delta_log/")) {
+            return refuse(format!(
+                "{target} has another table inside it, at {inner}. Move or delete that first"
+            ));
+        }
+        Ok(Forgotten { target, location: folder.location().into(), files_deleted: files.len() })
     }
 
     async fn check_forget(
@@ -95,10 +101,13 @@ impl Pipeline {
         let load = async || Ok::<_, Error>(state.load().await?.map(|(_, checkpoint)| checkpoint));
         let has =
             |it: &Checkpoint| it.targets.contains_key(target) || it.unwritten.contains_key(target);
-        if load().await?.as_ref().is_some_and(has) {
+        let before = load().await?;
+        let has_vanished = before.as_ref().is_some_and(|it| it.targets.contains_key(target));
+        if before.as_ref().is_some_and(has) {
             let pipeline = self.as_last_run().await?;
             let command = async {
-                let id = pipeline.file(Ask::Forget { target: target.clone() }).await?.id;
+                let id =
+                    pipeline.file(Ask::Forget { target: target.clone(), deletes_data }).await?.id;
                 pipeline.mark(&pipeline.context.connect().await?, Marker::Requests).await?;
                 let is_done = || async {
                     Ok(state.requests().await?.iter().all(|it| it.id != id).then_some(()))
@@ -110,17 +119,25 @@ impl Pipeline {
         let (checkpoint, folder) = (load().await?, self.context.lake.child(target.as_str()));
         // It may have come back while the operator was being asked.
         if Inventory::read(self, checkpoint.as_ref()).await?.known().contains(target) {
-            return refuse(format!("{target} is being written again, so it is left alone"));
+            return refuse(format!("{target} is being written again, so its folder stays"));
         }
         if deletes_data {
-            plan.files_deleted =
-                folder.delete_all().await? + self.pipes.delete_traces(target).await?;
+            if !has_vanished {
+                folder.delete_all().await?;
+            } else if !folder.list_deep().await?.is_empty() {
+                let reason =
+                    "some of its files are left. The writer's log says why. Run the command again"
+                        .into();
+                return Err(Error::Stalled { table: target.to_string(), reason });
+            }
+
+            plan.files_deleted += self.pipes.delete_traces(target).await?;
             if let Some(checkpoint) = &checkpoint {
                 Destination::new(self.context.owner(checkpoint), &self.context.lake, target)
                     .delete_cache();
             }
         }
         UnwrittenTargets::of(state).remove(target).await?;
-        Ok(plan)
+        Ok(Forgotten { files_deleted: if deletes_data { plan.files_deleted } else { 0 }, ..plan })
     }
 }

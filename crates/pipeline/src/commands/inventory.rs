@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::{StreamExt, TryStreamExt, stream};
 use waldelta_model::Target;
 use waldelta_replication::runtime::blocking;
-use waldelta_state::{Checkpoint, Unwritten, UnwrittenTargets};
+use waldelta_state::{Checkpoint, Status, Unwritten, UnwrittenTargets};
 use waldelta_writer::Version;
 
 use crate::{Error, Pipeline};
@@ -24,8 +24,10 @@ pub(super) struct Strays {
 pub(super) struct Inventory<'a> {
     pipeline: &'a Pipeline,
     checkpoint: Option<&'a Checkpoint>,
-    /// The targets of all shards' pipes and dynamic tables, and whether each is to be purged by itself.
+    /// The targets of all shards' pipes and dynamic tables, and whether each has been written.
     pub(super) others: BTreeMap<Target, bool>,
+    /// The rejected table of each of those pipes, which is purged with it.
+    rejected: BTreeSet<Target>,
 }
 
 impl<'a> Inventory<'a> {
@@ -33,19 +35,29 @@ impl<'a> Inventory<'a> {
         pipeline: &'a Pipeline,
         checkpoint: Option<&'a Checkpoint>,
     ) -> Result<Self, Error> {
-        let mut others = BTreeMap::new();
+        let (mut others, mut rejected) = (BTreeMap::new(), BTreeSet::new());
         for pipe in pipeline.pipes.status().await? {
-            others.insert(Target::default_for(&pipe.rejected_table()), false);
+            rejected.insert(Target::default_for(&pipe.rejected_table()));
             others.insert(pipe.target, pipe.version.is_some());
         }
         #[cfg(feature = "dynamic-tables")]
         others.extend(crate::dynamic::recorded_targets(pipeline).await?);
-        Ok(Self { pipeline, checkpoint, others })
+        Ok(Self { pipeline, checkpoint, others, rejected })
     }
 
     /// The targets that the state has as a table's, a pipe's or a dynamic table's.
     pub(super) fn known(&self) -> BTreeSet<&Target> {
-        self.checkpoint.iter().flat_map(|it| it.targets.keys()).chain(self.others.keys()).collect()
+        let replicated = self.checkpoint.iter().flat_map(|it| it.targets.keys());
+        replicated.chain(self.others.keys()).chain(&self.rejected).collect()
+    }
+
+    /// Those of them whose files the state speaks for. Any other may have files from an earlier life.
+    fn stored(&self) -> BTreeSet<&str> {
+        let records = self.checkpoint.iter().flat_map(|it| &it.targets);
+        let replicated = records
+            .filter(|(_, it)| it.version.is_some() || matches!(it.status, Status::Copying { .. }));
+        let others = self.others.iter().filter(|(_, is_stored)| **is_stored).map(|it| it.0);
+        replicated.map(|it| it.0).chain(others).chain(&self.rejected).map(Target::as_str).collect()
     }
 
     /// None if the folder has no Delta table.
@@ -64,9 +76,9 @@ impl<'a> Inventory<'a> {
         table.pipeline().is_some_and(|mark| marks.contains(&Some(mark)))
     }
 
-    /// Lists each folder of the lake that is no known target.
+    /// Lists each folder of the lake that is not inside a table.
     pub(super) async fn strays(&self) -> Result<Strays, Error> {
-        let known = BTreeSet::from_iter(self.known().into_iter().map(Target::as_str));
+        let known = self.stored();
         let (mut strays, mut level, mut listed) = (Strays::default(), vec![String::new()], 0);
         while !level.is_empty() {
             strays.is_cut_short |= listed + level.len() > MOST_FOLDERS;

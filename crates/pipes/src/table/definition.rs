@@ -7,7 +7,7 @@ use waldelta_model::{Column, Shaping};
 use waldelta_storage::Folder;
 
 use crate::declared::Declared;
-use crate::definition::{Input, NewColumns, Pipe};
+use crate::definition::{Input, NewColumns, OnChange, Pipe};
 use crate::shape::{as_configured, fold, is_left_out, source_columns};
 
 pub(super) const PROPERTY: &str = "waldelta.pipe";
@@ -97,13 +97,15 @@ impl Definition {
         let may_be_rescued = pipe.new_columns == NewColumns::Rescue
             && !stored.is_empty()
             && pipe.schema.keys().any(is_new);
-        // The same files would then have other paths, and be loaded again.
-        let is_nested = |(old, new): (&String, &String)| {
-            old != new && (old.starts_with(new) || new.starts_with(old))
+        // Inside or around the old folder, the same files have other paths. Elsewhere, other files may have the
+        // same paths, and these two options would then lose rows without a word.
+        let loses_rows = matches!(&pipe.input, Input::Files(it) if matches!(it.on_change, OnChange::Ignore | OnChange::Replace));
+        let is_risky = |(old, new): (&String, &String)| {
+            old != new && (loses_rows || old.starts_with(new) || new.starts_with(old))
         };
         match () {
-            _ if self.folder.as_ref().zip(wanted.folder.as_ref()).is_some_and(is_nested) => {
-                Change::Reload("files.url, to a folder inside or around the earlier one,")
+            _ if self.folder.as_ref().zip(wanted.folder.as_ref()).is_some_and(is_risky) => {
+                Change::Reload("files.url")
             }
             _ if self.source != wanted.source => Change::Reload("its kind of source"),
             _ if self.key != wanted.key || stored.iter().any(is_rekeyed) => {

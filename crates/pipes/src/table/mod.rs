@@ -361,10 +361,11 @@ impl Tables {
                 })))
             };
         let mut removed = self.rows.delete(&Vec::from_iter(column.cloned()), test)?;
-        let is_known = column.is_some() || removed > 0 || is_left_out(pipe, name);
+
         for text in [value, &stored].into_iter().filter(|text| !text.is_empty()) {
             removed += self.rejected.delete_having(text)?;
         }
+        let is_known = column.is_some() || removed > 0 || is_left_out(pipe, name);
         self.commit(&Position::default()).map(|()| is_known.then_some(removed))
     }
 

@@ -340,6 +340,10 @@ impl Resolved {
                 .find(|(other, _)| other.ancestors().any(|ancestor| ancestor == target))
         };
         match outside.or_else(inside) {
+            Some((taken, other)) if (taken, &other.name) == (&target, &table.name) => self.conflicts.push(format!(
+                "two [[tables]] entries send {} to {target}. Make one entry of them, or give one another `target`", table.name
+            )),
+
             Some((taken, other)) => self.conflicts.push(format!(
                 "the target {target} of {} overlaps the target {taken} of {}. Give one of them another `target`",
                 table.name, other.name

@@ -2,6 +2,7 @@
 
 use waldelta_model::Target;
 use waldelta_state::{Ask, Request};
+use waldelta_storage::Folder;
 
 use super::commits::Commits;
 use super::ranges::Backfills;
@@ -13,6 +14,7 @@ use crate::tables::{Tables, TargetTable};
 
 /// The parts that a request can concern.
 pub(super) struct Desk<'a, 'c> {
+    pub(super) lake: &'a Folder,
     pub(super) tables: &'a mut Tables,
     pub(super) inspector: &'a mut Inspector,
     pub(super) commits: &'a mut Commits<'c>,
@@ -23,7 +25,7 @@ pub(super) struct Desk<'a, 'c> {
 /// Returns whether the request is done with, once the checkpoint has been saved. Otherwise the part that
 /// has taken it says when.
 pub(super) async fn serve(request: Request, desk: Desk<'_, '_>) -> Result<bool, Error> {
-    let Desk { tables, inspector, commits, backfills, maintenance } = desk;
+    let Desk { lake, tables, inspector, commits, backfills, maintenance } = desk;
     let find = |targets: &[Target]| {
         Vec::from_iter(targets.iter().filter_map(|target| tables.find(target)))
     };
@@ -54,10 +56,15 @@ pub(super) async fn serve(request: Request, desk: Desk<'_, '_>) -> Result<bool, 
             commits.close_soon();
             return Ok(false);
         }
-        Ask::Forget { target } => {
+        Ask::Forget { target, deletes_data } => {
             commits.checkpointer().forget_unwritten(target);
-            if let Some(id) = tables.find(target) {
-                tables.update(id, TargetTable::forget);
+            if let Some(id) = tables.find(target).filter(|&id| tables[id].can_be_forgotten()) {
+                // The table may come back at any time. No copy of it can start while this waits.
+                if *deletes_data && let Err(error) = lake.child(target.as_str()).delete_all().await
+                {
+                    tracing::warn!(target = target.as_str(), reason = %error, "cannot delete a table");
+                }
+                tables.update(id, |table| table.contents = Default::default());
             }
             return Ok(true);
         }

@@ -425,7 +425,8 @@ impl<'a> Session<'a> {
         let (position, mut done) = (self.receiver.position(), Vec::new());
         for request in self.requests.take(context, position).await? {
             let id = request.id;
-            let desk = Desk { tables, inspector, commits, backfills, maintenance };
+            let desk =
+                Desk { lake: &context.lake, tables, inspector, commits, backfills, maintenance };
             done.extend(serve(request, desk).await?.then_some(id));
         }
         let has_room_for_copy = carried.copies.room() == Some(Room::Main);

@@ -431,11 +431,8 @@ impl TargetTable {
         matches!(self.state(), State::Resting(Rest::Skipped { reason }) if reason == VANISHED)
     }
 
-    /// Makes a table that has vanished like one that was never copied.
-    pub(crate) fn forget(&mut self) {
-        if self.has_vanished() && self.life.retained_wal().is_none() {
-            self.contents = Default::default();
-        }
+    pub(crate) fn can_be_forgotten(&self) -> bool {
+        self.has_vanished() && self.life.retained_wal().is_none()
     }
 
     /// None for a table that vanished before it was ever copied, which leaves no trace.
