@@ -196,7 +196,7 @@ groups:
       - alert: WaldeltaPipeFallsBehind
         expr: |
           max by (job, pipeline, target) (min_over_time(waldelta_pipe_lag[10m]))
-            > max by (job, pipeline, target) (max_over_time(waldelta_pipe_lag[10m] offset 10m)) + 1000
+            > max by (job, pipeline, target) (max_over_time(waldelta_pipe_lag[10m] offset 15m)) + 1000
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -24,6 +24,7 @@ from harness.kafka import Broker
 from harness.pipes import TOKEN, HttpPipe, Pipe, lines
 from harness.service import Waldelta
 from harness.stores import Minio
+from harness.system import eventually
 
 PARTITIONS = 16
 KEYS = 500
@@ -121,12 +122,22 @@ def check(pipe: Pipe, sent: list[bytes]) -> None:
     print(f"{pipe.name}: {len(found)} rows and {broken.total()} rejected records, as sent")
 
 
-def disturb(wd: Waldelta, broker: Broker, store: Minio, kills: int, dice: random.Random) -> Counter[str]:
+def await_progress(producer: Producer) -> None:
+    before = producer.acknowledged
+    eventually("a request is acknowledged", lambda: producer.acknowledged > before)
+
+
+def disturb(
+    wd: Waldelta, broker: Broker, store: Minio, producer: Producer, kills: int, dice: random.Random
+) -> Counter[str]:
     outages: Counter[str] = Counter()
     for number in range(1, kills + 1):
         process = wd.spawn("run")
+        # However slow the machine is, most kills must hit a process that is loading.
+        if number % 4:
+            await_progress(producer)
         # Some rounds are long enough for compaction and vacuum.
-        time.sleep(dice.uniform(0.05, 4 if number % 25 == 0 else 0.9))
+        time.sleep(dice.uniform(1, 3) if number % 10 == 0 else dice.uniform(0, 0.4))
         if dice.random() < 0.08:
             server: Broker | Minio = broker if dice.random() < 0.5 else store
             outages[type(server).__name__] += 1
@@ -169,7 +180,7 @@ def soak(wd: Waldelta, broker: Broker, store: Minio, kills: int, seed: int) -> N
     threads = ThreadPoolExecutor(len(producers))
     running = [threads.submit(producer.run, done) for producer in producers]
     try:
-        outages = disturb(wd, broker, store, kills, random.Random(seed))
+        outages = disturb(wd, broker, store, producers[-1], kills, random.Random(seed))
     finally:
         done.set()
         service = wd.spawn("run")
