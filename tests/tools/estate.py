@@ -5,7 +5,7 @@ import random
 
 from harness import oracle
 from harness.merging import assert_merged
-from harness.scenarios import BIG, create_bulky
+from harness.scenarios import BIG, create_bulky, follows_attachments
 from harness.service import Waldelta
 from harness.targets import configure
 
@@ -105,6 +105,8 @@ class Estate:
         assert_merged(self.wd, "all/items", [(schema, "items") for schema in self.tenants], {})
         for process in self.wd.processes:
             rebuilds = [line for line in process.log().splitlines() if " rebuilding " in line]
+            if not follows_attachments(self.wd.db):
+                rebuilds = [line for line in rebuilds if "was attached" not in line]
             own = [
                 line for line in rebuilds if any(name in line for name in ("profiles", "events", "tenant_"))
             ]
