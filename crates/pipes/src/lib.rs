@@ -25,6 +25,7 @@ mod shape;
 mod source;
 mod step;
 mod table;
+mod threads;
 
 pub use declared::Declared;
 pub use definition::{

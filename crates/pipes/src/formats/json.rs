@@ -4,6 +4,7 @@
 //! are cut apart here and parsed singly by `serde_json`.
 
 use std::io::Read;
+use std::mem::take;
 use std::ops::Range;
 
 use serde::Deserialize;
@@ -11,47 +12,86 @@ use serde::de::IgnoredAny;
 
 use super::debezium::Debezium;
 use super::{CHUNK_BYTES, LONGEST_RECORD};
+use crate::definition::Pipe;
 use crate::error::{Error, Result};
 use crate::shape::value::read_object;
-use crate::shape::{Origin, Parcel, Records, Shaper};
+use crate::shape::{CHUNK_RECORDS, Origin, Parcel, Records, Shaper};
 use crate::step::Step;
 
-/// Passes JSON records on to a shaper, some at a time.
-pub(crate) struct Chunk<'a, 'd> {
-    pub(crate) records: Records<'a>,
-    pub(crate) debezium: Option<&'d mut Debezium>,
+const NOT_UTF8: &str = "it is not UTF-8. Save the JSON as UTF-8";
+
+/// Makes one record of some bytes, or rejects them.
+pub(crate) type Parser = for<'a> fn(&'a [u8], Origin, &Pipe, &mut Records<'a>);
+
+fn parse_object<'a>(bytes: &'a [u8], origin: Origin, _: &Pipe, records: &mut Records<'a>) {
+    let text = str::from_utf8(bytes).map_err(|_| NOT_UTF8.into());
+    match text.and_then(|text| read_object(text, &mut records.fields)) {
+        Ok(()) => records.end(origin, bytes, false),
+        Err(reason) => records.reject(origin, bytes, reason),
+    }
 }
 
-impl<'a> Chunk<'a, '_> {
+/// Passes JSON records on to a shaper, some at a time.
+pub(crate) enum Chunk<'a, 'd> {
+    /// No record depends on another, so the shaper can share them out.
+    Plain(Vec<(&'a [u8], Origin, Parser)>),
+    Debezium(&'d mut Debezium, Records<'a>),
+}
+
+impl<'a, 'd> Chunk<'a, 'd> {
+    pub(crate) fn new(debezium: Option<&'d mut Debezium>) -> Self {
+        debezium.map_or(Self::Plain(Vec::new()), |it| Self::Debezium(it, Records::default()))
+    }
+
     pub(crate) fn push(
         &mut self,
         bytes: &'a [u8],
         origin: Origin,
         shaper: &mut Shaper<'_>,
     ) -> Result<()> {
-        let parsed = match (str::from_utf8(bytes), &mut self.debezium) {
-            (Err(_), _) => Err("it is not UTF-8. Save the JSON as UTF-8".into()),
-            (Ok(text), Some(debezium)) => {
-                debezium.read(text, origin, &shaper.pipe.key, &mut self.records)
-            }
-            (Ok(text), None) => read_object(text, &mut self.records.fields).map(|()| {
-                self.records.end(origin, bytes, false);
-                false
-            }),
+        let Self::Debezium(debezium, records) = self else {
+            return self.push_with(parse_object, bytes, origin, shaper);
         };
-        match parsed {
-            Ok(true) => {
-                self.flush(shaper)?;
-                (shaper.emit)(Step::Delete(None))?;
-            }
+        let text = str::from_utf8(bytes).map_err(|_| NOT_UTF8.into());
+        match text.and_then(|text| debezium.read(text, origin, &shaper.pipe.key, records)) {
+            Ok(true) => return self.flush(shaper).and_then(|()| (shaper.emit)(Step::Delete(None))),
             Ok(false) => {}
-            Err(reason) => self.records.reject(origin, bytes, reason),
+            Err(reason) => records.reject(origin, bytes, reason),
         }
-        if self.records.is_full() { self.flush(shaper) } else { Ok(()) }
+        self.flush_if_full(shaper)
+    }
+
+    pub(crate) fn push_with(
+        &mut self,
+        parser: Parser,
+        bytes: &'a [u8],
+        origin: Origin,
+        shaper: &mut Shaper<'_>,
+    ) -> Result<()> {
+        match self {
+            Self::Plain(unparsed) => unparsed.push((bytes, origin, parser)),
+            Self::Debezium(_, records) => parser(bytes, origin, shaper.pipe, records),
+        }
+        self.flush_if_full(shaper)
+    }
+
+    fn flush_if_full(&mut self, shaper: &mut Shaper<'_>) -> Result<()> {
+        let count = match self {
+            Self::Plain(unparsed) => unparsed.len(),
+            Self::Debezium(_, records) => records.len(),
+        };
+        if count >= CHUNK_RECORDS { self.flush(shaper) } else { Ok(()) }
     }
 
     pub(crate) fn flush(&mut self, shaper: &mut Shaper<'_>) -> Result<()> {
-        shaper.records(std::mem::take(&mut self.records))
+        let pipe = shaper.pipe;
+        match self {
+            Self::Plain(unparsed) => shaper
+                .parse(&take(unparsed), |&(bytes, origin, parser), records| {
+                    parser(bytes, origin, pipe, records)
+                }),
+            Self::Debezium(_, records) => shaper.records(take(records)),
+        }
     }
 }
 
@@ -121,7 +161,7 @@ pub(super) fn read(mut input: impl Read, is_debezium: bool, shaper: &mut Shaper<
             text.drain(..end.unwrap_or(text.len()));
         }
         let (by_lines, mut done) = (*by_lines.get_or_insert_with(|| has_lines(&text)), 0);
-        let mut chunk = Chunk { records: Records::default(), debezium: debezium.as_mut() };
+        let mut chunk = Chunk::new(debezium.as_mut());
         while let Some(record) = next_record(&text, done, by_lines, is_all) {
             (row, done) = (row + 1, record.end);
             chunk.push(trimmed(&text[record]), Origin::row(row), shaper)?;
@@ -133,11 +173,14 @@ pub(super) fn read(mut input: impl Read, is_debezium: bool, shaper: &mut Shaper<
             }
             let start = text[done..][..CHUNK_BYTES].trim_ascii_start();
             (row, done, is_skipping) = (row + 1, text.len(), true);
-            chunk.records.reject(
-                Origin::row(row),
-                start,
-                "it is longer than 16 MiB. Only its start is kept here",
-            );
+            let reject: Parser = |start, origin, _, records| {
+                records.reject(
+                    origin,
+                    start,
+                    "it is longer than 16 MiB. Only its start is kept here",
+                )
+            };
+            chunk.push_with(reject, start, Origin::row(row), shaper)?;
         }
         chunk.flush(shaper)?;
         text.drain(..done);

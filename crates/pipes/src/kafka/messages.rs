@@ -1,7 +1,7 @@
 //! Decodes some of a topic's messages, in their order.
 
 use super::fetched::{Fetched, Received};
-use crate::definition::Format;
+use crate::definition::{Format, Pipe};
 use crate::error::Result;
 use crate::formats::Debezium;
 use crate::formats::json::Chunk;
@@ -15,11 +15,11 @@ pub(super) struct Decoder {
 }
 
 /// A tombstone's key is a JSON object with the key's columns, or else the one column's value.
-fn push_key<'a>(bytes: &'a [u8], origin: Origin, key: &[String], records: &mut Records<'a>) {
+fn parse_key<'a>(bytes: &'a [u8], origin: Origin, pipe: &Pipe, records: &mut Records<'a>) {
     let text = str::from_utf8(bytes).ok().filter(|text| {
         !text.is_empty() && !text.contains(char::is_control) || text.starts_with('{')
     });
-    match (text.and_then(object), text, key) {
+    match (text.and_then(object), text, &pipe.key[..]) {
         (Some(fields), ..) => records.fields.extend(fields),
         (None, Some(text), [name]) => {
             let is_quoted = text.starts_with('"')
@@ -75,8 +75,7 @@ impl Decoder {
         let (Self { debezium, registry }, Fetched { bytes, all, .. }) = (self, fetched);
         let (bytes_of, is_debezium) =
             (|it: &Received| &bytes[it.bytes.clone()], shaper.pipe.format == Format::Debezium);
-        let mut chunk =
-            Chunk { records: Records::default(), debezium: is_debezium.then_some(debezium) };
+        let mut chunk = Chunk::new(is_debezium.then_some(debezium));
         let kind = |it: &Received| (it.is_tombstone, schema_id(bytes_of(it)));
         for run in all.chunk_by(|one, two| kind(one) == kind(two)) {
             let (is_tombstone, id) = kind(&run[0]);
@@ -95,9 +94,7 @@ impl Decoder {
                 let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
                 match bytes.starts_with(b"[").then(|| array(str::from_utf8(bytes).ok()?)).flatten()
                 {
-                    _ if is_tombstone => {
-                        push_key(bytes, origin, &shaper.pipe.key, &mut chunk.records)
-                    }
+                    _ if is_tombstone => chunk.push_with(parse_key, bytes, origin, shaper)?,
                     Some(elements) => {
                         let mut numbered = elements.into_iter().zip(1..);
                         numbered.try_for_each(|(it, row)| {

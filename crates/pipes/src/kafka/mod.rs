@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::shape::Parcel;
 use crate::source::{Intake, Source, TURN};
 use crate::step::{Rejected, Step};
-use crate::table::no_thread;
+use crate::threads::side_by_side;
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 
@@ -216,16 +216,12 @@ impl Topic {
     fn read(&mut self, intake: &mut Intake, limits: Option<&Offsets>) -> Result<()> {
         let name = self.name(self.id);
         let (client, ahead, decoder) = (&*self.client, &self.ahead, &mut self.decoder);
-        let mut pass = || intake.read(Parcel::Topic(&name), |shaper| decoder.pass(ahead, shaper));
-        let following = std::thread::scope(|scope| {
-            if ahead.all.is_empty() {
-                return ahead.following(client, limits);
-            }
-            let fetch =
-                std::thread::Builder::new().spawn_scoped(scope, || ahead.following(client, limits));
-            let fetch = fetch.map_err(no_thread)?;
-            pass().and(fetch.join().unwrap_or(Err(Error::Interrupted)))
-        })?;
+        let pass = || intake.read(Parcel::Topic(&name), |shaper| decoder.pass(ahead, shaper));
+        let fetch = || ahead.following(client, limits);
+        let following = match ahead.all.is_empty() {
+            true => fetch(),
+            false => side_by_side(pass, fetch).and_then(|(passed, fetched)| passed.and(fetched)),
+        }?;
         self.next = std::mem::replace(&mut self.ahead, following).next;
         if intake.outlet.stop.is_cancelled() { Err(Error::Interrupted) } else { Ok(()) }
     }

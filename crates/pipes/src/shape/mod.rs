@@ -33,9 +33,13 @@ pub(crate) use self::records::{CHUNK_RECORDS, Origin, Parcel, Records};
 use self::rows::Built;
 use self::value::Value;
 use crate::declared::Declared;
-use crate::definition::Pipe;
+use crate::definition::{NewColumns, Pipe};
 use crate::error::{Error, Result};
 use crate::step::{Batch, Rejected, Span, Step, rescued_in};
+use crate::threads::side_by_side;
+
+/// Fewer records are not worth a second thread.
+const LEAST_SHARED: usize = 2048;
 
 /// Shapes the records of one file, one request, or some messages.
 pub(crate) struct Shaper<'a> {
@@ -62,6 +66,49 @@ fn row_as_json(
 
 impl Shaper<'_> {
     pub(crate) fn records(&mut self, records: Records<'_>) -> Result<()> {
+        if records.len() == 0 {
+            return Ok(());
+        }
+        let mut built = rows::build(self.pipe, self.columns, &records)?;
+        let may_grow =
+            built.wants_more && records.masked.is_none() && !self.deletes_in_formed_table();
+        if may_grow && self.columns.grow(rows::guess(self.columns, &records))? {
+            built = rows::build(self.pipe, self.columns, &records)?;
+        }
+        self.pass(&records, built)
+    }
+
+    /// Takes the records that `parse` makes of these items. Where they are many, two threads take half each.
+    pub(crate) fn parse<'r, T: Sync>(
+        &mut self,
+        items: &'r [T],
+        parse: impl Fn(&'r T, &mut Records<'r>) + Sync,
+    ) -> Result<()> {
+        let (pipe, columns) = (self.pipe, &*self.columns);
+        let parsed = |items: &'r [T]| {
+            let mut records = Records::with_room(items.len(), columns.all().len());
+            items.iter().for_each(|item| parse(item, &mut records));
+            records
+        };
+        if items.len() >= LEAST_SHARED && columns.schema().is_ok() {
+            let shape = |items| {
+                let records = parsed(items);
+                rows::build(pipe, columns, &records).map(|built| (records, built))
+            };
+            let (first, second) = items.split_at(items.len() / 2);
+            let (first, second) = side_by_side(|| shape(first), || shape(second))?;
+            let halves = [first?, second?];
+            // A new column gets its type from both halves together.
+            if columns.policy() == NewColumns::Rescue || halves.iter().all(|it| !it.1.wants_more) {
+                return halves
+                    .into_iter()
+                    .try_for_each(|(records, built)| self.pass(&records, built));
+            }
+        }
+        self.records(parsed(items))
+    }
+
+    fn pass(&mut self, records: &Records<'_>, mut built: Built) -> Result<()> {
         let hides = self.pipe.options.shaping.hides_any();
         let rejected = records.rejected.iter().map(|(origin, bytes, reason)| Rejected {
             origin: origin.describe(self.parcel),
@@ -71,12 +118,6 @@ impl Shaper<'_> {
         self.reject(rejected.collect())?;
         if records.records.is_empty() {
             return Ok(());
-        }
-        let mut built = rows::build(self.pipe, self.columns, &records)?;
-        let may_grow =
-            built.wants_more && records.masked.is_none() && !self.deletes_in_formed_table();
-        if may_grow && self.columns.grow(rows::guess(self.columns, &records))? {
-            built = rows::build(self.pipe, self.columns, &records)?;
         }
         let sources = Vec::from_iter(
             records.records.iter().map(|it| (it.origin, it.bytes, it.is_delete || self.deletes)),

@@ -82,6 +82,13 @@ pub(crate) struct Records<'a> {
 }
 
 impl<'a> Records<'a> {
+    /// A wide table's records may each have few of its columns, so there is no room for more than 32 at first.
+    pub(super) fn with_room(count: usize, columns: usize) -> Self {
+        let (fields, records) =
+            (Vec::with_capacity(count * columns.min(32)), Vec::with_capacity(count));
+        Self { fields, records, ..Self::default() }
+    }
+
     pub(crate) fn end(&mut self, origin: Origin, bytes: &'a [u8], is_delete: bool) {
         let start = self.records.last().map_or(0, |last| last.fields.end);
         self.records.push(Record { fields: start..self.fields.len(), origin, is_delete, bytes });
@@ -98,7 +105,8 @@ impl<'a> Records<'a> {
         self.rejected.push((origin, bytes.into(), reason.to_string()));
     }
 
-    pub(crate) fn is_full(&self) -> bool {
-        self.records.len() + self.rejected.len() >= CHUNK_RECORDS
+    /// With the rejected ones.
+    pub(crate) fn len(&self) -> usize {
+        self.records.len() + self.rejected.len()
     }
 }

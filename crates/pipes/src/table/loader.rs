@@ -9,8 +9,9 @@ use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use waldelta_writer::catch_panic;
 
-use super::{Standing, Tables, no_thread};
+use super::{Standing, Tables};
 use crate::error::{Error, Result};
+use crate::threads::no_thread;
 
 /// The most bytes of rows that wait to be written.
 const WAITING_BYTES: usize = 48 << 20;

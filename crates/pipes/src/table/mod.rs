@@ -44,10 +44,6 @@ pub(crate) struct Standing {
     pub(crate) rejected: u64,
 }
 
-pub(crate) fn no_thread(error: std::io::Error) -> Error {
-    Error::Unavailable(format!("cannot start a thread: {error}"))
-}
-
 /// Passes a version's live rows to `consume`, with `columns` and then `_rescued`.
 fn read_rows(
     version: &Version,

@@ -12,6 +12,7 @@ use waldelta_writer::{
 
 use super::rows::RowWriter;
 use crate::error::{Error, Result};
+use crate::threads::no_thread;
 
 const VACUUM_EVERY: Duration = Duration::from_secs(3600);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
@@ -61,7 +62,7 @@ impl Upkeep {
         };
         let thread =
             std::thread::Builder::new().name("pipe-upkeep".into()).spawn(|| catch_panic(work));
-        self.running = Some((thread.map_err(super::no_thread)?, guard));
+        self.running = Some((thread.map_err(no_thread)?, guard));
         Ok(())
     }
 

@@ -17,7 +17,7 @@ use self::spelling::{Sample, Spelling};
 use super::{CHUNK_BYTES, LONGEST_RECORD};
 use crate::error::{Error, Result};
 use crate::shape::value::Value;
-use crate::shape::{CHUNK_RECORDS, Origin, Place, Records, Shaper};
+use crate::shape::{CHUNK_RECORDS, Origin, Place, Shaper};
 
 const SAMPLE_BYTES: u64 = 256 << 10;
 
@@ -135,41 +135,39 @@ impl Table {
         bytes: &[u8],
         shaper: &mut Shaper<'_>,
     ) -> Result<()> {
-        let (mut all, mut whole, mut rejected) = (Vec::new(), Vec::new(), Vec::new());
+        let (width, mut all, mut parsed) = (self.names.len(), Vec::new(), Vec::new());
         let null = shaper.pipe.csv.null.as_deref();
         for (row, origin, range) in rows.iter().filter(|it| it.0 != self.header) {
             let bytes = without_line_ends(&bytes[range.clone()]);
-            match cells(row, bytes, (self.delimiter, self.names.len())) {
-                Ok(own) => {
-                    all.extend(own.map(|cell| if Some(cell) == null { "" } else { cell }));
-                    whole.push((*origin, bytes));
-                }
-                Err(reason) => rejected.push((*origin, bytes, reason)),
-            }
+            let first_cell = cells(row, bytes, (self.delimiter, width)).map(|own| {
+                all.extend(own.map(|cell| if Some(cell) == null { "" } else { cell }));
+                all.len() - width
+            });
+            parsed.push((*origin, bytes, first_cell));
         }
         self.learn_spellings(&all, shaper)?;
-        let mut records = Records::default();
-        records.fields.reserve(all.len());
-        for (row, (origin, bytes)) in all.chunks(self.names.len()).zip(whole) {
-            for ((&cell, name), spelling) in row.iter().zip(&self.names).zip(&self.spellings) {
-                let value = match spelling {
-                    _ if cell.is_empty() => Value::json("null"),
-                    Some(spelling) if !spelling.leaves(cell) => match spelling.rewrite(cell) {
-                        Some(plain) => Value::Cell(plain.into()),
-                        // Read plainly, 1.5 among numbers with a decimal comma would pass for one of them.
-                        None if *spelling == Spelling::Number(',') => Value::Misspelt(cell),
-                        None => Value::Cell(cell.into()),
-                    },
-                    _ => Value::Cell(cell.into()),
-                };
-                records.fields.push((name.into(), value));
+        shaper.parse(&parsed, |(origin, bytes, first_cell), records| match first_cell {
+            Ok(first) => {
+                let cells = all[*first..].iter().zip(&self.names).zip(&self.spellings);
+                let field = |((&cell, name), spelling)| (Cow::from(name), value_of(cell, spelling));
+                records.fields.extend(cells.map(field));
+                records.end(*origin, bytes, false);
             }
-            records.end(origin, bytes, false);
-        }
-        rejected
-            .into_iter()
-            .for_each(|(origin, bytes, reason)| records.reject(origin, bytes, reason));
-        shaper.records(records)
+            Err(reason) => records.reject(*origin, *bytes, reason),
+        })
+    }
+}
+
+fn value_of<'a>(cell: &'a str, spelling: &Option<Spelling>) -> Value<'a> {
+    match spelling {
+        _ if cell.is_empty() => Value::json("null"),
+        Some(spelling) if !spelling.leaves(cell) => match spelling.rewrite(cell) {
+            Some(plain) => Value::Cell(plain.into()),
+            // Read plainly, 1.5 among numbers with a decimal comma would pass for one of them.
+            None if *spelling == Spelling::Number(',') => Value::Misspelt(cell),
+            None => Value::Cell(cell.into()),
+        },
+        _ => Value::Cell(cell.into()),
     }
 }
 
