@@ -2,11 +2,14 @@
 
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
 
 from harness.pipes import FilePipe
+from harness.proxies import deletes, hold
 from harness.scenarios import churn, create
 from harness.system import eventually
 from harness.targets import configure
@@ -89,6 +92,31 @@ def test_what_is_no_longer_written_stays_in_status_until_it_is_forgotten(db, wd,
     wd.run("forget", "public/excluded", "--delete-data", "--yes")
     assert not (wd.lake / "public/excluded").exists()
     create(db, "dropped", rows=5)
+    wd.sync()
+    assert wd.location("dropped").read().num_rows == 5
+
+
+def test_a_slow_deletion_delays_only_the_table_that_comes_back_under_that_name(db, wd, proxy):
+    create(db, "t", "dropped")
+    wd.config["tables"] = [{"name": "dropped*", "mode": "history"}, {"name": "public.*"}]
+    wd.start()
+    wd.sync()
+    db.sql("DROP TABLE dropped")
+    eventually("it is listed", lambda: "no longer exists" in str(wd.table("dropped")["reason"]))
+    wd.sync()
+    release = threading.Event()
+    rule = proxy.on(deletes("public/dropped/"), hold(release), times=1)
+    with ThreadPoolExecutor() as pool:
+        try:
+            forgetting = pool.submit(wd.run, "forget", "public/dropped", "--delete-data", "--yes", code=2)
+            rule.wait()
+            create(db, "dropped", rows=5)
+            eventually("it is back", lambda: wd.table("dropped")["state"] == "copying")
+            db.sql("DELETE FROM t")
+            eventually("the change has landed", lambda: wd.location("t").read().num_rows == 0)
+        finally:
+            release.set()
+    assert "being written again" in forgetting.result().stderr
     wd.sync()
     assert wd.location("dropped").read().num_rows == 5
 

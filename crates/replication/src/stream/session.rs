@@ -18,9 +18,8 @@ use super::closing::Closing;
 use super::commits::{Boundary, Commits};
 use super::copies::{self, CopyScheduler};
 use super::migrations::Migrations;
-use super::operators::{Desk, serve};
+use super::operators::{Desk, Operators};
 use super::parts::PartCopies;
-use super::ranges::{Backfills, Moment, Need};
 use super::receiver::{Receiver, Sinks};
 use super::recovery::{Recovery, check_patience};
 use super::refill::Refill;
@@ -30,7 +29,7 @@ use super::restore::{expect_retained_changes, restore_tables, resume_copies, unf
 use super::written::note_written;
 use crate::catalog::{CatalogWatch, Inspector};
 use crate::context::{Context, Marker, Source};
-use crate::copy::{CopyJobs, Journal, Room};
+use crate::copy::{CopyJobs, Journal};
 use crate::cuts::Purpose;
 use crate::error::{Error, Gap};
 use crate::maintenance::Maintenance;
@@ -97,7 +96,7 @@ pub(super) struct Session<'a> {
     inspector: Inspector,
     catalog: CatalogWatch,
     copies: CopyScheduler,
-    backfills: Backfills,
+    operators: Operators,
     migrations: Migrations,
     part_copies: PartCopies,
     maintenance: Maintenance,
@@ -208,7 +207,7 @@ impl<'a> Session<'a> {
             inspector,
             catalog,
             copies: CopyScheduler::default(),
-            backfills: Backfills::default(),
+            operators: Operators::default(),
             migrations: Migrations::default(),
             part_copies: PartCopies::default(),
             maintenance: Maintenance::default(),
@@ -388,7 +387,7 @@ impl<'a> Session<'a> {
             self.start_work(),
             self.catalog.deadline(),
             self.copies.deadline(),
-            self.backfills.deadline(),
+            self.operators.deadline(),
             self.part_copies.deadline(),
             self.maintenance.deadline(),
             self.requests.deadline(),
@@ -411,44 +410,11 @@ impl<'a> Session<'a> {
 
     /// Returns whether there may be more to do at once. Call between transactions.
     async fn serve_requests(&mut self) -> Result<bool, Error> {
-        let Self {
-            context,
-            source,
-            tables,
-            inspector,
-            commits,
-            backfills,
-            maintenance,
-            carried,
-            ..
-        } = self;
-        let (position, mut done) = (self.receiver.position(), Vec::new());
-        for request in self.requests.take(context, position).await? {
-            let id = request.id;
-            let desk =
-                Desk { lake: &context.lake, tables, inspector, commits, backfills, maintenance };
-            done.extend(serve(request, desk).await?.then_some(id));
-        }
-        let has_room_for_copy = carried.copies.room() == Some(Room::Main);
-        let now = Moment { position, open_batch: commits.batcher().number(), has_room_for_copy };
-        let need = backfills.advance(now, tables, inspector, &carried.disk).await?;
-        let has_more = need.is_some();
-        match need {
-            Some(Need::StartCopy(copy)) => {
-                carried.copies.start(Room::Main, context, source.server.clone(), vec![*copy])
-            }
-            Some(Need::CloseBatch) => commits.close_soon(),
-            Some(Need::DeleteRequest(id)) => {
-                commits.cuts().want_complete();
-                done.push(id);
-            }
-            Some(Need::Turn) | None => {}
-        }
-        for id in done {
-            commits.save(tables).await?;
-            self.requests.finish(context, id).await?;
-        }
-        Ok(has_more)
+        let Self { context, source, tables, writes, inspector, commits, maintenance, .. } = self;
+        let Carried { copies, disk, .. } = &mut self.carried;
+        let desk =
+            Desk { context, source, tables, writes, inspector, commits, maintenance, copies, disk };
+        self.operators.take_turn(&mut self.requests, self.receiver.position(), desk).await
     }
 
     /// Call between transactions.
@@ -464,7 +430,7 @@ impl<'a> Session<'a> {
     async fn close_batch_if_due(&mut self) -> Result<(), Error> {
         let position = self.receiver.position();
         if self.requests.next_pin().is_none_or(|pin| pin > position) {
-            let backfilling = (!self.requests.are_unread()).then(|| self.backfills.tables());
+            let backfilling = (!self.requests.are_unread()).then(|| self.operators.backfilling());
             let (commits, at) = self.boundary();
             return commits.close_if_due(at, backfilling).await;
         }
