@@ -46,6 +46,19 @@ def test_the_report_names_each_table_that_was_not_reached_and_each_that_keeps_th
     assert report("public.*", "--erase", f"v={SECRET}", "--purge", code=0)[0]["complete"]
 
 
+def test_a_table_inside_another_is_not_overlooked(db, wd):
+    create(db, "t")
+    wd.once()
+    inner = {"public/t/inner", "foreign", "foreign/deep/inner"}
+    for folder in sorted(inner):
+        write_deltalake(wd.lake / folder, pyarrow.table({"v": [SECRET]}))
+
+    report = json.loads(wd.run("maintain", "--erase", f"v={SECRET}", "--json").stdout)
+
+    assert {it["target"] for it in report["unreached"]} == inner
+    assert all(wd.location(it).read().num_rows == 1 for it in inner)
+
+
 def test_files_from_an_earlier_life_of_a_target_are_not_overlooked(db, wd):
     create(db, "t", "u")
     FilePipe(wd).load(f"broken {SECRET}\n")

@@ -76,7 +76,19 @@ impl<'a> Inventory<'a> {
         table.pipeline().is_some_and(|mark| marks.contains(&Some(mark)))
     }
 
-    /// Lists each folder of the lake that is not inside a table.
+    /// The tables that lie inside these folders, as paths in the lake.
+    async fn tables_inside(&self, folders: Vec<String>) -> Result<Vec<String>, Error> {
+        let list = async |path: String| {
+            let files = self.pipeline.context.lake.child(&path).list_deep().await?;
+            let inner = files.iter().filter_map(|name| name.split_once("/_delta_log/"));
+            Ok::<_, Error>(BTreeSet::from_iter(inner.map(|(inner, _)| format!("{path}/{inner}"))))
+        };
+        let found: Vec<_> =
+            stream::iter(folders).map(list).buffered(REQUESTS_AT_ONCE).try_collect().await?;
+        Ok(found.into_iter().flatten().collect())
+    }
+
+    /// Looks through the whole lake.
     pub(super) async fn strays(&self) -> Result<Strays, Error> {
         let known = self.stored();
         let (mut strays, mut level, mut listed) = (Strays::default(), vec![String::new()], 0);
@@ -102,6 +114,9 @@ impl<'a> Inventory<'a> {
                 level.extend(folders.into_iter().map(inside).filter(is_unknown));
             }
         }
+        let tables = known.iter().map(|&it| it.to_owned()).chain(strays.folders.clone()).collect();
+        let inner = BTreeSet::from_iter(self.tables_inside(tables).await?);
+        strays.folders.extend(inner.into_iter().filter(|path| !known.contains(&**path)));
         Ok(strays)
     }
 
