@@ -17,8 +17,6 @@ use crate::destination::{Destination, Owner};
 const INPUTS_PROPERTY: &str = "waldelta.inputs";
 /// The name of the input whose offset is an LSN.
 const LSN_INPUT: &str = "";
-/// Each lookup replays the log. More offsets are taken from the newest commit, if that is ours.
-const FEW_INPUTS: usize = 16;
 
 /// An offset for each of a table's inputs, such as a Kafka partition's offset or an input table's
 /// version. The source names its inputs. An LSN is the offset of the input with the empty name.
@@ -95,7 +93,8 @@ impl Position {
     ) -> Result<Self, DeltaTableError> {
         let (state, log_store, owner) = (table.snapshot()?, table.log_store(), &destination.owner);
         let (inputs, mut offsets) = (definition.inputs()?, BTreeMap::new());
-        if inputs.len() > FEW_INPUTS
+        // Each lookup replays the log, so several offsets are taken from the newest commit, if that is ours.
+        if inputs.len() > 1
             && let Ok(Some(newest)) = Commit::read(destination, state.version()).await
             && newest.provenance.is_some_and(|own| own.lineage == owner.lineage)
         {
