@@ -1,5 +1,6 @@
 """The source or the writer is replaced: gaps, restores, standbys and second instances."""
 
+import re
 import shutil
 import signal
 import subprocess
@@ -23,6 +24,7 @@ from harness.faults import (
     write_elsewhere,
 )
 from harness.proxies import TcpProxy, commits, writes
+from harness.scenarios import create_bulky, has_recorded_pages
 from harness.system import TOOLS, eventually
 
 pytest_plugins = ["harness.store_fixtures"]
@@ -169,7 +171,8 @@ def test_gap_that_opens_between_two_connections_is_noticed(db, wd, on_gap):
             wd.assert_equal("t", "bag")
 
 
-def test_promoted_standby_is_followed_without_a_rebuild(new_cluster, new_waldelta):
+def start_with_a_standby(new_cluster, new_waldelta, **config):
+    """Returns waldelta, its process and the standby's database, once that has the slot."""
     primary = new_cluster(binaries=PG18)
     db = primary.create_database("shop")
     create_tables(db)
@@ -181,6 +184,7 @@ def test_promoted_standby_is_followed_without_a_rebuild(new_cluster, new_waldelt
     replica.sql("SELECT pg_reload_conf()")
     wd = new_waldelta(db)
     wd.config["source"]["url"] = replica.url().replace("/shop", f",127.0.0.1:{primary.port}/shop")
+    wd.config |= config
     service = wd.start()
 
     def slot_is_on_the_standby():
@@ -190,16 +194,40 @@ def test_promoted_standby_is_followed_without_a_rebuild(new_cluster, new_waldelt
         return replica.value("SELECT synced AND NOT temporary FROM pg_replication_slots")
 
     eventually("the slot is synchronized", slot_is_on_the_standby)
-    change(db)
-    wd.sync()
-    change(db)
-    primary.stop("immediate")
+    return wd, service, replica
+
+
+def fail_over(wd, replica):
+    wd.db.cluster.stop("immediate")
     assert replica.value("SELECT pg_promote()")
     wd.db = replica
+
+
+def test_promoted_standby_is_followed_without_a_rebuild(new_cluster, new_waldelta):
+    wd, service, replica = start_with_a_standby(new_cluster, new_waldelta)
+    change(wd.db)
+    wd.sync()
+    change(wd.db)
+    fail_over(wd, replica)
     change(replica)
 
     assert_equal_without_rebuild(wd)
     assert service.running
+
+
+def test_a_copy_goes_on_from_the_promoted_standby(new_cluster, new_waldelta):
+    wd, service, replica = start_with_a_standby(
+        new_cluster, new_waldelta, copy={"max_rate": "1MiB/s", "workers": 1}
+    )
+    create_bulky(wd.db, "huge", 12)
+    eventually("some pages are recorded", lambda: has_recorded_pages(wd))
+    wd.db.sql("UPDATE huge SET id = -id WHERE id % 1000 = 7; DELETE FROM huge WHERE id % 89 = 2")
+    fail_over(wd, replica)
+    replica.sql("UPDATE huge SET v = 'short' WHERE id % 97 = 1")
+    wd.assert_equal("huge")
+
+    assert int(re.findall(r"resuming a copy.*rows=(\d+)", service.log())[-1]) > 1000
+    assert_equal_without_rebuild(wd)
 
 
 def test_url_of_a_standby_is_refused_with_the_fix(new_cluster, new_waldelta):
