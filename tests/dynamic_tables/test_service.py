@@ -116,6 +116,8 @@ def test_an_error_in_the_data_fails_a_table_and_its_dependants_alone(wd):
     wd.db.sql("UPDATE t SET v = 0 WHERE id = 50")
     assert "public.ratios: division by zero" in wd.run("wait", code=3).stderr
     assert await_state(wd, "above", "failed")["reason"] == "its input public/ratios has failed"
+    failed = await_state(wd, "ratios", "failed")
+    assert "Correct the rows of its inputs" in failed["reason"] and failed["lag_seconds"] > 0
     assert (total(wd, "above"), total(wd, "totals")) == (before, 5000)
     endpoints.wait_for_metric(1, "dynamic_table_state", "ratios", state="failed")
     endpoints.wait_for_metric(1, "dynamic_refreshes_total", "totals", kind="incremental")

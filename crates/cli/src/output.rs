@@ -114,8 +114,9 @@ pub(crate) fn teardown(dropped: &Teardown, format: Format) {
 pub(crate) fn wait(lsn: Lsn, format: Format) {
     // Pipes have no LSN.
     let lsn = Some(lsn).filter(|&lsn| lsn != Lsn::default());
-    let line =
-        lsn.map_or("The tables are up to date.".into(), |lsn| format!("Every table holds {lsn}."));
+    let line = lsn.map_or("The tables are up to date.".into(), |lsn| {
+        format!("The tables are up to date as of LSN {lsn}.")
+    });
     print(format, &json!({"lsn": lsn}), || vec![line]);
 }
 

@@ -17,6 +17,12 @@ pub struct TableName {
 }
 
 impl TableName {
+    /// Reads `schema.table`, or a table of `public`. It knows no quotes.
+    pub fn from_dotted(text: &str) -> Self {
+        let (schema, table) = text.split_once('.').unwrap_or(("public", text));
+        Self { schema: schema.into(), table: table.into() }
+    }
+
     /// Whether it is a table of the Postgres state store.
     pub fn is_own_state(&self) -> bool {
         self.schema == "waldelta"
@@ -84,6 +90,11 @@ impl Target {
 
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// Its path as one name, for a record of the state.
+    pub fn record_id(&self) -> String {
+        self.0.replace('/', "+")
     }
 
     /// The folders that contain this one.

@@ -49,7 +49,7 @@ pub struct Consumer {
 
 impl Consumer {
     pub(crate) fn id(target: &Target, name: &str) -> String {
-        format!("{}+{name}", target.as_str().replace('/', "+"))
+        format!("{}+{name}", target.record_id())
     }
 }
 

@@ -168,9 +168,7 @@ impl StateStore {
     }
 
     pub async fn put_verification(&self, result: &Verification) -> Result<(), StateError> {
-        self.backend
-            .put(VERIFICATIONS, &result.target.as_str().replace('/', "+"), envelope::seal(result))
-            .await
+        self.backend.put(VERIFICATIONS, &result.target.record_id(), envelope::seal(result)).await
     }
 
     pub async fn consumers(&self) -> Result<Vec<Consumer>, StateError> {

@@ -9,10 +9,6 @@ use crate::{Shelf, StateError, StateStore, Unwritten};
 /// A record stays when its target is written again. Readers pass over it then.
 pub struct UnwrittenTargets(Shelf<(Target, Unwritten)>);
 
-fn id_of(target: &Target) -> String {
-    target.as_str().replace('/', "+")
-}
-
 impl UnwrittenTargets {
     pub fn of(state: &StateStore) -> Self {
         Self(state.shelf("unwritten"))
@@ -23,11 +19,11 @@ impl UnwrittenTargets {
     }
 
     pub async fn add(&self, target: Target, record: Unwritten) -> Result<(), StateError> {
-        self.0.put(&id_of(&target), &(target, record)).await
+        self.0.put(&target.record_id(), &(target, record)).await
     }
 
     pub async fn remove(&self, target: &Target) -> Result<(), StateError> {
-        self.0.delete(&[id_of(target)]).await
+        self.0.delete(&[target.record_id()]).await
     }
 }
 

@@ -20,15 +20,14 @@ pub(super) fn limits(sql: &keys::Sql) -> SqlLimits {
 }
 
 pub(super) fn name(text: &str) -> Option<TableName> {
-    let (schema, table) = text.split_once('.').unwrap_or(("public", text));
     let is_plain = |part: &str| {
         !part.is_empty()
             && part.len() <= 63
             && !part.contains(['.', '"', '*'])
             && !part.contains(char::is_control)
     };
-    (is_plain(schema) && is_plain(table))
-        .then(|| TableName { schema: schema.into(), table: table.into() })
+    Some(TableName::from_dotted(text))
+        .filter(|name| is_plain(&name.schema) && is_plain(&name.table))
 }
 
 fn table(keys: &keys::DynamicTable, folder: &Path) -> Result<DynamicTable, ConfigError> {

@@ -129,7 +129,7 @@ impl Dynamic {
             .into_iter()
             .filter(|table| table.version.is_some());
         let listed = built.map(|it| Listed {
-            name: output::name_of(&it),
+            name: waldelta_model::TableName::from_dotted(&it.name),
             target: it.target,
             location: it.location,
         });

@@ -18,11 +18,6 @@ fn summary(refresh: &RefreshReport) -> String {
     )
 }
 
-pub(super) fn name_of(table: &DynamicStatus) -> TableName {
-    let (schema, table) = table.name.split_once('.').unwrap_or(("public", &table.name));
-    TableName { schema: schema.into(), table: table.into() }
-}
-
 pub(super) fn status(tables: &[DynamicStatus]) -> Vec<Entry> {
     let entry = |table: &DynamicStatus| {
         let (problem, news) = match table.state {
@@ -41,7 +36,7 @@ pub(super) fn status(tables: &[DynamicStatus]) -> Vec<Entry> {
             note.unwrap_or_default(),
         ];
         Entry {
-            name: name_of(table),
+            name: TableName::from_dotted(&table.name),
             target: table.target.clone(),
             state: lower(table.state),
             problem,

@@ -164,7 +164,7 @@ impl StageTable {
             _ if let Some(reason) = self.condemned => reason,
             Err(error) if is_damage(&error) => DAMAGED,
             Err(error) => return Err(error),
-            Ok(None) => "it is the first build",
+            Ok(None) => "nothing has been built from this SQL yet",
             Ok(Some(head)) if !goal.shape.fits(&head) => {
                 "its SQL, its options or its inputs' columns changed"
             }
@@ -175,8 +175,9 @@ impl StageTable {
                     return Err(Error::Waiting("another process has just written to it".into()));
                 }
                 let seen = match head.offsets_at(head.number)? {
-                    Some(_) => Self::recorded(writer.position(), goal)?
-                        .ok_or("an input was made anew, or its old version is gone"),
+                    Some(_) => Self::recorded(writer.position(), goal)?.ok_or(
+                        "an input was deleted and created again, or its old version is gone",
+                    ),
                     None => Err("another engine changed its rows"),
                 };
                 return Ok(Open { writer, seen });
@@ -214,14 +215,16 @@ impl StageTable {
     }
 
     fn steps(seen: &Moment, goal: &Goal<'_>) -> Result<BTreeMap<Input, Arc<Step>>> {
-        let step = |(input, version): (Input, Arc<Version>)| match goal.sources[&input]
+        let step = |(input, version): (Input, Arc<Version>)| {
+            match goal.sources[&input]
             .step(seen.version(&input)?, &version)?
         {
             Some(step) if !step.is_rebuilt => Ok((input, step)),
             Some(_) => Err(Error::TooCostly("an input was rebuilt".into())),
             None => Err(Error::TooCostly(
-                "an input was made anew, or its old version is gone or too far back".into(),
+                "an input was deleted and created again, or its old version is gone or too far back".into(),
             )),
+        }
         };
         goal.inputs()?.into_iter().map(step).collect()
     }

@@ -53,10 +53,6 @@ impl Record {
             last_refresh: None,
         }
     }
-
-    pub(super) fn id(target: &Target) -> String {
-        target.as_str().replace('/', "+")
-    }
 }
 
 /// A command's wish that tables be refreshed at a cut, or at a later one.

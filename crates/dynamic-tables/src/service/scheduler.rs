@@ -41,7 +41,7 @@ struct Publisher {
 impl Publisher {
     async fn publish(&mut self, trackers: &BTreeMap<Target, Tracker>) -> Result<()> {
         let all =
-            trackers.iter().map(|(target, tracker)| (Record::id(target), tracker.record.clone()));
+            trackers.iter().map(|(target, tracker)| (target.record_id(), tracker.record.clone()));
         let changed =
             Vec::from_iter(all.filter(|(id, record)| self.stored.get(id) != Some(record)));
         try_join_all(changed.iter().map(|(id, record)| self.records.tables.put(id, record)))
@@ -60,12 +60,7 @@ impl Publisher {
         for (id, record) in self.stored.clone().into_iter().filter(|(_, record)| is_gone(record)) {
             if let Some(version) = record.version {
                 let target = record.definition.target.clone();
-                let (schema, table) = record
-                    .definition
-                    .name
-                    .split_once('.')
-                    .unwrap_or(("public", &record.definition.name));
-                let name = waldelta_model::TableName { schema: schema.into(), table: table.into() };
+                let name = waldelta_model::TableName::from_dotted(&record.definition.name);
                 let unwritten = Unwritten::removed("dynamic table", &target, name, version);
                 UnwrittenTargets::of(&shared.state).add(target, unwritten).await?;
             }
@@ -248,7 +243,7 @@ impl<'a> Scheduler<'a> {
                 }
                 None => Tracker::new(
                     table,
-                    self.publisher.stored.get(&Record::id(&table.target)).cloned(),
+                    self.publisher.stored.get(&table.target.record_id()).cloned(),
                 ),
             };
             self.trackers.insert(table.target.clone(), tracker);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use waldelta_model::{DynamicTable, Target, TargetLag};
+use waldelta_model::{DynamicTable, Target, TargetLag, cause_and_fix};
 
 use super::cuts::Age;
 use super::{Condition, Record, Totals};
@@ -192,6 +192,11 @@ impl Tracker {
                     // A moment's wait, as for the checkpoint after a copy, is not worth showing.
                     Error::Waiting(_) | Error::Interrupted if faults < 5 => return,
                     Error::Waiting(_) | Error::Interrupted => Condition::Waiting(error.to_string()),
+                    Error::Data(cause) if cause_and_fix(cause).1.is_none() => {
+                        Condition::Failed(format!(
+                            "{cause}. Correct the rows of its inputs, or have its SQL allow for them"
+                        ))
+                    }
                     _ => Condition::Failed(error.to_string()),
                 };
                 totals.failed += u64::from(matches!(record.condition, Condition::Failed(_)));

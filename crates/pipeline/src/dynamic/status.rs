@@ -52,9 +52,10 @@ fn status(
     });
     // With nobody to notice changes, they may be as old as the last refresh.
     let unnoticed = if is_refreshing { Some(now) } else { record.refreshed_at };
+    let has_failed = matches!(record.condition, Condition::Failed(_));
     let behind = record
         .behind_since
-        .or(unnoticed.filter(|_| is_behind))
+        .or(if has_failed { record.refreshed_at } else { unnoticed.filter(|_| is_behind) })
         .map(|since| Duration::from_micros((now - since).max(0) as u64));
     let allowed = match record.definition.lag {
         TargetLag::Within(lag) if is_refreshing => Some(lag.max(LEAST_LAG)),

@@ -47,10 +47,6 @@ impl Record {
     }
 }
 
-pub(super) fn id_of(target: &Target) -> String {
-    target.as_str().replace('/', "+")
-}
-
 /// What a command wants of a pipe.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -78,7 +74,7 @@ pub(super) struct Request {
 
 impl Request {
     pub(super) fn answer_id(&self, target: &Target) -> String {
-        format!("{}-{}", self.id, id_of(target))
+        format!("{}-{}", self.id, target.record_id())
     }
 }
 

@@ -9,7 +9,7 @@ use waldelta_model::Target;
 use waldelta_state::{Lease, Unwritten, UnwrittenTargets};
 
 use super::Pipes;
-use super::records::{Outcome, Record, id_of};
+use super::records::{Outcome, Record};
 use super::worker::{self, Order, Running};
 use crate::definition::rejected_name;
 use crate::error::Result;
@@ -99,7 +99,7 @@ impl<'a> Supervisor<'a> {
             }
             let is_running =
                 worker.ended.try_recv() == Err(tokio::sync::oneshot::error::TryRecvError::Empty);
-            ended.extend((!is_running).then(|| id_of(target)));
+            ended.extend((!is_running).then(|| target.record_id()));
             is_running
         });
         self.ordered.retain(|id| !ended.iter().any(|target| id.ends_with(target)));
@@ -110,7 +110,7 @@ impl<'a> Supervisor<'a> {
                 let known = self
                     .published
                     .as_ref()
-                    .and_then(|all| all.get(&id_of(&pipe.target())).cloned());
+                    .and_then(|all| all.get(&pipe.target().record_id()).cloned());
                 let (record, setup) = (
                     known.unwrap_or(Record::new(pipe.name.clone())),
                     self.pipes.setup(pipe, lease.tenure.clone()),
@@ -182,7 +182,7 @@ impl<'a> Supervisor<'a> {
             return Ok(());
         };
         for (target, worker) in &self.workers {
-            let (id, record) = (id_of(target), worker.report.get().0.clone());
+            let (id, record) = (target.record_id(), worker.report.get().0.clone());
             if published.get(&id) != Some(&record) {
                 shelf.put(&id, &record).await?;
                 published.insert(id, record);

@@ -68,9 +68,12 @@ impl Adjustment<'_> {
         if !plan.leaving.is_empty() || !plan.unread.is_empty() {
             // The marker also has the stream pass this point if the source is idle.
             let (by, time) = (Marker::Nudge.emit(sql, self.pipeline).await?, sql.clock().await?);
-            let (table_name, leaving, unread) =
-                (table.definition.name.to_string(), plan.leaving.len(), plan.unread.len());
-            tracing::info!(table = table_name, leaving, unread, "following a change of its parts");
+            tracing::info!(
+                table = table.definition.name.to_string(),
+                to_remove = plan.leaving.len(),
+                to_copy = plan.unread.len(),
+                "its partitions or tenants have changed"
+            );
             self.tables.update(self.id, |target| {
                 for (relations, region) in plan.leaving.iter().cloned() {
                     target.add_leaving(Leaving {
