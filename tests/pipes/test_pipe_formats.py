@@ -195,11 +195,12 @@ def test_new_columns_can_be_rescued_or_stop_their_file(wd):
 
 def test_odd_names_and_records_past_the_limits_lose_nothing(wd):
     pipe = FilePipe(wd)
-    deep = "[" * 50_000 + "]" * 50_000
+    deep, too_deep = ("[" * levels + "]" * levels for levels in (190, 50_000))
     pipe.load(
         f'{{"id": 1, "a b": 1, "ID": 2, "_rescued": 3, "": 4, "deep": {deep}}}\n'
         + json.dumps({"id": 2} | {f"c{n}": n for n in range(1500)})
         + f'\n{{"id": "{"x" * (20 << 20)}"}}\n[1]\n{{"id": NaN}}\n{{"id": 3}}'
+        + f'\n{{"id": 4, "deep": {too_deep}}}\n{{"id": 5, "half": "\\ud83d"}}'
     )
 
     assert pipe.rows("id", "a_b") == [(1, 1), (2, None), (3, None)]
@@ -209,7 +210,7 @@ def test_odd_names_and_records_past_the_limits_lose_nothing(wd):
     assert [row["reason"][:20] for row in pipe.rejected()] == [
         "it is longer than 16",
         "it is not a JSON obj",
-        "it is not valid JSON",
+        *["it is not valid JSON"] * 3,
     ]
 
 

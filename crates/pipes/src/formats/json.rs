@@ -1,7 +1,7 @@
 //! JSON Lines, an array of objects, or objects that simply follow each other.
 //!
 //! Arrow's reader fails a whole batch for one bad value, and drops the fields that it does not know. So records
-//! are cut apart here and parsed singly by `serde_json`.
+//! are cut apart here and parsed singly.
 
 use std::io::Read;
 use std::mem::take;

@@ -30,7 +30,7 @@ use self::columns::{declared, mask_of};
 use self::guess::Guess;
 pub(crate) use self::names::{fold, stored_name};
 pub(crate) use self::records::{CHUNK_RECORDS, Origin, Parcel, Records};
-use self::rows::Built;
+use self::rows::{Building, Built};
 use self::value::Value;
 use crate::declared::Declared;
 use crate::definition::{NewColumns, Pipe};
@@ -84,28 +84,45 @@ impl Shaper<'_> {
         items: &'r [T],
         parse: impl Fn(&'r T, &mut Records<'r>) + Sync,
     ) -> Result<()> {
-        let (pipe, columns) = (self.pipe, &*self.columns);
-        let parsed = |items: &'r [T]| {
-            let mut records = Records::with_room(items.len(), columns.all().len());
-            items.iter().for_each(|item| parse(item, &mut records));
-            records
+        let left = match items.len() >= LEAST_SHARED && self.columns.schema().is_ok() {
+            true => self.share(items, &parse)?,
+            false => items,
         };
-        if items.len() >= LEAST_SHARED && columns.schema().is_ok() {
-            let shape = |items| {
-                let records = parsed(items);
-                rows::build(pipe, columns, &records).map(|built| (records, built))
-            };
-            let (first, second) = items.split_at(items.len() / 2);
-            let (first, second) = side_by_side(|| shape(first), || shape(second))?;
-            let halves = [first?, second?];
-            // A new column gets its type from both halves together.
-            if columns.policy() == NewColumns::Rescue || halves.iter().all(|it| !it.1.wants_more) {
-                return halves
-                    .into_iter()
-                    .try_for_each(|(records, built)| self.pass(&records, built));
+        let mut records = Records::default();
+        left.iter().for_each(|item| parse(item, &mut records));
+        self.records(records)
+    }
+
+    /// It stops at a half that needs a new column, and returns the items from there on. That column then gets
+    /// its type from all of them.
+    fn share<'r, T: Sync>(
+        &mut self,
+        items: &'r [T],
+        parse: &(impl Fn(&'r T, &mut Records<'r>) + Sync),
+    ) -> Result<&'r [T]> {
+        let (pipe, columns) = (self.pipe, self.columns.clone());
+        let shape = |items: &'r [T]| {
+            let mut records = Records::default();
+            let mut building = Building::new(pipe, &columns, &records, items.len());
+            // Fields that are used at once stay in the processor's cache.
+            for item in items {
+                parse(item, &mut records);
+                building.catch_up(&records);
+                records.discard_fields();
             }
-        }
-        self.records(parsed(items))
+            building.finish().map(|built| (records, built))
+        };
+        let mut pass = |(records, built): (Records<'_>, Built)| {
+            let fits = !built.wants_more || columns.policy() == NewColumns::Rescue;
+            if fits { self.pass(&records, built).map(|()| true) } else { Ok(false) }
+        };
+        let (first, second) = items.split_at(items.len() / 2);
+        let (has_passed, shaped) = side_by_side(|| pass(shape(first)?), || shape(second))?;
+        Ok(match has_passed? {
+            false => items,
+            true if pass(shaped?)? => &[],
+            true => second,
+        })
     }
 
     fn pass(&mut self, records: &Records<'_>, mut built: Built) -> Result<()> {
@@ -157,12 +174,7 @@ impl Shaper<'_> {
             let sources =
                 Vec::from_iter(origins.iter().map(|&origin| (origin, &[][..], self.deletes)));
             self.say_whence(&mut arrays, &sources);
-            let built = Built {
-                arrays,
-                unchanged: Vec::new(),
-                inexact_keys: Vec::new(),
-                wants_more: false,
-            };
+            let built = Built { arrays, ..Built::default() };
             return self.finish(built, &sources);
         }
         for (row, &origin) in origins.iter().enumerate() {

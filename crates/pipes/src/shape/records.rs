@@ -73,6 +73,8 @@ pub(crate) struct Record<'a> {
 pub(crate) struct Records<'a> {
     /// A format adds a record's fields here, and then calls [`Records::end`].
     pub(crate) fields: Vec<Field<'a>>,
+    /// How many of those belong to records that have ended.
+    pub(super) ended: usize,
     /// By a field's name, the type that its source states.
     pub(crate) types: HashMap<String, ColumnType>,
     /// Set for rows from the pipe's own table: the columns that are masked already.
@@ -82,15 +84,8 @@ pub(crate) struct Records<'a> {
 }
 
 impl<'a> Records<'a> {
-    /// A wide table's records may each have few of its columns, so there is no room for more than 32 at first.
-    pub(super) fn with_room(count: usize, columns: usize) -> Self {
-        let (fields, records) =
-            (Vec::with_capacity(count * columns.min(32)), Vec::with_capacity(count));
-        Self { fields, records, ..Self::default() }
-    }
-
     pub(crate) fn end(&mut self, origin: Origin, bytes: &'a [u8], is_delete: bool) {
-        let start = self.records.last().map_or(0, |last| last.fields.end);
+        let start = std::mem::replace(&mut self.ended, self.fields.len());
         self.records.push(Record { fields: start..self.fields.len(), origin, is_delete, bytes });
     }
 
@@ -101,8 +96,14 @@ impl<'a> Records<'a> {
         bytes: impl Into<Cow<'a, [u8]>>,
         reason: impl ToString,
     ) {
-        self.fields.truncate(self.records.last().map_or(0, |last| last.fields.end));
+        self.fields.truncate(self.ended);
         self.rejected.push((origin, bytes.into(), reason.to_string()));
+    }
+
+    /// For records that have been built into rows. Nothing may look at their fields again.
+    pub(super) fn discard_fields(&mut self) {
+        self.fields.clear();
+        self.ended = 0;
     }
 
     /// With the rejected ones.

@@ -1,26 +1,27 @@
 //! Puts records' fields into the columns as they are now.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use deltalake::arrow::array::{ArrayRef, StringBuilder};
+use deltalake::arrow::array::{ArrayBuilder, ArrayRef, StringBuilder};
 use deltalake::arrow::error::ArrowError;
 use foldhash::HashMap;
-use waldelta_model::Mask;
+use waldelta_model::{ColumnType, Mask};
 
 use super::builder::{Builder, Fit};
 use super::columns::{Columns, MOST_COLUMNS, Place, declared, mask_of};
 use super::guess::Guess;
 use super::names::fold;
 use super::records::Records;
-use super::value::Value;
+use super::value::{Field, Value};
 use crate::definition::Pipe;
 
 /// Remembers where names go. Most records have the same fields in the same order.
 struct Places<'a> {
     columns: &'a Columns,
-    in_order: Vec<(&'a str, Place)>,
-    by_name: HashMap<&'a str, Place>,
+    in_order: Vec<(Cow<'a, str>, Place)>,
+    by_name: HashMap<Cow<'a, str>, Place>,
     /// Rows of the pipe's own table bring their source columns along.
     are_own: bool,
 }
@@ -35,21 +36,31 @@ impl<'a> Places<'a> {
         }
     }
 
-    fn of(&mut self, position: usize, name: &'a str) -> Place {
-        if let Some(&(_, place)) = self.in_order.get(position).filter(|known| known.0 == name) {
-            return place;
+    #[expect(clippy::ptr_arg, reason = "it keeps the name, and copies only one that is owned")]
+    fn of(&mut self, position: usize, name: &Cow<'a, str>) -> Place {
+        match self.in_order.get(position) {
+            // All rows of a CSV file share their names.
+            Some((known, place)) if std::ptr::eq::<str>(&**known, &**name) || known == name => {
+                *place
+            }
+            _ => self.look_up(position, name.clone()),
         }
-        let find = || match self.columns.position(name).filter(|_| self.are_own) {
+    }
+
+    #[cold]
+    fn look_up(&mut self, position: usize, name: Cow<'a, str>) -> Place {
+        let find = || match self.columns.position(&name).filter(|_| self.are_own) {
             Some(position) => Place::Column(position),
-            None => self.columns.place(name),
+            None => self.columns.place(&name),
         };
-        let place = *self.by_name.entry(name).or_insert_with(find);
-        self.in_order.resize(self.in_order.len().max(position + 1), (name, place));
+        let place = *self.by_name.entry(name.clone()).or_insert_with(find);
+        self.in_order.resize(self.in_order.len().max(position + 1), (name.clone(), place));
         self.in_order[position] = (name, place);
         place
     }
 }
 
+#[derive(Default)]
 pub(super) struct Built {
     /// One for each column, and then `_rescued`.
     pub(super) arrays: Vec<ArrayRef>,
@@ -61,7 +72,8 @@ pub(super) struct Built {
 }
 
 /// Keeps each of several values with one name.
-fn rescue(rescued: &mut BTreeMap<String, String>, name: &str, value: &Value<'_>) {
+fn rescue(rescued: &mut Option<BTreeMap<String, String>>, name: &str, value: &Value<'_>) {
+    let rescued = rescued.get_or_insert_default();
     let name = if rescued.contains_key(name) {
         format!("{name} ({})", rescued.len())
     } else {
@@ -78,32 +90,58 @@ fn push_masked(builder: &mut Builder, value: &Value<'_>, mask: Mask, pipe: &Pipe
     builder.push(&Value::Cell(String::from_utf8_lossy(&(hasher.hash)(value.exact().as_bytes()))));
 }
 
-pub(super) fn build(
-    pipe: &Pipe,
-    columns: &Columns,
-    records: &Records<'_>,
-) -> Result<Built, ArrowError> {
-    let (all, count) = (columns.all(), records.records.len());
-    let builders =
-        all.iter().map(|it| Builder::new(&it.column_type, declared(pipe, &it.name), count));
-    let is_masked_already =
-        |name: &String| records.masked.as_ref().is_some_and(|names| names.contains(name));
-    let masks = all.iter().map(|it| {
-        mask_of(pipe, &it.name).filter(|&mask| mask == Mask::Null || !is_masked_already(&it.name))
-    });
-    let (mut builders, masks) = (Vec::from_iter(builders), Vec::from_iter(masks));
-    let key = Vec::from_iter(pipe.key.iter().filter_map(|name| columns.position(name)));
-    let (mut places, mut rescued_column) =
-        (Places::new(columns, records), StringBuilder::with_capacity(count, 0));
-    let mut built = Built {
-        arrays: Vec::new(),
-        unchanged: Vec::new(),
-        inexact_keys: Vec::new(),
-        wants_more: false,
-    };
-    for (row, record) in records.records.iter().enumerate() {
-        let mut rescued = BTreeMap::new();
-        for (position, (name, value)) in records.fields[record.fields.clone()].iter().enumerate() {
+/// Rows on their way into Arrow.
+pub(super) struct Building<'a> {
+    pipe: &'a Pipe,
+    places: Places<'a>,
+    /// For each column.
+    builders: Vec<Builder>,
+    masks: Vec<Option<Mask>>,
+    key: Vec<usize>,
+    rescued_column: StringBuilder,
+    /// Without its arrays.
+    built: Built,
+}
+
+impl<'a> Building<'a> {
+    /// With room for `count` rows like those of `records`.
+    pub(super) fn new(
+        pipe: &'a Pipe,
+        columns: &'a Columns,
+        records: &Records<'_>,
+        count: usize,
+    ) -> Self {
+        let all = columns.all();
+        let builders =
+            all.iter().map(|it| Builder::new(&it.column_type, declared(pipe, &it.name), count));
+        let is_masked_already =
+            |name: &String| records.masked.as_ref().is_some_and(|names| names.contains(name));
+        let masks = all.iter().map(|it| {
+            mask_of(pipe, &it.name)
+                .filter(|&mask| mask == Mask::Null || !is_masked_already(&it.name))
+        });
+        Self {
+            pipe,
+            places: Places::new(columns, records),
+            builders: builders.collect(),
+            masks: masks.collect(),
+            key: pipe.key.iter().filter_map(|name| columns.position(name)).collect(),
+            rescued_column: StringBuilder::with_capacity(count, 0),
+            built: Built::default(),
+        }
+    }
+
+    /// Adds a row for each of these records that has none yet.
+    pub(super) fn catch_up(&mut self, records: &Records<'a>) {
+        for record in &records.records[self.rescued_column.len()..] {
+            self.push(&records.fields[record.fields.clone()], &records.types);
+        }
+    }
+
+    fn push(&mut self, fields: &[Field<'a>], types: &HashMap<String, ColumnType>) {
+        let Self { pipe, places, builders, masks, key, rescued_column, built } = self;
+        let (all, row, mut rescued) = (places.columns.all(), rescued_column.len(), None);
+        for (position, (name, value)) in fields.iter().enumerate() {
             match (places.of(position, name), value) {
                 (Place::Column(column), Value::Unchanged) => {
                     built.unchanged.push((row as u32, column as u32))
@@ -124,7 +162,7 @@ pub(super) fn build(
                 }
                 (Place::Column(column), _) if masks[column].is_some() => {}
                 (Place::New, _) if Guess::is_hollow(value) => {
-                    built.wants_more |= records.types.contains_key(&**name)
+                    built.wants_more |= types.contains_key(&**name)
                 }
                 _ if value.is_null() => {}
                 // The column has its value, so the name alone would say that this is the true one.
@@ -136,23 +174,33 @@ pub(super) fn build(
             }
         }
         builders.iter_mut().filter(|it| it.len() == row).for_each(Builder::push_null);
-        match rescued.is_empty() {
-            true => rescued_column.append_null(),
-            false => rescued_column.append_option(serde_json::to_string(&rescued).ok()),
-        }
+        rescued_column.append_option(rescued.and_then(|all| serde_json::to_string(&all).ok()));
     }
-    built.arrays = builders.into_iter().map(Builder::finish).collect::<Result<_, _>>()?;
-    built.arrays.push(Arc::new(rescued_column.finish()));
-    Ok(built)
+
+    pub(super) fn finish(mut self) -> Result<Built, ArrowError> {
+        let mut arrays =
+            self.builders.into_iter().map(Builder::finish).collect::<Result<Vec<_>, _>>()?;
+        arrays.push(Arc::new(self.rescued_column.finish()));
+        Ok(Built { arrays, ..self.built })
+    }
+}
+
+pub(super) fn build(
+    pipe: &Pipe,
+    columns: &Columns,
+    records: &Records<'_>,
+) -> Result<Built, ArrowError> {
+    let mut building = Building::new(pipe, columns, records, records.records.len());
+    building.catch_up(records);
+    building.finish()
 }
 
 /// The types of the values in new fields and in nested columns, in the order in which their names first come.
 pub(super) fn guess(columns: &Columns, records: &Records<'_>) -> Vec<(String, Guess)> {
     let (mut places, mut guesses) = (Places::new(columns, records), Vec::<(String, Guess)>::new());
     let (mut by_name, mut by_folded_name) = (HashMap::<&str, usize>::default(), HashMap::default());
-    let is_nested = |column: usize| {
-        matches!(columns.all()[column].column_type.scalar(), waldelta_model::ColumnType::Struct(_))
-    };
+    let is_nested =
+        |column: usize| matches!(columns.all()[column].column_type.scalar(), ColumnType::Struct(_));
     let fields =
         records.records.iter().flat_map(|it| records.fields[it.fields.clone()].iter().enumerate());
     for (position, (name, value)) in fields {

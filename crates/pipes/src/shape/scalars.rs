@@ -87,6 +87,9 @@ impl<'a> Number<'a> {
 
 /// `is_declared` allows more words than those from which a boolean is inferred.
 pub(crate) fn boolean(text: &str, is_declared: bool) -> Option<bool> {
+    if let "true" | "false" = text {
+        return Some(text == "true");
+    }
     let words = if is_declared { 5 } else { 1 };
     let is_among = |all: [&str; 5]| all[..words].iter().any(|word| word.eq_ignore_ascii_case(text));
     match (is_among(["true", "t", "yes", "y", "1"]), is_among(["false", "f", "no", "n", "0"])) {

@@ -33,7 +33,6 @@ pub(super) fn note_written(
         Ok(Outcome::Committed(committed)) => {
             note_commit(tables, counters, id, committed, is_current, horizon)
         }
-        Ok(Outcome::Deleted) => tables.update(id, TargetTable::forget_contents),
         _ if !is_current => {}
         Ok(Outcome::Opened(writer, is_migrated)) => note_opened(tables, id, *writer, is_migrated),
         Ok(Outcome::CopyStaged(writer, copy)) => return start_replay(tables, id, *writer, copy),

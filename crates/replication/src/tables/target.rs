@@ -435,10 +435,6 @@ impl TargetTable {
         self.has_vanished() && self.life.retained_wal().is_none()
     }
 
-    pub(crate) fn forget_contents(&mut self) {
-        self.contents = Default::default();
-    }
-
     /// None for a table that vanished before it was ever copied, which leaves no trace.
     pub(crate) fn record(&self) -> Option<TargetRecord> {
         (self.contents.version.is_some() || !self.has_vanished())

@@ -35,7 +35,7 @@ pub(crate) enum Pool {
     /// The batches of tables that are up to date.
     Batches,
     Openings,
-    /// Copies, replays and deletions.
+    /// Copies and replays.
     Rebuilds,
 }
 
@@ -48,8 +48,6 @@ pub(crate) enum Outcome {
     CopyStaged(Box<TableWriter>, Option<StagedCopy>),
     Staged,
     Committed(Committed),
-    /// The job has deleted the table's folder, or as much of it as it could.
-    Deleted,
 }
 
 /// Which batch a commit is for, and what the table then was.

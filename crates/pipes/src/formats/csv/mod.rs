@@ -136,8 +136,11 @@ impl Table {
         shaper: &mut Shaper<'_>,
     ) -> Result<()> {
         let (width, mut all, mut parsed) = (self.names.len(), Vec::new(), Vec::new());
+        all.reserve(rows.iter().map(|it| it.0.len().min(width)).sum());
         let null = shaper.pipe.csv.null.as_deref();
-        for (row, origin, range) in rows.iter().filter(|it| it.0 != self.header) {
+        let is_header =
+            |row: &ByteRecord| row.as_slice() == self.header.as_slice() && *row == self.header;
+        for (row, origin, range) in rows.iter().filter(|it| !is_header(&it.0)) {
             let bytes = without_line_ends(&bytes[range.clone()]);
             let first_cell = cells(row, bytes, (self.delimiter, width)).map(|own| {
                 all.extend(own.map(|cell| if Some(cell) == null { "" } else { cell }));

@@ -132,8 +132,8 @@ impl Sample<'_> {
 
     /// The decimal mark, if these cells can have only one.
     pub(super) fn decimal(&self) -> Option<char> {
-        let has_marks =
-            self.may_be_numbers() && self.cells.iter().any(|cell| cell.contains(['.', ',']));
+        let has_mark = |cell: &&str| cell.bytes().any(|it| matches!(it, b'.' | b','));
+        let has_marks = self.may_be_numbers() && self.cells.iter().any(has_mark);
         match self.best(['.', ','].into_iter().filter(|_| has_marks).map(Spelling::Number))[..] {
             [Spelling::Number(mark)] if self.cells.iter().any(|cell| cell.contains(mark)) => {
                 Some(mark)
@@ -208,8 +208,7 @@ impl Sample<'_> {
     /// Whether the cell is an integer or a time as ISO writes it. Those are the same in any spelling.
     pub(super) fn is_plain(cell: &str) -> bool {
         let bytes = cell.as_bytes();
-        bytes.iter().all(|it| it.is_ascii_digit() || *it == b'-')
-            && !cell[cell.len().min(1)..].contains('-')
+        bytes.strip_prefix(b"-").unwrap_or(bytes).iter().all(u8::is_ascii_digit)
             || matches!(
                 bytes,
                 [_, _, _, _, b'-', _, _, b'-', _, _]
