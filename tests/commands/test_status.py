@@ -3,16 +3,18 @@
 import json
 import re
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
 
+from harness.faults import refuse
 from harness.pipes import FilePipe
 from harness.proxies import deletes, hold
 from harness.scenarios import churn, create
 from harness.system import eventually
 from harness.targets import configure
+
+pytest_plugins = ["harness.store_fixtures"]
 
 
 def names(wd, *args):
@@ -96,29 +98,50 @@ def test_what_is_no_longer_written_stays_in_status_until_it_is_forgotten(db, wd,
     assert wd.location("dropped").read().num_rows == 5
 
 
-def test_a_slow_deletion_delays_only_the_table_that_comes_back_under_that_name(db, wd, proxy):
+def drop_a_history(db, wd):
     create(db, "t", "dropped")
     wd.config["tables"] = [{"name": "dropped*", "mode": "history"}, {"name": "public.*"}]
-    wd.start()
+    service = wd.start()
     wd.sync()
     db.sql("DROP TABLE dropped")
-    eventually("it is listed", lambda: "no longer exists" in str(wd.table("dropped")["reason"]))
+    eventually("it is listed", lambda: "no longer exists" in str(wd.table("dropped")))
     wd.sync()
+    return service
+
+
+def test_a_slow_deletion_delays_only_the_table_that_comes_back_under_that_name(db, wd, proxy):
+    drop_a_history(db, wd)
     release = threading.Event()
     rule = proxy.on(deletes("public/dropped/"), hold(release), times=1)
-    with ThreadPoolExecutor() as pool:
-        try:
-            forgetting = pool.submit(wd.run, "forget", "public/dropped", "--delete-data", "--yes", code=2)
-            rule.wait()
-            create(db, "dropped", rows=5)
-            eventually("it is back", lambda: wd.table("dropped")["state"] == "copying")
-            db.sql("DELETE FROM t")
-            eventually("the change has landed", lambda: wd.location("t").read().num_rows == 0)
-        finally:
-            release.set()
-    assert "being written again" in forgetting.result().stderr
+    try:
+        forgetting = wd.spawn("forget", "public/dropped", "--delete-data", "--yes")
+        rule.wait()
+        create(db, "dropped", rows=5)
+        eventually("it is back", lambda: wd.table("dropped")["state"] == "copying")
+        db.sql("DELETE FROM t")
+        eventually("the change has landed", lambda: wd.location("t").read().num_rows == 0)
+    finally:
+        release.set()
+    forgetting.wait_for_log("being written again")
     wd.sync()
     assert wd.location("dropped").read().num_rows == 5
+
+
+@pytest.mark.parametrize("comes_back", [False, True])
+def test_a_table_that_is_half_deleted_is_not_built_on(db, wd, proxy, comes_back):
+    service = drop_a_history(db, wd)
+    forget = ("forget", "public/dropped", "--delete-data", "--yes")
+    rule = proxy.on(deletes("public/dropped/_delta_log"), refuse, times=1)
+    assert "files are left" in wd.run(*forget, code=1).stderr and rule.finished
+    service.kill()
+
+    if comes_back:
+        create(db, "dropped", rows=5)
+        wd.once()
+        assert wd.location("dropped").read().num_rows == 5
+    else:
+        wd.run(*forget)
+    assert names(wd, "--problems") == []
 
 
 def test_forget_leaves_alone_what_is_not_ours(db, wd, new_waldelta):

@@ -5,6 +5,7 @@ import json
 import pyarrow
 from deltalake import write_deltalake
 
+from harness.oracle import Location
 from harness.pipes import FilePipe
 from harness.privacy import SECRET
 from harness.scenarios import create
@@ -56,7 +57,7 @@ def test_a_table_inside_another_is_not_overlooked(db, wd):
     report = json.loads(wd.run("maintain", "--erase", f"v={SECRET}", "--json").stdout)
 
     assert {it["target"] for it in report["unreached"]} == inner
-    assert all(wd.location(it).read().num_rows == 1 for it in inner)
+    assert all(Location(str(wd.lake / it)).read().num_rows == 1 for it in inner)
 
 
 def test_files_from_an_earlier_life_of_a_target_are_not_overlooked(db, wd):

@@ -215,16 +215,16 @@ impl StageTable {
     }
 
     fn steps(seen: &Moment, goal: &Goal<'_>) -> Result<BTreeMap<Input, Arc<Step>>> {
-        let step = |(input, version): (Input, Arc<Version>)| {
-            match goal.sources[&input]
+        let step = |(input, version): (Input, Arc<Version>)| match goal.sources[&input]
             .step(seen.version(&input)?, &version)?
         {
             Some(step) if !step.is_rebuilt => Ok((input, step)),
             Some(_) => Err(Error::TooCostly("an input was rebuilt".into())),
             None => Err(Error::TooCostly(
-                "an input was deleted and created again, or its old version is gone or too far back".into(),
+                "an input was deleted and created again, \
+                 or its old version is gone or too far back"
+                    .into(),
             )),
-        }
         };
         goal.inputs()?.into_iter().map(step).collect()
     }

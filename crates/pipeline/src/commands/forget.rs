@@ -102,7 +102,7 @@ impl Pipeline {
         let has =
             |it: &Checkpoint| it.targets.contains_key(target) || it.unwritten.contains_key(target);
         let before = load().await?;
-        let has_vanished = before.as_ref().is_some_and(|it| it.targets.contains_key(target));
+        let was_dropped = before.as_ref().is_some_and(|it| it.targets.contains_key(target));
         if before.as_ref().is_some_and(has) {
             let pipeline = self.as_last_run().await?;
             let command = async {
@@ -117,20 +117,20 @@ impl Pipeline {
             pipeline.with_writer(stop, command).await?;
         }
         let (checkpoint, folder) = (load().await?, self.context.lake.child(target.as_str()));
+        if checkpoint.as_ref().and_then(|it| it.targets.get(target)).is_some_and(has_vanished) {
+            let reason =
+                "some of its files are left. The writer's log says why. Run the command again"
+                    .into();
+            return Err(Error::Stalled { table: target.to_string(), reason });
+        }
         // It may have come back while the operator was being asked.
         if Inventory::read(self, checkpoint.as_ref()).await?.known().contains(target) {
-            return refuse(format!("{target} is being written again, so its folder stays"));
+            return refuse(format!("{target} is being written again, so it is not forgotten"));
         }
         if deletes_data {
-            if !has_vanished {
+            if !was_dropped {
                 folder.delete_all().await?;
-            } else if !folder.list_deep().await?.is_empty() {
-                let reason =
-                    "some of its files are left. The writer's log says why. Run the command again"
-                        .into();
-                return Err(Error::Stalled { table: target.to_string(), reason });
             }
-
             plan.files_deleted += self.pipes.delete_traces(target).await?;
             if let Some(checkpoint) = &checkpoint {
                 Destination::new(self.context.owner(checkpoint), &self.context.lake, target)

@@ -108,6 +108,8 @@ pub(crate) enum Event {
         discards_history: bool,
         is_named: bool,
     },
+    /// An operator has the files of a dropped table deleted. If it comes back, its copy builds on none of them.
+    RowsGivenUp,
     /// The target stops retaining WAL. Its next copy records what that cost.
     WalReleased,
     /// The stream has been reconnected for the last changes of a table that has gone. They end by this LSN.

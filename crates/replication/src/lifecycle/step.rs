@@ -109,6 +109,10 @@ impl Transition<'_> {
             (Event::Resync { discards_history, is_named }, _) => {
                 self.resync(discards_history, is_named)
             }
+            (Event::RowsGivenUp, Resting(_)) if self.life.retained_wal.is_none() => {
+                (self.life.consent, self.life.last_covered) = (Some(Consent::DiscardHistory), None);
+                self.life.kept_partitions.clear();
+            }
             (Event::WalReleased, state) if !state.is_up_to_date() => self.release_wal(),
             (Event::DrainStarted(until), Resting(then)) if self.life.can_drain() => {
                 if let Some(covered) = self.life.retained_wal.as_ref().map(|it| it.covered.clone())

@@ -78,6 +78,7 @@ pub(super) fn events(word: &str, mode: Mode) -> Vec<Event> {
         "keep_partition" => Event::PartitionsLeft(vec![7], Lsn(20)),
         "checkpoint" => Event::Checkpointed,
         "doubt" => Event::Doubted,
+        "forget" => Event::RowsGivenUp,
         "release" => Event::WalReleased,
         "drain" => Event::DrainStarted(Lsn(200)),
         "drained" => Event::Drained,
@@ -130,6 +131,19 @@ fn check(mode: Mode, cases: &[(&str, &str)]) {
     for (run, expected) in cases {
         assert_eq!(outcome(mode, run), *expected, "{run}");
     }
+}
+
+#[test]
+fn only_a_table_that_has_gone_with_all_its_changes_is_given_up() {
+    check(
+        Mode::History,
+        &[
+            ("copy forget", "Streaming"),
+            ("copy drop forget", "Skipped wal"),
+            ("copy drop drain drained forget restart seen", "Waiting consent"),
+            ("copy drop drain drained forget seen copy", "Streaming"),
+        ],
+    );
 }
 
 #[test]

@@ -7,8 +7,8 @@
 //!
 //! A [`session::Session`] lasts as long as one connection to the slot. Its loop alone changes the targets.
 //! Whatever can take long runs beside it and reports back: commits, copies, maintenance, catalog polls,
-//! changes to the publications, reads of the requests, and the spools' disk. The loop itself waits only for
-//! what all tables need alike, which is short queries that take no lock, and writes to the state.
+//! changes to the publications, reads of the requests, deletions, and the spools' disk. The loop itself waits
+//! only for what all tables need alike, which is short queries that take no lock, and writes to the state.
 
 mod acquire;
 mod apply;
@@ -20,6 +20,7 @@ mod closing;
 mod commits;
 mod copies;
 mod deferred;
+mod deletions;
 mod migrations;
 mod operators;
 mod parts;

@@ -17,9 +17,11 @@ use super::checkpointer::Checkpointer;
 use super::closing::Closing;
 use super::commits::{Boundary, Commits};
 use super::copies::{self, CopyScheduler};
+use super::deletions::Deletions;
 use super::migrations::Migrations;
-use super::operators::{Desk, Operators};
+use super::operators::Desk;
 use super::parts::PartCopies;
+use super::ranges::Backfills;
 use super::receiver::{Receiver, Sinks};
 use super::recovery::{Recovery, check_patience};
 use super::refill::Refill;
@@ -96,7 +98,8 @@ pub(super) struct Session<'a> {
     inspector: Inspector,
     catalog: CatalogWatch,
     copies: CopyScheduler,
-    operators: Operators,
+    backfills: Backfills,
+    deletions: Deletions,
     migrations: Migrations,
     part_copies: PartCopies,
     maintenance: Maintenance,
@@ -207,7 +210,8 @@ impl<'a> Session<'a> {
             inspector,
             catalog,
             copies: CopyScheduler::default(),
-            operators: Operators::default(),
+            backfills: Backfills::default(),
+            deletions: Deletions::default(),
             migrations: Migrations::default(),
             part_copies: PartCopies::default(),
             maintenance: Maintenance::default(),
@@ -271,6 +275,7 @@ impl<'a> Session<'a> {
                 self.commits.checkpointer().note_copy(copied_at.unwrap_or_default());
             }
             Some(prepared) = self.migrations.next() => prepared.note(&mut self.tables),
+            Some(ended) = self.deletions.next() => self.deletions.note_ended(ended, &mut self.tables),
             Some(read) = self.requests.finish_read() => read?,
             noted = self.catalog.next(&mut self.tables, &mut self.inspector) => noted?,
             chunk = self.stream.next(), if may_read && !has_unread => self.receive(Some(chunk?)).await?,
@@ -387,7 +392,7 @@ impl<'a> Session<'a> {
             self.start_work(),
             self.catalog.deadline(),
             self.copies.deadline(),
-            self.operators.deadline(),
+            self.backfills.deadline(),
             self.part_copies.deadline(),
             self.maintenance.deadline(),
             self.requests.deadline(),
@@ -410,11 +415,19 @@ impl<'a> Session<'a> {
 
     /// Returns whether there may be more to do at once. Call between transactions.
     async fn serve_requests(&mut self) -> Result<bool, Error> {
-        let Self { context, source, tables, writes, inspector, commits, maintenance, .. } = self;
-        let Carried { copies, disk, .. } = &mut self.carried;
-        let desk =
-            Desk { context, source, tables, writes, inspector, commits, maintenance, copies, disk };
-        self.operators.take_turn(&mut self.requests, self.receiver.position(), desk).await
+        let desk = Desk {
+            context: self.context,
+            source: &self.source,
+            tables: &mut self.tables,
+            inspector: &mut self.inspector,
+            commits: &mut self.commits,
+            backfills: &mut self.backfills,
+            deletions: &mut self.deletions,
+            maintenance: &mut self.maintenance,
+            copies: &mut self.carried.copies,
+            disk: &self.carried.disk,
+        };
+        desk.take_turn(&mut self.requests, self.receiver.position()).await
     }
 
     /// Call between transactions.
@@ -430,7 +443,7 @@ impl<'a> Session<'a> {
     async fn close_batch_if_due(&mut self) -> Result<(), Error> {
         let position = self.receiver.position();
         if self.requests.next_pin().is_none_or(|pin| pin > position) {
-            let backfilling = (!self.requests.are_unread()).then(|| self.operators.backfilling());
+            let backfilling = (!self.requests.are_unread()).then(|| self.backfills.tables());
             let (commits, at) = self.boundary();
             return commits.close_if_due(at, backfilling).await;
         }
@@ -481,7 +494,8 @@ impl<'a> Session<'a> {
         }
         catalog.publish(&context.monitor);
         let is_auditing = self.receiver.is_auditing();
-        let is_free = |id| !maintenance.cancel(id) && !writes.is_busy(id);
+        let is_free =
+            |id| !maintenance.cancel(id) && !writes.is_busy(id) && !self.deletions.has(id);
         if !is_auditing {
             self.requests.start_read(context);
             // The checkpoint waits for a part, so that goes first.
@@ -574,6 +588,7 @@ impl<'a> Session<'a> {
 
     /// Leaves nothing running but the copies, and hands those on.
     async fn end(mut self, is_healthy: bool) {
+        drop(self.deletions);
         self.writes.abandon().await;
         self.maintenance.cancel_all();
         while self.maintenance.next().await.is_some() {}

@@ -85,7 +85,7 @@ impl Position {
         })
     }
 
-    /// Empty if the table has no commit of this owner's name and epoch.
+    /// Empty if the table has no commit of this owner's epoch.
     pub(super) async fn read(
         table: &DeltaTable,
         definition: &Definition,
