@@ -8,12 +8,16 @@ SEEDS_TO_SOAK ?= 1..200
 QUERY_SEEDS_TO_SOAK ?= 1..500
 FUZZ_SECONDS ?= 60
 
-.PHONY: demo test unit e2e test-versions test-readers test-deploy test-install dist lint soak soak-schemas soak-queries soak-kills soak-pipes bench fuzz setup build release
+.PHONY: demo test test-all unit e2e test-versions test-readers test-deploy test-install dist lint soak soak-schemas soak-queries soak-kills soak-pipes bench fuzz setup build release
 
 demo: build
 	$(PYTHON) -m tools.demo
 
+# CI's share, without the long tail of the end-to-end tests.
+test: PYTEST += --quick
 test: unit e2e
+
+test-all: unit e2e
 
 unit: setup
 	$(PYTHON) -m tools.with_postgres cargo test --locked --workspace
@@ -24,7 +28,7 @@ e2e: build
 	$(PYTEST) $(ARGS)
 
 # The system's Postgres, then the oldest and the newest that waldelta supports.
-test-versions: test
+test-versions: test-all
 	scripts/setup pg14 pg18
 	PG_BIN=$(CURDIR)/.tools/pg14/bin $(PYTEST) $(ARGS)
 	PG_BIN=$(CURDIR)/.tools/pg18/bin $(PYTEST) $(ARGS)

@@ -11,6 +11,23 @@ from harness.system import eventually
 numbers = itertools.count()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the long tail of the suite")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        tail = {item for item in items if is_in_long_tail(item)}
+        config.hook.pytest_deselected(items=list(tail))
+        items[:] = [item for item in items if item not in tail]
+
+
+def is_in_long_tail(item):
+    """A long test is, but for the first of its cases if it has several."""
+    is_first_case = hasattr(item, "callspec") and not any(item.callspec.indices.values())
+    return item.get_closest_marker("long") is not None and not is_first_case
+
+
 @pytest.fixture(scope="session")
 def cluster():
     """Shared by the tests of one worker. A test that reconfigures or stops a server takes `new_cluster`."""

@@ -52,6 +52,7 @@ def test_sound_setup_passes_and_nothing_changes(db, wd):
     assert all(words in text for words in ("max_slot_wal_keep_size", "public.keyless", "REPLICA IDENTITY"))
 
 
+@pytest.mark.long
 def test_all_problems_come_at_once_and_their_fixes_mend_them(new_cluster, new_waldelta):
     server = new_cluster(
         {

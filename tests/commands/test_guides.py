@@ -84,6 +84,7 @@ def test_tutorial(db, reader):
     assert db.sql("SELECT slot_name FROM pg_replication_slots") == [] and not published(db)
 
 
+@pytest.mark.long
 def test_add_a_table(wd, reader):
     reader.guide("add-a-table")
     reader.assert_equal("products", "orders")
@@ -104,6 +105,7 @@ def test_build_a_gold_table(wd, reader):
     assert "last refresh: incremental" in reader.output
 
 
+@pytest.mark.long
 def test_load_a_topic_or_files(wd, reader):
     with Broker() as broker:
         reader.replaced["localhost:9092"] = broker.create("clicks")["brokers"]
@@ -112,6 +114,7 @@ def test_load_a_topic_or_files(wd, reader):
     assert values(wd, "raw/clicks") == [1, 2] and values(wd, "raw/prices", "price") == [Decimal("4.5"), 7, 11]
 
 
+@pytest.mark.long
 def test_tenants_and_shards(cluster, db, wd, reader):
     second = cluster.create_database(f"{db.name}_us")
     second.sql(
@@ -128,6 +131,7 @@ def test_tenants_and_shards(cluster, db, wd, reader):
     ]
 
 
+@pytest.mark.long
 def test_connect_a_warehouse(wd, reader, minio):
     minio.attach(wd)
     lake = reader.replaced["./lake"] = wd.config["lake"]["url"]
@@ -141,6 +145,7 @@ def test_connect_a_warehouse(wd, reader, minio):
     assert not wd.location("plain/orders").open().protocol().reader_features
 
 
+@pytest.mark.long
 def test_backfill(wd, reader):
     reader.guide("backfill")
     reader.assert_equal("customers", "orders")

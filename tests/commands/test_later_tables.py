@@ -122,6 +122,7 @@ def test_the_role_can_neither_change_tables_nor_misuse_the_function(db, wd, inst
 
 
 @pytest.mark.parametrize("cause", ["declined", "selected later"])
+@pytest.mark.long
 def test_without_the_function_tables_await_one_command_and_page_nobody(db, wd, install, cause):
     create(db, "t")
     wd.config["tables"] = [{"name": "*.*" if cause == "declined" else "t"}]

@@ -67,6 +67,7 @@ def django_migrate(db, role, step):
 
 
 @pytest.mark.parametrize("binaries", [None, PG18], ids=["default server", "18"])
+@pytest.mark.long
 def test_readme_leads_to_a_monitored_service(new_cluster, new_waldelta, minio, tmp_path, binaries):
     authority = Certificate.self_signed(tmp_path, "root")
     server = new_cluster(start=False, binaries=binaries)

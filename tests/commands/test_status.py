@@ -65,6 +65,7 @@ def test_healthy_commands_say_nothing_alarming(db, wd):
 
 
 @pytest.mark.parametrize("is_running", [False, True], ids=["stopped", "running"])
+@pytest.mark.long
 def test_what_is_no_longer_written_stays_in_status_until_it_is_forgotten(db, wd, is_running):
     create(db, "t", "dropped", "excluded", "moved")
     wd.config["tables"] = [{"name": "dropped*", "mode": "history"}, {"name": "public.*"}]
@@ -109,6 +110,7 @@ def drop_a_history(db, wd):
     return service
 
 
+@pytest.mark.long
 def test_a_slow_deletion_delays_only_the_table_that_comes_back_under_that_name(db, wd, proxy):
     drop_a_history(db, wd)
     release = threading.Event()
@@ -128,6 +130,7 @@ def test_a_slow_deletion_delays_only_the_table_that_comes_back_under_that_name(d
 
 
 @pytest.mark.parametrize("comes_back", [False, True])
+@pytest.mark.long
 def test_a_table_that_is_half_deleted_is_not_built_on(db, wd, proxy, comes_back):
     service = drop_a_history(db, wd)
     forget = ("forget", "public/dropped", "--delete-data", "--yes")

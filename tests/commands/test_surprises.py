@@ -217,6 +217,7 @@ def test_advice_fits_the_table_and_mends_it(new_cluster, new_waldelta):
     wd.assert_equal("keyed", "unnamed")
 
 
+@pytest.mark.long
 def test_no_command_prints_a_control_character_from_a_name(db, wd):
     name = "red\x1b[31m\x9b\x7f\\"
     db.sql(f"""CREATE SCHEMA "{name}"; CREATE TABLE "{name}"."{name}" (id int PRIMARY KEY, "{name}" numeric);

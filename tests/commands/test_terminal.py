@@ -124,6 +124,7 @@ def test_status_watch_follows_the_service_until_it_is_interrupted(db, wd):
     assert (rows[0], rows[-1]) == (3, 4)
 
 
+@pytest.mark.long
 def test_copy_and_verify_show_progress_only_on_a_terminal(db, wd):
     create_bulky(db, "t", 1)
     db.sql("ANALYZE t")

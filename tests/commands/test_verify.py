@@ -43,6 +43,7 @@ def plant_duplicate(wd, target, where):
     write_deltalake(location.uri, location.query(f"SELECT * FROM t WHERE {where} LIMIT 1"), mode="append")
 
 
+@pytest.mark.long
 def test_three_faults_in_a_million_rows_are_named_and_repaired(db, wd):
     db.sql("""CREATE TABLE t (id, n, v) AS SELECT g, g % 1000, 'v' || g FROM generate_series(1, 1000000) g;
               ALTER TABLE t ADD PRIMARY KEY (id)""")
@@ -79,6 +80,7 @@ def test_equal_tables_pass_with_the_changes_made_since_the_last_batch(db, wd, ru
 
 
 @running_or_not
+@pytest.mark.long
 def test_repair_rebuilds_only_the_table_that_differs(db, wd, running):
     create(db, "t", "sound")
     wd.once()
@@ -185,6 +187,7 @@ def test_a_schema_change_that_is_still_to_be_applied_is_no_difference(db, wd):
 
 
 @running_or_not
+@pytest.mark.long
 def test_nothing_false_is_reported_under_pgbench(db, wd, running):
     setup = db.pgbench("--initialize", "--quiet")
     output, _ = setup.communicate()
@@ -211,6 +214,7 @@ def test_nothing_false_is_reported_under_pgbench(db, wd, running):
     assert [wd.copies(table) for table in report] == [1] * 4
 
 
+@pytest.mark.long
 def test_verify_outlasts_long_transactions_that_overlap(db, wd):
     create(db, "t")
     wd.start()

@@ -118,6 +118,7 @@ def random_pattern(random, depth=0):
 
 
 @pytest.mark.parametrize("seed", seeds(1))
+@pytest.mark.long
 def test_random_regular_expressions_match_and_divide_as_in_postgres(new_cluster, new_waldelta, seed):
     wd = new_waldelta(db := new_cluster(binaries=PG18).create_database("cases"))
     random = Random(seed)

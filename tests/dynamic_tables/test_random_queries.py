@@ -18,6 +18,7 @@ DDL = [
 
 
 @pytest.mark.parametrize("seed", seeds(1, 2, 3, 4, 5, 6))
+@pytest.mark.long
 def test_every_table_equals_its_query(wd, seed):
     random = Random(seed)
     wd.db.sql(random_queries.SCHEMA)

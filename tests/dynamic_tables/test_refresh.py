@@ -30,6 +30,7 @@ def last(wd, name):
     return statuses(wd)[name]["last_refresh"]
 
 
+@pytest.mark.long
 def test_a_refresh_reads_only_the_rows_that_the_change_needs(wd):
     wd.db.sql("""CREATE TABLE kinds (k int PRIMARY KEY, name text);
                  INSERT INTO kinds SELECT g, 'kind ' || g FROM generate_series(0, 9) g;
@@ -99,6 +100,7 @@ def test_a_commit_records_its_inputs_and_a_full_refresh_writes_only_the_differen
 
 
 @pytest.mark.parametrize("store", ["minio", "azurite"])
+@pytest.mark.long
 def test_every_layout_on_every_store(wd, store, request):
     request.getfixturevalue(store).attach(wd)
     sql = "SELECT id, k, date '2026-01-01' + v AS day, 'x' || k % 2 AS name FROM t"
@@ -203,6 +205,7 @@ def test_a_table_that_no_longer_fits_fails_alone_and_recovers(wd):
 
 
 @pytest.mark.parametrize("harm", ["hidden tables", "table", "input", "cache", "other engine", "data file"])
+@pytest.mark.long
 def test_damage_costs_a_full_refresh_at_most(wd, harm):
     wd.db.sql("INSERT INTO t SELECT g, g % 10, g FROM generate_series(101, 90000) g")
     define(wd, "totals", TOTALS)
@@ -230,6 +233,7 @@ def test_damage_costs_a_full_refresh_at_most(wd, harm):
 
 
 @pytest.mark.parametrize("regrown", [0, 3, 6])
+@pytest.mark.long
 def test_an_input_whose_log_lost_commits_costs_a_full_refresh(wd, regrown):
     def commit(count, change):
         for _ in range(count):
@@ -295,6 +299,7 @@ def test_verify_finds_a_difference_and_repairs_it(wd):
 
 
 @pytest.mark.parametrize("how", ["--purge", "--erase"])
+@pytest.mark.long
 def test_erasure_reaches_tables_hidden_tables_and_the_cache(wd, how):
     wd.db.sql(f"""INSERT INTO t SELECT g, g % 10, g, md5(g::text) FROM generate_series(101, 30000) g;
                   UPDATE t SET note = '{SECRET}' WHERE id = 7""")
@@ -325,6 +330,7 @@ def test_a_purge_reaches_tables_whose_earlier_sql_read_the_purged_table(wd):
     assert_hidden(wd, texts=(SECRET, SECRET.upper()))
 
 
+@pytest.mark.long
 def test_a_join_that_outgrows_memory_spills_and_limits_end_in_an_error(wd):
     wd.db.sql("INSERT INTO t SELECT g, g, g, repeat(md5(g::text), 6) FROM generate_series(101, 120000) g")
     wd.config["sql"] = {"memory": "16MiB", "cache": "1MiB"}

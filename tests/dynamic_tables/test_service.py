@@ -82,6 +82,7 @@ def test_each_table_follows_its_target_lag(wd):
     assert "paused" in wd.run("refresh", "paused", code=3).stderr
 
 
+@pytest.mark.long
 def test_no_version_of_a_diamond_shows_half_a_transaction(wd):
     define(wd, "left_side", "SELECT sum(v) AS total FROM t")
     define(wd, "right_side", "SELECT sum(v) AS total FROM u", target_lag="300ms")
@@ -158,6 +159,7 @@ def test_a_slow_table_delays_no_other_and_sighup_replaces_it(wd):
     service.stop()
 
 
+@pytest.mark.long
 def test_a_table_with_a_slow_input_is_not_starved_by_its_quick_parent(wd, proxy):
     define(wd, "totals", TOTALS)
     define(wd, "both_sums", "SELECT sum(total) AS total, (SELECT sum(v) FROM u) AS steps FROM totals")
@@ -252,6 +254,7 @@ def test_shards_refresh_their_own_graphs_on_other_machines(wd, new_waldelta):
     assert wd.db.value("SELECT count(*) FROM pg_stat_replication WHERE state <> 'startup'") == 1
 
 
+@pytest.mark.long
 def test_a_standby_takes_over_and_a_writer_that_slept_does_no_harm(wd, new_waldelta):
     define(wd, "totals", TOTALS)
     wd.spawn("run", "--only", "replication").wait_for_log("streaming from")

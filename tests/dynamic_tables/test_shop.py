@@ -67,6 +67,7 @@ def test_all_follow_orders_late_events_and_logins_incrementally(shop):
     assert {table["last_refresh"]["kind"] for table in dynamic.statuses(shop).values()} == {"incremental"}
 
 
+@pytest.mark.long
 def test_an_event_leaves_the_window_while_the_source_is_idle(shop):
     shop.config["dynamic_tables"][3]["target_lag"] = "1s"
     shop.start()

@@ -42,6 +42,7 @@ def engine(request, wd, monkeypatch):
         yield Engine(wd, request.param, session.query if request.param == "clickhouse" else session.execute)
 
 
+@pytest.mark.long
 def test_views_follow_the_tables_or_stay_at_a_cut(db, wd, engine):
     create(db, "t", "u")
     wd.once()

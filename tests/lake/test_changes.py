@@ -194,6 +194,7 @@ def test_range_is_split_at_a_rebuild_that_changed_the_columns(wd, copied):
 
 
 @pytest.mark.parametrize("removal", ["retention", "purge"])
+@pytest.mark.long
 def test_removed_range_is_an_error_and_never_a_short_answer(wd, copied, removal):
     assert_gives(wd, JOB, COPIED)
     commit(wd, UPDATE)

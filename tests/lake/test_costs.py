@@ -38,6 +38,7 @@ def data_files(wd):
     return {uri.rpartition("/")[2] for uri in wd.location("t").open().file_uris()}
 
 
+@pytest.mark.long
 def test_commit_that_updates_takes_at_most_six_requests_with_its_share_of_maintenance(db, wd, proxy):
     create(db, "t", rows=1000)
     wd.config["batch"]["interval"] = "1ms"
@@ -52,6 +53,7 @@ def test_commit_that_updates_takes_at_most_six_requests_with_its_share_of_mainte
 
 
 @pytest.mark.parametrize("options", [{"change_feed": True}, {"mode": "history"}], ids=str)
+@pytest.mark.long
 def test_old_rows_come_from_the_cache_which_is_made_again_once_it_is_lost(db, wd, proxy, options):
     # Compaction would read a smaller file.
     create_bulky(db, "t", 16)
@@ -144,6 +146,7 @@ def test_cache_keeps_to_its_limit_and_a_purge_reaches_it(db, wd):
     assert not cached_rows(wd)
 
 
+@pytest.mark.long
 def test_file_is_rewritten_before_its_deletion_vectors_cost_more_than_it_does(db, wd):
     db.sql("""CREATE TABLE t (id int PRIMARY KEY, n int);
               INSERT INTO t SELECT g, 0 FROM generate_series(1, 200000) g""")
@@ -161,6 +164,7 @@ def test_file_is_rewritten_before_its_deletion_vectors_cost_more_than_it_does(db
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "history"}], ids=str)
+@pytest.mark.long
 def test_scattered_partition_values_get_one_file_each_and_a_warning(db, wd, options):
     rows = "SELECT g, g % 1100, md5(g::text) FROM generate_series({}, {}) g"
     db.sql(f"CREATE TABLE t (id int PRIMARY KEY, k int, v text); INSERT INTO t {rows.format(1, 20_000)}")
@@ -173,6 +177,7 @@ def test_scattered_partition_values_get_one_file_each_and_a_warning(db, wd, opti
     assert_targets_equal(wd, readers=("deltalake",))
 
 
+@pytest.mark.long
 def test_partitions_that_are_set_aside_keep_their_rows_through_a_copy_and_a_large_transaction(db, wd):
     rows = "SELECT g, g % 30, md5(g::text) FROM generate_series({}, {}) g"
     db.sql(f"CREATE TABLE t (id int PRIMARY KEY, k int, v text); INSERT INTO t {rows.format(1, 30_000)}")

@@ -68,6 +68,7 @@ def saved(wd, one):
     return sums["public/savings"]
 
 
+@pytest.mark.long
 def test_total_is_constant_in_present_and_past_cuts_under_transfers_kills_and_a_rebuild(db, wd):
     create_accounts(db)
     wd.config["batch"]["interval"] = "20ms"
@@ -141,6 +142,7 @@ def test_running_service_records_cuts_without_being_asked(db, wd):
 
 
 @pytest.mark.parametrize("removal", ["retention", "purge"])
+@pytest.mark.long
 def test_cut_whose_files_were_removed_is_refused(db, wd, removal):
     create_accounts(db)
     wd.once()

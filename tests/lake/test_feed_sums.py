@@ -60,6 +60,7 @@ class Consumer:
     "options", [{}, {"mode": "history"}, {"partition_by": ["note"]}, {"exclude_columns": ["note"]}], ids=str
 )
 @pytest.mark.parametrize("migration", MIGRATIONS)
+@pytest.mark.long
 def test_the_feed_adds_up_to_the_table(db, wd, entry, migration, options):
     entry |= options
     wd.start()
@@ -122,6 +123,7 @@ INTERRUPTIONS = {
 
 
 @pytest.mark.parametrize("cause", INTERRUPTIONS)
+@pytest.mark.long
 def test_where_no_records_would_add_up_every_consumer_gets_an_error(db, wd, entry, cause):
     wd.once()
     consumer = Consumer(wd)

@@ -51,6 +51,7 @@ def clickhouse(wd, target, columns):
 
 
 @pytest.mark.parametrize("vectors", [True, False], ids=["deletion vectors", "copy-on-write"])
+@pytest.mark.long
 def test_rows_move_between_partitions_with_their_toast_values(db, wd, vectors):
     db.sql(f"""CREATE TABLE t (id int PRIMARY KEY, part text, big text);
                INSERT INTO t SELECT g, 'p' || g % 3, g || {BIG} FROM generate_series(1, 6) g;
@@ -222,6 +223,7 @@ def test_copy_on_write_opens_in_pyarrow_and_rewrites_only_the_files_with_changed
     assert wd.copies("t") == 1
 
 
+@pytest.mark.long
 def test_compaction_purge_and_truncate_under_each_layout(db, wd):
     db.sql("""CREATE TABLE t (id int PRIMARY KEY, part int, n int, v text);
               INSERT INTO t SELECT g, nullif(g % 3, 0), g * 7 % 50, 'v' FROM generate_series(1, 300) g;

@@ -141,6 +141,7 @@ def test_rows_that_change_during_a_compaction_are_not_resurrected(db, wd, proxy)
     assert_equal_without_rebuild(wd)
 
 
+@pytest.mark.long
 def test_hundreds_of_tiny_commits_leave_few_files_and_a_short_log(db, wd):
     create_tables(db)
     wd.config["batch"]["interval"] = "10ms"
@@ -177,6 +178,7 @@ def test_vacuum_keeps_what_versions_inside_the_retention_need(db, wd):
     assert {version: lake_rows(table, version=version) for version in history} == history
 
 
+@pytest.mark.long
 def test_table_idle_for_longer_than_the_retention_keeps_its_position(db, wd):
     create_tables(db)
     wd.config["batch"]["interval"] = "10ms"
@@ -205,6 +207,7 @@ def test_table_idle_for_longer_than_the_retention_keeps_its_position(db, wd):
     ("when", "step"),
     [(before, "checkpoint.parquet"), (after, "checkpoint.parquet"), (after, "_last_checkpoint")],
 )
+@pytest.mark.long
 def test_kill_during_a_delta_checkpoint_leaves_the_table_and_its_position(db, wd, proxy, when, step):
     create_tables(db)
     wd.config["batch"]["interval"] = "10ms"
@@ -225,6 +228,7 @@ def test_kill_during_a_delta_checkpoint_leaves_the_table_and_its_position(db, wd
     [writes("/bag/wd-"), commits("bag", "compact"), deletes("/bag/wd-")],
     ids=["compacted_file", "compaction_commit", "vacuum"],
 )
+@pytest.mark.long
 def test_kill_during_maintenance_leaves_the_table_and_its_position(db, wd, proxy, when, step):
     create_tables(db)
     make_small_files(wd, rounds=1)
@@ -255,6 +259,7 @@ def test_compaction_and_vacuum_by_another_engine_are_absorbed(db, wd, running):
 
 @pytest.mark.parametrize("running", [False, True], ids=["down", "running"])
 @pytest.mark.parametrize("edit", [other_engine.append, other_engine.delete, other_engine.restore])
+@pytest.mark.long
 def test_rows_changed_by_another_engine_fail_the_table_until_a_resync(db, wd, edit, running):
     create_tables(db)
     if running:

@@ -183,6 +183,7 @@ def test_files_have_no_column_index_and_name_their_calendar(db, wd, log):
         assert footer.metadata[b"org.apache.spark.version"] == b"3.0.0"
 
 
+@pytest.mark.long
 def test_duckdb_answers_random_filters_in_every_mode(wd):
     chosen = [
         "mirror_plain",
@@ -217,6 +218,7 @@ def test_properties_follow_the_retention_also_in_an_idle_table(db, wd, copied):
     wd.assert_equal("t")
 
 
+@pytest.mark.long
 def test_delta_checkpoint_keeps_the_position_without_the_commits_before_it(db, wd, log, copied):
     wd.config["batch"]["interval"] = "10ms"
     process = wd.start()

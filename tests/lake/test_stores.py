@@ -66,6 +66,7 @@ def assert_source_is_untouched(db):
     assert db.value("SELECT count(*) FROM pg_publication") == 0
 
 
+@pytest.mark.long
 def test_whole_life_of_a_table_works_on_an_object_store(db, wd, cloud):
     create_tables(db)
     wd.assert_equal("t", "bag")
@@ -84,6 +85,7 @@ def test_whole_life_of_a_table_works_on_an_object_store(db, wd, cloud):
     assert all(r.headers.get("if-none-match") == "*" for r in cloud.requests if commits("t")(r))
 
 
+@pytest.mark.long
 def test_large_file_is_uploaded_in_parts_and_a_failed_part_is_sent_again(db, wd, cloud):
     db.sql("CREATE TABLE t (id int PRIMARY KEY, v bytea); ALTER TABLE t ALTER v SET STORAGE EXTERNAL")
     db.sql("""INSERT INTO t SELECT g, (SELECT string_agg(sha512(int4send(g * 10000 + n)), '')
@@ -100,6 +102,7 @@ def test_large_file_is_uploaded_in_parts_and_a_failed_part_is_sent_again(db, wd,
 
 
 @pytest.mark.parametrize("fault", [swallow, fail_after])
+@pytest.mark.long
 def test_commit_whose_reply_is_lost_is_read_back_and_lands_once(db, wd, cloud, fault):
     create_tables(db)
     wd.once()
@@ -311,6 +314,7 @@ def list_backwards(_request, forward):
 @pytest.mark.parametrize(
     "from_offset", [list_nothing, fail(400, "InvalidRequest")], ids=["OneLake", "directory bucket"]
 )
+@pytest.mark.long
 def test_store_that_cannot_list_from_an_offset_or_in_order_serves(db, wd, proxy, from_offset):
     create_tables(db)
     offsets = proxy.on(lambda request: "start-after=" in request.target, from_offset)
@@ -328,6 +332,7 @@ def test_store_that_cannot_list_from_an_offset_or_in_order_serves(db, wd, proxy,
     assert offsets.hits and wd.copies("t") == 0
 
 
+@pytest.mark.long
 def test_expired_credentials_hold_the_slot_until_their_file_is_renewed(
     db, wd, minio, proxy, metadata_service
 ):

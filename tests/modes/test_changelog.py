@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from harness import audit, modes
 from harness.modes import IDENTITIES, create_identities, entries, on_each
 from harness.scenarios import BIG, create, create_bulky, delta_types
@@ -10,6 +12,7 @@ from harness.targets import Timeline, assert_feeds_give_tables, assert_targets_e
 ADDED = {"_op": "string", "_lsn": "long", "_seq": "long", "_committed_at": "timestamp"}
 
 
+@pytest.mark.long
 def test_entries_are_what_a_trigger_saw_under_each_identity_with_big_values_whole(db, wd):
     create_identities(db, "v text, big text")
     db.sql(on_each(f"INSERT INTO {{t}} SELECT g, 'old', {BIG} || g FROM generate_series(1, 4) g"))

@@ -4,6 +4,8 @@ import json
 import shutil
 from collections import Counter
 
+import pytest
+
 from harness import audit, modes
 from harness.modes import IDENTITIES, create_identities, on_each, select
 from harness.scenarios import BIG, create, create_bulky, delta_types
@@ -18,6 +20,7 @@ from harness.targets import (
 KEYED = ["keyed", "indexed", "keyed_full"]
 
 
+@pytest.mark.long
 def test_history_as_of_each_commit_is_the_source_then_under_each_identity(db, wd):
     create_identities(db, "v text, big text")
     db.sql(on_each(f"INSERT INTO {{t}} SELECT g, 'old', {BIG} || g FROM generate_series(1, 4) g"))
@@ -51,6 +54,7 @@ def test_history_as_of_each_commit_is_the_source_then_under_each_identity(db, wd
     assert {wd.copies(entry["target"]) for entry in wd.config["tables"]} == {1}
 
 
+@pytest.mark.long
 def test_each_layout_has_the_same_versions_and_tombstones_and_a_feed_that_gives_them(db, wd):
     db.sql("""CREATE TABLE t (id int PRIMARY KEY, part text, n int);
               INSERT INTO t SELECT g, (ARRAY['a/b', 'c d%', '', NULL])[1 + g % 4], 0

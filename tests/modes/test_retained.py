@@ -42,6 +42,7 @@ def assert_nothing_lost(wd):
     assert not [entry for entry in status(wd).values() if entry.get("gaps") or entry.get("holds_wal_from")]
 
 
+@pytest.mark.long
 def test_rebuild_by_request_or_for_options_keeps_what_the_source_has_pruned(db, wd):
     create(db, "t")
     audit.watch(db, "t")
@@ -97,6 +98,7 @@ def test_rebuild_closes_and_opens_only_the_rows_that_differ(db, wd):
 
 
 @pytest.mark.parametrize("service", ["running", "down"])
+@pytest.mark.long
 def test_old_rows_take_the_new_shape_and_changes_around_ddl_are_all_recorded(db, wd, service):
     db.sql("""CREATE TABLE t (id int PRIMARY KEY, v text, n text, gone text, a text, b text);
               INSERT INTO t VALUES (1, 'v1', '1', 'g1', 'a1', 'b1'), (2, 'v2', 'two', 'g2', 'a2', 'b2')""")
@@ -212,6 +214,7 @@ def test_hidden_column_that_is_renamed_or_dropped_in_the_backlog_leaks_nowhere(d
         assert len(digest) == 64 and rows_of(wd, target, 2, "mail") == {(digest,)}, target
 
 
+@pytest.mark.long
 def test_rebuild_holds_the_slot_and_loses_nothing_when_killed_with_its_spool(db, wd):
     create_bulky(db, "t", 1)
     create(db, "other")
@@ -243,6 +246,7 @@ def test_rebuild_holds_the_slot_and_loses_nothing_when_killed_with_its_spool(db,
     assert wd.copies("other") == 1
 
 
+@pytest.mark.long
 def test_kills_around_batches_and_the_landing_of_rebuilds_neither_lose_nor_repeat(db, wd, proxy):
     create(db, "t")
     audit.watch(db, "t")
@@ -362,6 +366,7 @@ def test_paused_target_lets_go_past_max_retained_wal_and_records_the_gap(db, wd)
     assert column(wd, "t") == [1, 2, 3] and len(wd.table("t")["gaps"]) == 2
 
 
+@pytest.mark.long
 def test_change_of_mode_that_would_discard_history_needs_confirmation(db, wd):
     create(db, "t")
     audit.watch(db, "t")

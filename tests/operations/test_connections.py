@@ -335,6 +335,7 @@ def test_owner_with_replication_and_create_needs_no_superuser(db, wd):
 
 
 @pytest.mark.parametrize("shutdown", ["fast", "immediate"])
+@pytest.mark.long
 def test_stream_resumes_after_the_server_restarts(new_cluster, new_waldelta, shutdown):
     server = new_cluster()
     db = server.database()

@@ -29,6 +29,7 @@ def clock(db):
     return db.value("SELECT extract(epoch FROM clock_timestamp())::float8")
 
 
+@pytest.mark.long
 def test_each_metric_has_its_value_and_its_row_in_the_manual(new_cluster, new_waldelta):
     db = new_cluster({"max_slot_wal_keep_size": "1GB"}).database()
     wd = new_waldelta(db)
@@ -119,6 +120,7 @@ def test_each_metric_has_its_value_and_its_row_in_the_manual(new_cluster, new_wa
     assert json.loads(text)["tables"] == wd.status()["tables"]
 
 
+@pytest.mark.long
 def test_waiting_changes_are_lag_and_an_idle_source_is_not(db, wd):
     create(db, "t")
     wd.config |= {"batch": {"interval": "1h"}, "health": {"timeout": f"{HEALTH_TIMEOUT}s"}}
@@ -212,6 +214,7 @@ def test_scrapes_read_each_record_once_and_a_slow_store_hides_none(db, wd, proxy
     assert proxy.count(reads_a_result) == reads + 1
 
 
+@pytest.mark.long
 def test_lost_source_is_not_ready_and_then_unhealthy(db, wd):
     create(db, "t")
     with TcpProxy(db.cluster.port) as network:
@@ -263,6 +266,7 @@ def reply_to(connection):
     return received
 
 
+@pytest.mark.long
 def test_server_only_reads_and_limits_slow_large_and_many_requests(db, wd):
     create(db, "t")
     wd.config["http"] = {"listen": 0}

@@ -164,6 +164,7 @@ CERTIFICATES = {
 
 
 @pytest.mark.parametrize("kind", CERTIFICATES)
+@pytest.mark.long
 def test_server_certificate_in_each_mode(serve, root, stranger, kind):
     make, hosts = CERTIFICATES[kind]
     clients = serve(make(root))
@@ -247,6 +248,7 @@ def test_what_psql_passes_over_in_silence_is_logged(serve, root, usual, tmp_path
 
 
 @pytest.mark.parametrize("newest", ["TLSv1.2", "TLSv1.3"])
+@pytest.mark.long
 def test_client_certificates_and_their_keys(serve, root, usual, stranger, tmp_path, newest):
     clients = serve(usual, ssl_max_protocol_version=newest)
     old = root.issue_version_1("by_cert")
@@ -322,6 +324,7 @@ PARAMETERS = {
 }
 
 
+@pytest.mark.long
 def test_each_parameter(serve, usual):
     clients = serve(usual)
     clients.compare({key: value} for key, values in PARAMETERS.items() for value in values)

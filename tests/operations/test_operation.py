@@ -74,6 +74,7 @@ def test_idle_tables_hold_back_neither_the_slot_nor_a_shutdown(new_cluster, new_
     assert service.running
 
 
+@pytest.mark.long
 def test_store_slower_than_wal_sender_timeout_causes_no_reconnect(db, wd, proxy):
     create_tables(db)
     set_wal_sender_timeout(db, "3s")
@@ -102,6 +103,7 @@ def peak_memory(process):
     [(1, 16_000, 16_000), (1, 26, 10_000_000), (160, 100, 16_000)],
     ids=["huge_transaction", "rows_of_10_mb", "long_backlog"],
 )
+@pytest.mark.long
 def test_memory_stays_far_below_the_250_mb_that_pass_through(db, wd, transactions, rows, width):
     create_tables(db)
     db.sql("CREATE SEQUENCE ids START 1000")
@@ -125,6 +127,7 @@ def test_memory_stays_far_below_the_250_mb_that_pass_through(db, wd, transaction
 
 
 @pytest.mark.parametrize("fault", [TcpProxy.go_silent, TcpProxy.drop])
+@pytest.mark.long
 def test_connection_that_dies_is_replaced(db, wd, fault):
     create_tables(db)
     set_wal_sender_timeout(db, "2s")
@@ -179,6 +182,7 @@ def rows_read(db):
         return eventually("the statistics settle", settled)
 
 
+@pytest.mark.long
 def test_a_few_tables_out_of_thousands_cost_what_those_few_cost(new_cluster, new_waldelta):
     db = new_cluster({"autovacuum": "off"}).create_database("shop")
     create_tables(db)
@@ -202,6 +206,7 @@ def test_a_few_tables_out_of_thousands_cost_what_those_few_cost(new_cluster, new
 
 
 @pytest.mark.parametrize("room", [0, 20_000], ids=["no_room", "room_for_part_of_a_file"])
+@pytest.mark.long
 def test_full_disk_holds_the_slot_until_there_is_room(db, wd, room):
     create_tables(db)
     set_wal_sender_timeout(db, "3s")
@@ -264,6 +269,7 @@ def damage(cache, how):
 
 @pytest.mark.parametrize("running", [False, True], ids=["down", "running"])
 @pytest.mark.parametrize("how", ["deleted", "truncated", "garbage", "one_bit", "swapped"])
+@pytest.mark.long
 def test_damaged_cache_heals_itself(db, wd, how, running):
     create_tables(db, rows=2000)
     service = wd.start()
@@ -315,6 +321,7 @@ EDGES = {
 }
 
 
+@pytest.mark.long
 def test_statistics_hide_no_row_from_a_filter(db, wd):
     columns = {f"c{n}": edge for n, edge in enumerate(EDGES.values())}
     definitions = ", ".join(f"c{n} {name}" for n, name in enumerate(EDGES))

@@ -92,6 +92,7 @@ def under_load(db):
         writer.close()
 
 
+@pytest.mark.long
 def test_reloads_under_load_lose_and_repeat_nothing(db, wd):
     create_tables(db)
     steady = [configure(wd, "t"), configure(wd, "bag")]
@@ -147,6 +148,7 @@ def test_paused_mirror_stays_as_it_is_and_is_rebuilt_on_resume(db, wd):
     assert (wd.copies("t"), wd.copies("other")) == (2, 1)
 
 
+@pytest.mark.long
 def test_scheduled_verify_finds_a_lake_that_went_wrong(db, wd):
     create(db, "sound", "t")
     wd.once()
@@ -200,6 +202,7 @@ def test_command_that_began_before_a_reload_does_not_undo_it(db, wd):
     assert set(column(wd, "t", "v")) == {None}
 
 
+@pytest.mark.long
 def test_rebuild_waits_while_a_scheduled_verify_has_the_last_slot(new_cluster, new_waldelta):
     db = new_cluster({"max_replication_slots": "2"}).create_database("shop")
     wd = new_waldelta(db)

@@ -53,6 +53,7 @@ def test_an_overwritten_file_follows_on_change(wd, on_change, code, expected):
         assert ("files.on_change" in log) == (on_change == "stop")
 
 
+@pytest.mark.long
 def test_a_kill_at_any_write_to_the_store_loses_and_doubles_nothing(wd, minio):
     with HttpProxy(minio.port) as proxy:
         bucket = minio.attach(wd, proxy.port)

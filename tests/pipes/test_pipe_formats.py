@@ -243,6 +243,7 @@ def test_parquet_keeps_its_types_and_a_later_file_may_have_others(wd):
     assert pipe.rescued() == [{"at": "1970-01-01T00:00:00.000001001Z"}]
 
 
+@pytest.mark.long
 def test_avro_and_compressed_files_load_and_damaged_ones_wait(wd):
     avro, text, columnar = (FilePipe(wd, f"raw.{it}", format=it) for it in ("avro", "json", "parquet"))
     schema = {"type": "record", "name": "r", "fields": [{"name": "id", "type": "long"}]}

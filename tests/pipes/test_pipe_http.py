@@ -167,6 +167,7 @@ def test_it_serves_tls_and_listens_only_where_it_is_told(wd, tmp_path):
 
 
 @pytest.mark.parametrize("before", [[], [{"id": 0}]])
+@pytest.mark.long
 def test_a_standby_takes_over_and_the_old_writer_can_acknowledge_nothing(wd, before):
     pipe = HttpPipe(wd)
     writer, first = pipe.start(), pipe.url

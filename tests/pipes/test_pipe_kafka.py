@@ -133,6 +133,7 @@ def test_a_range_of_a_topic_is_backfilled(wd, broker):
     assert pipe.rows("_offset", "v") == [(0, None), (1, None), (2, 2), (3, 3)]
 
 
+@pytest.mark.long
 def test_a_broker_that_is_down_stalls_only_its_own_pipe(wd, broker):
     topic, files = Pipe(wd, "raw.topic", kafka=broker.create("t")), FilePipe(wd)
     wd.spawn("run")
@@ -149,6 +150,7 @@ def test_a_broker_that_is_down_stalls_only_its_own_pipe(wd, broker):
     assert (files.rows("id"), topic.rows("id")) == ([1], [2])
 
 
+@pytest.mark.long
 def test_tls_and_sasl_work_and_a_password_is_never_shown(wd, broker, tmp_path):
     authority = Certificate.self_signed(tmp_path, "authority")
     with Front(broker, authority.issue("broker", "subjectAltName=IP:127.0.0.1"), SECRET):

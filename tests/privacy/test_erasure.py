@@ -11,6 +11,7 @@ from harness.targets import configure, configure_modes, set_mask_key
 
 
 @pytest.mark.parametrize("kind", ["append", "changelog", "history", "soft_delete"])
+@pytest.mark.long
 def test_erase_reaches_a_dropped_column_of_a_current_row(db, wd, kind):
     db.sql(f"CREATE TABLE t (id int PRIMARY KEY, ssn text); INSERT INTO t VALUES (1, '{SECRET}'), (2, 'x')")
     configure(wd, "t")
@@ -51,6 +52,7 @@ def test_erase_takes_the_text_of_the_source(db, wd, sql_type, value, options):
 
 
 @pytest.mark.parametrize("change", ["new key", "mask lifted", "mask lifted and put back"])
+@pytest.mark.long
 def test_erase_finds_rows_from_before_a_change_of_mask_or_refuses(db, wd, change):
     db.sql(f"""CREATE TABLE t (id int PRIMARY KEY, email text, name text);
                INSERT INTO t VALUES (1, 'a@b', '{SECRET}'), (2, 'c@d', 'x')""")
@@ -83,6 +85,7 @@ NEW_KEYS = {
 
 
 @pytest.mark.parametrize("key", NEW_KEYS)
+@pytest.mark.long
 def test_keep_leaves_the_rows_at_the_cutoff_when_the_key_has_changed_since(db, wd, key):
     db.sql(
         """CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')"""
@@ -100,6 +103,7 @@ def test_keep_leaves_the_rows_at_the_cutoff_when_the_key_has_changed_since(db, w
 
 
 @pytest.mark.parametrize("key", NEW_KEYS)
+@pytest.mark.long
 def test_erase_takes_no_other_rows_past_when_the_key_has_changed(db, wd, key):
     db.sql(
         """CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')"""
@@ -117,6 +121,7 @@ def test_erase_takes_no_other_rows_past_when_the_key_has_changed(db, wd, key):
     assert entries(wd, "t", "id", "v") == others
 
 
+@pytest.mark.long
 def test_erase_leaves_no_text_under_any_layout(db, wd):
     db.sql(f"""CREATE TABLE t (id int PRIMARY KEY, email text, n int);
                INSERT INTO t VALUES (1, '{SECRET}', 0), (2, 'other', 0)""")
@@ -156,6 +161,7 @@ def test_erase_reaches_a_column_whose_name_a_renamed_one_took(db, wd):
 
 
 @pytest.mark.parametrize("mode", ["mirror", "append"])
+@pytest.mark.long
 def test_erase_leaves_no_partition_value_in_a_checkpoint(db, wd, mode):
     db.sql(f"""CREATE TABLE t (id int PRIMARY KEY, email text, v text);
                INSERT INTO t SELECT g, '{SECRET}', encode(sha512(g::text::bytea), 'hex')
@@ -172,6 +178,7 @@ def test_erase_leaves_no_partition_value_in_a_checkpoint(db, wd, mode):
 
 
 @pytest.mark.parametrize("kind", ["history", "soft_delete", "changelog"])
+@pytest.mark.long
 def test_erase_reaches_the_rows_of_a_kept_partition(db, wd, kind):
     db.sql(f"{PARTITIONED}; CREATE TABLE p2 PARTITION OF t DEFAULT; INSERT INTO t VALUES (11, 'x')")
     configure_modes(wd, "t", kind, on_partition_drop="keep")
@@ -189,6 +196,7 @@ def test_erase_reaches_the_rows_of_a_kept_partition(db, wd, kind):
 
 
 @pytest.mark.parametrize("value", [SECRET, SECRET.upper()])
+@pytest.mark.long
 def test_erase_reaches_both_a_column_and_its_successor(db, wd, value):
     other = value.swapcase()
     db.sql(f"CREATE TABLE t (id int PRIMARY KEY, email text); INSERT INTO t VALUES (1, '{value}')")

@@ -3,6 +3,8 @@
 import time
 from collections import Counter
 
+import pytest
+
 from harness.modes import entries, select
 from harness.privacy import KEY, SECRET, assert_hidden
 from harness.proxies import fail
@@ -20,6 +22,7 @@ from harness.targets import (
 pytest_plugins = ["harness.store_fixtures"]
 
 
+@pytest.mark.long
 def test_keep_expires_the_old_past_but_not_what_the_rows_at_the_cutoff_need(db, wd):
     create(db, "t", rows=4)
     db.sql(
@@ -53,6 +56,7 @@ def test_keep_expires_the_old_past_but_not_what_the_rows_at_the_cutoff_need(db, 
     assert_feeds_give_tables(wd)
 
 
+@pytest.mark.long
 def test_expiry_that_fails_is_tried_again_without_waiting_for_its_next_turn(db, wd, proxy):
     """The table's first expiry is due at once, and the next only after a day."""
     create(db, "t")

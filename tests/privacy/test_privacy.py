@@ -55,6 +55,7 @@ FILTERS = [
 ]  # fmt: skip
 
 
+@pytest.mark.long
 def test_each_filter_keeps_the_rows_that_postgres_keeps(db, wd):
     values = {
         "n int": ["-1", "1", "2", "3"],

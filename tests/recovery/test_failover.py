@@ -96,6 +96,7 @@ def test_invalidated_slot_is_a_gap(new_cluster, new_waldelta):
 
 
 @pytest.mark.parametrize("remedy", ["resync", "on_gap"])
+@pytest.mark.long
 def test_another_cluster_with_lower_positions_is_a_gap(db, wd, new_cluster, remedy):
     for _ in range(3):
         write_elsewhere(db)
@@ -112,6 +113,7 @@ def test_another_cluster_with_lower_positions_is_a_gap(db, wd, new_cluster, reme
 
 
 @pytest.mark.parametrize("restore", ["behind", "grown_past", "new_timeline"])
+@pytest.mark.long
 def test_restore_that_diverged_is_a_gap_though_it_has_the_slot(new_cluster, new_waldelta, restore):
     cluster = new_cluster()
     wd = replicated(cluster, new_waldelta)
@@ -215,6 +217,7 @@ def test_promoted_standby_is_followed_without_a_rebuild(new_cluster, new_waldelt
     assert service.running
 
 
+@pytest.mark.long
 def test_a_copy_goes_on_from_the_promoted_standby(new_cluster, new_waldelta):
     wd, service, replica = start_with_a_standby(
         new_cluster, new_waldelta, copy={"max_rate": "1MiB/s", "workers": 1}
@@ -287,6 +290,7 @@ def test_stalled_table_holds_the_slot_while_the_others_go_on(db, wd, proxy):
     assert_equal_without_rebuild(wd)
 
 
+@pytest.mark.long
 def test_stalled_table_lets_go_past_max_retained_wal_and_is_rebuilt(db, wd, proxy):
     create_tables(db)
     wd.config["source"]["max_retained_wal"] = "4MiB"
@@ -325,6 +329,7 @@ def test_second_instance_stands_by_and_takes_over(db, wd, how):
 
 
 @pytest.mark.parametrize("at", [writes("/bag/wd-"), commits("bag")], ids=["data_file", "commit"])
+@pytest.mark.long
 def test_paused_writer_cannot_commit_over_its_successor(db, wd, proxy, at):
     create_tables(db)
     set_wal_sender_timeout(db, "3s")

@@ -41,6 +41,7 @@ def disk(request, wd):
     subprocess.run([*AS_ROOT, "umount", "--lazy", folder], check=True)
 
 
+@pytest.mark.long
 def test_running_service_is_shown_as_running_with_the_full_disk_and_recovers(db, wd, disk):
     name, small = disk
     create(db, "t")
@@ -59,6 +60,7 @@ def test_running_service_is_shown_as_running_with_the_full_disk_and_recovers(db,
     assert wd.status()["problem"] is None and wd.copies("t") == 1
 
 
+@pytest.mark.long
 def test_start_on_a_full_disk_names_it_and_loses_nothing(db, wd, disk):
     name, small = disk
     create(db, "t")
@@ -75,6 +77,7 @@ def test_start_on_a_full_disk_names_it_and_loses_nothing(db, wd, disk):
     wd.assert_equal("t")
 
 
+@pytest.mark.long
 def test_store_that_is_full_is_named_by_a_status_that_cannot_see_its_disk(db, wd, proxy):
     create(db, "t")
     service = wd.start()

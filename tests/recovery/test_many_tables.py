@@ -10,6 +10,7 @@ TABLES = [f"t{n}" for n in range(120)]
 
 
 @pytest.mark.parametrize("place", ["lake", "postgres"])
+@pytest.mark.long
 def test_every_table_outlasts_kills_drops_and_a_change_of_the_selection(db, wd, place):
     create(db, *TABLES)
     if place == "postgres":

@@ -58,6 +58,7 @@ def kill_after_a_commit(wd, table, delay):
     kill(process)
 
 
+@pytest.mark.long
 def test_tables_equal_the_source_after_many_kills_and_a_lost_cache(db, wd):
     moments = random.Random(1)
     with under_load(db):

@@ -30,6 +30,7 @@ PUBLICATIONS = "SELECT oid, xmin::text, pubname FROM pg_publication ORDER BY 1"
 
 
 @pytest.mark.parametrize("refused", ["", "/bag/", "/checkpoint/"], ids=["all", "one_table", "checkpoint"])
+@pytest.mark.long
 def test_slot_holds_while_the_store_refuses_writes(db, wd, proxy, refused):
     create_tables(db)
     set_wal_sender_timeout(db, "3s")
@@ -55,6 +56,7 @@ def test_slot_holds_while_the_store_refuses_writes(db, wd, proxy, refused):
     [(after, writes("/bag/wd-")), (before, commits("bag")), (after, commits("bag"))],
     ids=["after_the_data_file", "before_the_commit", "after_the_commit"],
 )
+@pytest.mark.long
 def test_kill_around_a_commit_duplicates_nothing(db, wd, proxy, when, request_):
     create_tables(db)
     wd.once()

@@ -57,6 +57,7 @@ def resumed_rows(log):
     [{}, {"change_feed": True, "cluster_by": ["id"]}, {"mode": "history"}, {"mode": "changelog"}],
     ids=str,
 )
+@pytest.mark.long
 def test_a_killed_copy_resumes_without_its_cache(db, wd, options):
     create_bulky(db, "t", 8)
     reads = Reads(wd)
@@ -78,6 +79,7 @@ def test_a_killed_copy_resumes_without_its_cache(db, wd, options):
 
 
 @pytest.mark.parametrize("fault", ["connections cut", "lock wanted", "new timeline"])
+@pytest.mark.long
 def test_a_running_service_resumes_its_copy(new_cluster, new_waldelta, fault):
     db = new_cluster().create_database("shop")
     wd = new_waldelta(db)
@@ -106,6 +108,7 @@ def test_a_running_service_resumes_its_copy(new_cluster, new_waldelta, fault):
         "ALTER TABLE t DROP big",
     ],
 )
+@pytest.mark.long
 def test_what_was_read_before_a_rewrite_or_a_migration_is_not_trusted(db, wd, change):
     create_bulky(db, "t", 8)
     begin_copy(db, wd).kill()
@@ -115,6 +118,7 @@ def test_what_was_read_before_a_rewrite_or_a_migration_is_not_trusted(db, wd, ch
 
 
 @pytest.mark.parametrize("damage", ["record cut", "record altered", "keys lost", "file lost", "file cut"])
+@pytest.mark.long
 def test_a_damaged_record_costs_a_fresh_copy_and_never_a_wrong_row(db, wd, damage):
     create_bulky(db, "t", 8)
     process = begin_copy(db, wd)
@@ -188,6 +192,7 @@ def test_rows_that_move_through_new_partitions_during_a_copy_arrive_once(db, wd)
     assert_targets_equal(wd)
 
 
+@pytest.mark.long
 def test_a_partition_whose_drop_is_undone_by_a_failover_is_copied(new_cluster, new_waldelta):
     cluster = new_cluster()
     wd = new_waldelta(db := cluster.create_database("shop"))
@@ -252,6 +257,7 @@ def assert_resumed(wd, reads):
     [("text", {"mask": {"id": "hash"}}), ("text", {"filter": "v <> 'out'"}), ("extensions.citext", {})],
     ids=["masked", "filtered", "citext"],
 )
+@pytest.mark.long
 def test_a_key_of_any_kind_lets_a_copy_resume_and_stays_as_hidden_as_it_was(db, wd, key, options):
     db.sql(f"""CREATE SCHEMA extensions; CREATE EXTENSION citext SCHEMA extensions;
                CREATE TABLE t (id {key} PRIMARY KEY, v text);
@@ -266,6 +272,7 @@ def test_a_key_of_any_kind_lets_a_copy_resume_and_stays_as_hidden_as_it_was(db, 
     assert_targets_equal(wd)
 
 
+@pytest.mark.long
 def test_a_filtered_key_is_not_written_down_without_a_secret(db, wd):
     db.sql(f"""CREATE TABLE t (id text PRIMARY KEY, v text);
                INSERT INTO t SELECT g, repeat(md5(g::text), 32) FROM generate_series(1, {ROWS}) g""")
@@ -289,6 +296,7 @@ MOVES = [
 ]
 
 
+@pytest.mark.long
 def test_a_table_that_is_published_through_its_root_resumes(db, wd):
     create_partitioned(db)
     db.sql("""CREATE TABLE rest PARTITION OF t DEFAULT;
@@ -321,6 +329,7 @@ def publications_of_t(db):
     }
 
 
+@pytest.mark.long
 def test_an_append_table_has_its_updates_published_only_while_it_is_copied(db, wd):
     create_bulky(db, "t", 8)
     db.sql("ANALYZE t")
@@ -353,6 +362,7 @@ def test_an_append_table_that_loses_its_identity_during_its_copy_can_be_updated(
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "history"}, {"mode": "changelog"}], ids=str)
+@pytest.mark.long
 def test_the_copy_of_a_part_resumes(db, wd, options):
     create_partitioned(db)
     db.sql("""CREATE SCHEMA aside; ALTER TABLE t DETACH PARTITION old; ALTER TABLE old SET SCHEMA aside;
@@ -372,6 +382,7 @@ def test_the_copy_of_a_part_resumes(db, wd, options):
     assert wd.copies("t") == (1 if follows_attachments(db) else 2) and not records_of_copies(wd)
 
 
+@pytest.mark.long
 def test_the_copy_of_a_new_tenant_resumes_after_its_connection_is_cut(db, wd):
     db.sql("CREATE SCHEMA a; CREATE TABLE a.t (id int PRIMARY KEY, v text); INSERT INTO a.t VALUES (1)")
     wd.config["tables"] = [{"name": "*.t", "merge": True, "target": "public/t"}]
@@ -388,6 +399,7 @@ def test_the_copy_of_a_new_tenant_resumes_after_its_connection_is_cut(db, wd):
     assert wd.copies("t") == 1
 
 
+@pytest.mark.long
 def test_a_long_copy_takes_a_new_snapshot_unless_that_would_cost_append_a_row(
     db, wd, new_cluster, new_waldelta
 ):

@@ -5,6 +5,8 @@ import signal
 import subprocess
 import threading
 
+import pytest
+
 from harness.faults import (
     change,
     create_tables,
@@ -21,6 +23,7 @@ from harness.system import eventually
 pytest_plugins = ["harness.store_fixtures"]
 
 
+@pytest.mark.long
 def test_commits_that_a_failover_lost_do_not_reach_the_lake_after_the_takeover(new_cluster, new_waldelta):
     primary = new_cluster()
     old = primary.create_database("shop")

@@ -130,6 +130,7 @@ def test_slot_holds_while_the_state_database_is_unreachable(db, wd, state):
 
 @pytest.mark.parametrize("place", ["lake", "postgres"])
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.long
 def test_damaged_or_newer_checkpoint_stops_the_run_and_moves_nothing(request, db, wd, place, damage):
     def edit(how):
         return edit_in_postgres(state, how) if state else edit_in_lake(wd, how)

@@ -64,6 +64,7 @@ def test_every_type_with_a_binary_form_is_stored_as_its_text_is(db, wd):
 
 
 @pytest.mark.parametrize("has_floats", [False, True])
+@pytest.mark.long
 def test_backlog_is_read_in_binary_only_where_that_gives_the_servers_very_text(db, wd, has_floats):
     columns = {kind: it for kind, it in binary_columns().items() if has_floats or "float" not in kind}
     create(db, columns)

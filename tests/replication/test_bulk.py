@@ -39,6 +39,7 @@ def slots(db):
 
 
 @pytest.mark.parametrize(("limit", "least_calls"), [("4MB", 1), ("256kB", 3)])
+@pytest.mark.long
 def test_backlog_is_read_in_bounded_calls_and_the_stream_goes_on(db, wd, limit, least_calls):
     replicated(db, wd, limit)
     write_backlog(db)
@@ -55,6 +56,7 @@ def test_backlog_is_read_in_bounded_calls_and_the_stream_goes_on(db, wd, limit, 
     assert slots(db) == ["waldelta"] and wd.copies("t") == 1
 
 
+@pytest.mark.long
 def test_huge_transaction_is_spilled_neither_in_the_call_nor_by_the_next_sender(db, wd):
     stream_early(db)
     replicated(db, wd, "1GB")
@@ -106,6 +108,7 @@ def test_last_free_slot_is_left_for_a_copy(new_cluster, new_waldelta):
     assert_targets_equal(wd)
 
 
+@pytest.mark.long
 def test_nothing_is_read_past_a_standby_that_the_slot_waits_for(new_cluster, new_waldelta):
     db = new_cluster(binaries=PG18).create_database("shop")
     replicated(db, wd := new_waldelta(db))
@@ -155,6 +158,7 @@ class Halfway(TcpProxy):
 
 
 @pytest.mark.parametrize("fault", ["kill", "cut", "lose the slot"])
+@pytest.mark.long
 def test_fault_in_the_midst_of_a_call_loses_and_repeats_nothing(db, wd, fault):
     replicated(db, wd)
     write_backlog(db)

@@ -140,6 +140,7 @@ def test_a_kill_during_a_copy_redoes_only_that_table(db, wd, rebuild):
 
 
 @pytest.mark.parametrize("rebuild", [False, True], ids=["first copy", "rebuild"])
+@pytest.mark.long
 def test_a_kill_as_a_copy_is_about_to_commit_loses_nothing(db, wd, rebuild):
     process = begin_slow_copy(db, wd, rebuild, "1MiB/s")
     folder = wd.lake / "public/t"
@@ -178,6 +179,7 @@ def test_a_copy_gives_way_to_alter_table(db, wd):
     wd.assert_equal("t")
 
 
+@pytest.mark.long
 def test_a_copy_that_keeps_giving_way_fails_its_table_until_a_restart(db, wd):
     create(db, "other")
     wd.once()
@@ -234,6 +236,7 @@ def test_row_security_fails_the_table_and_never_gives_a_short_copy(db, wd):
     ],
     ids=["retyped", "volatile default", "truncated"],
 )
+@pytest.mark.long
 def test_a_rewrite_between_snapshot_and_copy_never_gives_an_empty_table(db, wd, rewrite):
     create(db, "t")
     wd.once()

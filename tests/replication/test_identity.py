@@ -65,6 +65,7 @@ def test_big_values_survive_an_update_in_the_same_batch(db, wd, identities):
     assert_equal_without_rebuild(wd)
 
 
+@pytest.mark.long
 def test_big_values_survive_updates_in_later_batches_and_a_lost_cache(db, wd, identities):
     on_each(db, "UPDATE {t} SET n = 1 WHERE id IN (2, 4)")
     assert_equal_without_rebuild(wd)
@@ -80,6 +81,7 @@ def test_a_real_null_or_a_new_value_replaces_a_big_one(db, wd, identities):
     assert_equal_without_rebuild(wd)
 
 
+@pytest.mark.long
 def test_big_values_follow_their_row_through_key_changes(db, wd, identities):
     def move(old, new):
         return f"UPDATE {{t}} SET id = {new}, code = 'c{new}' WHERE id = {old};"
@@ -143,6 +145,7 @@ def test_keys_of_two_columns_that_join_to_the_same_text_stay_apart(db, wd):
 
 
 @pytest.mark.parametrize("running", [True, False], ids=["running", "down"])
+@pytest.mark.long
 def test_the_identity_changes_between_writes(db, wd, running):
     create(db, "t", rows=20)
     db.sql(f"""ALTER TABLE t ADD COLUMN code serial, ADD COLUMN big text; UPDATE t SET big = {BIG};
@@ -290,6 +293,7 @@ def test_our_own_state_tables_are_skipped(db, wd):
 @pytest.mark.parametrize(
     "loss", ["REPLICA IDENTITY NOTHING", "DROP CONSTRAINT t_pkey"], ids=["nothing", "key dropped"]
 )
+@pytest.mark.long
 def test_a_table_that_loses_its_identity_is_unpublished_until_it_has_one_again(db, wd, loss):
     create(db, "t", "other")
     process = wd.start()

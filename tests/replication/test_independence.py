@@ -46,6 +46,7 @@ def held(proxy, match):
         release.set()
 
 
+@pytest.mark.long
 def test_new_tables_that_are_locked_delay_neither_old_ones_nor_other_new_ones(db, wd):
     create(db, "other")
     service = wd.start()
@@ -81,6 +82,7 @@ def test_changes_that_a_waiting_snapshot_will_hold_do_not_fill_the_spool(db, wd)
 
 
 @pytest.mark.parametrize("ending", ["release", "kill"])
+@pytest.mark.long
 def test_commit_that_hangs_keeps_only_its_table_and_the_slot_waiting(db, wd, proxy, ending):
     create(db, "slow", "other")
     service = wd.start()
@@ -129,6 +131,7 @@ def test_rebuild_of_a_history_that_is_slow_to_read_delays_no_other_table(db, wd,
     ["ALTER TABLE t ALTER v TYPE text USING v || ''", "ALTER TABLE t ADD n float8 DEFAULT random()", None],
 )
 @pytest.mark.parametrize(("width", "connections"), [(50, 1), (3600, 2)], ids=["in memory", "too large"])
+@pytest.mark.long
 def test_rebuild_reads_the_stream_again_only_for_changes_that_memory_lacks(db, wd, cause, width, connections):
     """The wide update is more than a quarter of a batch, and its three copies still do not fill one."""
     create(db, "t", "other", rows=100)
@@ -155,6 +158,7 @@ def test_rebuild_reads_the_stream_again_only_for_changes_that_memory_lacks(db, w
     assert service.process.log().count("streaming from") == connections
 
 
+@pytest.mark.long
 def test_large_copy_stops_neither_the_cuts_of_other_tables_nor_the_copy_of_a_small_one(db, wd):
     create(db, "a", "b")
     wd.config["copy"] = {"max_rate": "256KiB/s"}
@@ -197,6 +201,7 @@ def test_waiting_for_some_tables_is_refused_only_for_faults_of_their_own(db, wd)
     assert "no replicated table matches" in wd.run("wait", "typo", code=2).stderr
 
 
+@pytest.mark.long
 def test_waiting_for_a_glob_includes_a_table_that_the_checkpoint_has_yet_to_name(db, wd, proxy):
     create(db, "old")
     wd.start()
@@ -240,6 +245,7 @@ def test_table_that_is_unpublished_by_hand_between_two_polls_is_published_again(
     wd.assert_equal("t")
 
 
+@pytest.mark.long
 def test_copy_that_cannot_be_written_does_not_outgrow_the_spool(db, wd, proxy):
     create_bulky(db, "t", 1)
     wd.config["copy"] = {"max_spool": "1MiB"}
@@ -267,6 +273,7 @@ class SlowListing(TcpProxy):
         return reply
 
 
+@pytest.mark.long
 def test_slow_catalog_poll_does_not_put_off_the_next(db, wd):
     create(db, "t")
     with SlowListing(db.cluster.port) as network:
@@ -319,6 +326,7 @@ def test_table_that_loses_its_key_while_publishing_waits_for_it_is_not_published
         db.sql("UPDATE t SET v = 'never refused'")
 
 
+@pytest.mark.long
 def test_wal_sender_that_is_silent_but_busy_is_waited_for(db, wd):
     """The lock stands in for a long stretch of WAL with nothing to send. Only the sender needs it."""
     db.sql("CREATE TABLE t (id int PRIMARY KEY, dictionary regdictionary)")
@@ -351,6 +359,7 @@ def test_service_stops_without_waiting_for_the_snapshot_of_verify(db, wd, proxy)
 
 @pytest.mark.parametrize("mode", ["mirror", "history"])
 @pytest.mark.parametrize("fault", ["commit", "connection"])
+@pytest.mark.long
 def test_finished_copy_is_kept_through_a_fault(db, wd, proxy, mode, fault):
     create(db, "t", rows=1000)
     configure(wd, "t", mode=mode)
@@ -375,6 +384,7 @@ def test_finished_copy_is_kept_through_a_fault(db, wd, proxy, mode, fault):
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.long
 def test_restore_of_the_sources_own_dump_succeeds(new_cluster, new_waldelta, jobs):
     db = new_cluster(binaries=PG18).create_database("shop")
     # It makes the restore last longer than a catalog poll.

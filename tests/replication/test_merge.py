@@ -36,6 +36,7 @@ def assert_invoices(wd, *but):
 @pytest.mark.parametrize(
     "options", [{}, {"change_feed": True}, {"mode": "history"}, {"mode": "changelog"}], ids=str
 )
+@pytest.mark.long
 def test_tenants_come_and_go_and_only_the_new_one_is_read(db, wd, options, running):
     add_tenants(db, "a", "b", "c", "d")
     wd.config["tables"] = [RULE | options]
@@ -56,6 +57,7 @@ def test_tenants_come_and_go_and_only_the_new_one_is_read(db, wd, options, runni
 
 @pytest.mark.parametrize("running", [True, False], ids=["running", "down"])
 @pytest.mark.parametrize("ddl", ["ADD w int", "ADD w int DEFAULT 7", "RENAME v TO w", "DROP v"])
+@pytest.mark.long
 def test_tenants_are_migrated_one_at_a_time(db, wd, ddl, running):
     add_tenants(db, "a", "b", "c")
     wd.config["tables"] = [RULE]

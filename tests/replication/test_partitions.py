@@ -124,6 +124,7 @@ def test_leaves_that_are_keyed_under_a_root_without_a_key_make_one_table(db, wd)
 
 @pytest.mark.parametrize("running", [True, False], ids=["running", "down"])
 @pytest.mark.parametrize("layout", ["keyed", "keyless, full leaves"])
+@pytest.mark.long
 def test_the_root_follows_each_change_to_its_leaves(db, wd, layout, running):
     for table in CHANGES:
         create_root(db, table, layout)
@@ -200,6 +201,7 @@ def test_a_root_is_unpublished_when_a_leaf_loses_its_identity(db, wd):
 
 @pytest.mark.parametrize("running", [True, False], ids=["running", "down"])
 @pytest.mark.parametrize("removal", ["DROP TABLE p_b", "ALTER TABLE p DETACH PARTITION p_b"])
+@pytest.mark.long
 def test_on_partition_drop_keep_holds_the_rows_until_resync(db, wd, removal, running):
     create_root(db)
     wd.config["tables"] = [{"name": "public.p", "on_partition_drop": "keep"}]

@@ -72,6 +72,7 @@ WRITE = f"""UPDATE {{t}} SET v = {BIG} WHERE id % 100 = 3; DELETE FROM {{t}} WHE
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_only_the_part_is_read(db, wd, options, running):
     db.sql("CREATE SCHEMA aside")
     changes = {name: it for name, it in CHANGES.items() if follows_attachments(db) or it[1] != "aside.{t}"}
@@ -219,6 +220,7 @@ def test_a_leaf_that_cannot_be_published_is_reported_and_later_copied_alone(db, 
     assert reads.so_far() == {"b": 1}
 
 
+@pytest.mark.long
 def test_a_copy_of_1500_partitions_holds_few_locks(new_cluster, new_waldelta):
     db = new_cluster().create_database("shop")
     db.sql("""CREATE TABLE t (id int PRIMARY KEY, a int, b int, c int) PARTITION BY LIST (id);
@@ -238,6 +240,7 @@ def test_a_copy_of_1500_partitions_holds_few_locks(new_cluster, new_waldelta):
     assert sorted(wd.location("t").read()["id"].to_pylist()) == list(range(1500))
 
 
+@pytest.mark.long
 def test_a_copy_finishes_while_partitions_keep_coming(db, wd):
     create(db, "other")
     db.sql("""CREATE TABLE t (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);

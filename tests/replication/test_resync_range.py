@@ -125,6 +125,7 @@ def rows_crossing_the_range(db, rows):
 
 
 @pytest.mark.parametrize("kill", [False, True], ids=["undisturbed", "killed"])
+@pytest.mark.long
 def test_rows_that_cross_the_range_during_its_copy_are_there_once_in_every_version(db, wd, kill):
     create_bulky(db, "t", 2)
     db.sql("ALTER TABLE t ADD n int; UPDATE t SET n = id % 3")

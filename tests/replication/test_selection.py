@@ -349,6 +349,7 @@ def test_a_column_list_holds_for_copy_stream_and_verify(wd18):
 
 
 @pytest.mark.parametrize("running", [True, False], ids=["running", "down"])
+@pytest.mark.long
 def test_resync_rebuilds_what_it_names_once(db, wd, running):
     def copies():
         return [wd.copies(table) for table in "abc"]

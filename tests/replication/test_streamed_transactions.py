@@ -26,6 +26,7 @@ def in_every_mode(db, wd):
 
 
 @pytest.mark.parametrize("in_bulk", [False, True])
+@pytest.mark.long
 def test_rolled_back_savepoints_and_aborts_leave_no_trace_in_any_mode(db, wd, in_bulk):
     force(db, streams_all=False) if in_bulk else stream_early(db)
     in_every_mode(db, wd)

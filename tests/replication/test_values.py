@@ -83,6 +83,7 @@ def recreate(db, options):
 
 
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.long
 def test_each_type_arrives_exactly_and_as_its_delta_type(db, wd, group):
     db.sql(USER_TYPES)
     round_trip(wd, GROUPS[group])
@@ -204,6 +205,7 @@ def test_the_rescued_column_comes_on_first_need_and_empties_with_the_value(db, w
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.long
 def test_the_types_option_sets_the_type_and_rescues_the_rest(wd, postgres, chosen, fitting, rescued):
     wd.config["tables"] = [{"name": "public.t", "types": {"v": chosen}}]
     found = by_copy_and_by_stream(wd, postgres, [*fitting, *rescued])
@@ -265,6 +267,7 @@ def test_the_databases_own_output_settings_change_nothing(db, wd):
     round_trip(wd, NUMBERS + TIMES + [s for group in GROUPS.values() for s in group if s.postgres in others])
 
 
+@pytest.mark.long
 def test_money_keeps_its_amount_under_other_locales(new_cluster, new_waldelta, monkeypatch):
     digits = {"de_DE": 2, "ja_JP": 0, "ar_KW": 3}
     cluster = new_cluster(start=False)

@@ -77,6 +77,7 @@ def test_repair_says_that_it_passes_over_a_table_with_kept_rows(db, wd, keeping)
 
 
 @pytest.mark.parametrize("cause", ["pause", "ddl", "options"])
+@pytest.mark.long
 def test_partition_that_leaves_just_before_a_rebuild_is_kept(db, wd, keeping, cause):
     if cause == "pause":
         keeping["paused"] = True

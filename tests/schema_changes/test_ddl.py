@@ -102,6 +102,7 @@ def migrate(db, wd, cases, running, amid_writes):
 
 @running_or_down
 @pytest.mark.parametrize("amid_writes", [False, True], ids=["alone", "amid writes"])
+@pytest.mark.long
 def test_changes_that_touch_no_value_need_no_copy(db, wd, running, amid_writes):
     copies = migrate(db, wd, IN_PLACE, running, amid_writes)
     assert copies == dict.fromkeys(IN_PLACE, 1)
@@ -109,6 +110,7 @@ def test_changes_that_touch_no_value_need_no_copy(db, wd, running, amid_writes):
 
 @running_or_down
 @pytest.mark.parametrize("amid_writes", [False, True], ids=["alone", "amid writes"])
+@pytest.mark.long
 def test_changes_that_touch_values_rebuild_once(db, wd, running, amid_writes):
     copies = migrate(db, wd, REBUILT | AMBIGUOUS, running, amid_writes)
     assert copies == dict.fromkeys(REBUILT, 2) | dict.fromkeys(AMBIGUOUS, 1 + amid_writes)

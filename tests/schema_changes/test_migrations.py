@@ -92,6 +92,7 @@ def migrate_all(db):
     ],
     ids=lambda it: {PLAIN: "plain", PARTITIONED: "partitioned", True: "running", False: "down"}.get(it, it),
 )
+@pytest.mark.long
 def test_a_migration_reads_no_row_of_the_source(db, wd, options, shape, running):
     for table in MIGRATIONS:
         create_case(db, table, shape)
@@ -134,6 +135,7 @@ def test_a_keyless_table_finds_its_rows_after_each_migration(db, wd):
 
 @pytest.mark.parametrize("options", [{}, {"mode": "history"}], ids=str)
 @pytest.mark.parametrize("dropped", ["n", "last"])
+@pytest.mark.long
 def test_a_running_keyless_table_finds_its_rows_after_a_drop(db, wd, options, dropped):
     db.sql("""CREATE TABLE t (id int, n int, last date); ALTER TABLE t REPLICA IDENTITY FULL;
               INSERT INTO t SELECT g, g, '2020-01-01' FROM generate_series(1, 9) g""")
@@ -224,6 +226,7 @@ def test_check_says_what_each_change_will_cost(db, wd):
 
 
 @pytest.mark.parametrize("ddl", ["RENAME v TO w", "ADD w int DEFAULT 7"])
+@pytest.mark.long
 def test_changes_keep_landing_during_a_rewrite(db, wd, proxy, ddl):
     create(db, "t")
     wd.start()
@@ -309,6 +312,7 @@ def test_a_partition_column_that_gets_another_name_in_the_lake_costs_a_copy(db, 
         ("ADD w mood DEFAULT 'ok'", "ALTER TYPE mood RENAME VALUE 'ok' TO 'fine'", 2),
     ],
 )
+@pytest.mark.long
 def test_a_crash_between_a_migrations_commit_and_the_checkpoint(db, wd, proxy, before, afterwards, copies):
     db.sql("CREATE TYPE mood AS ENUM ('ok')")
     create(db, "t")

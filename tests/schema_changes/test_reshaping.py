@@ -75,6 +75,7 @@ NEW_KEYS = {
 
 
 @pytest.mark.parametrize("change", ["mask key", *NEW_KEYS])
+@pytest.mark.long
 def test_append_is_not_doubled_when_its_key_has_changed(db, wd, change):
     set_mask_key(wd, KEY)
     table = "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b')"
@@ -283,6 +284,7 @@ def test_soft_delete_that_gains_a_key_deletes_no_row(db, wd):
 @pytest.mark.parametrize(
     "options", [{"mask": {"email": "null"}}, {"mask": {"email": "hash"}}, {"exclude_columns": ["email"]}]
 )
+@pytest.mark.long
 def test_hiding_a_name_hides_the_column_that_had_it_before(db, wd, options):
     set_mask_key(wd, KEY)
     table = f"CREATE TABLE t (id int PRIMARY KEY, email text); INSERT INTO t VALUES (1, '{SECRET}')"
