@@ -202,7 +202,8 @@ def test_copy_gives_way_and_names_what_it_waits_for_behind_such_a_proxy(db, wd, 
         older.execute("DELETE FROM other WHERE id = 1")
         service = wd.spawn("run")
         service.wait_for_log(f"pids=[{older.info.backend_pid}]")
-    copying = "SELECT count(*) FROM pg_locks WHERE relation = 't'::regclass AND mode = 'AccessShareLock'"
+    # Other statements lock the table too, but only for a moment.
+    copying = r"SELECT count(*) FROM pg_stat_activity WHERE state <> 'idle' AND query ~* '^\s*copy\M.*\mt\M'"
     eventually("the copy has its lock", lambda: db.value(copying))
 
     db.sql("SET LOCAL lock_timeout = '20s'; LOCK t")
