@@ -8,7 +8,7 @@ use waldelta_replication::{Marker, VANISHED};
 use waldelta_state::{Ask, Checkpoint, Status, TargetRecord, UnwrittenTargets};
 use waldelta_writer::Destination;
 
-use super::inventory::Inventory;
+use super::inventory::{Inventory, inner_tables};
 use crate::{Error, Pipeline};
 
 #[derive(Debug, Serialize)]
@@ -35,7 +35,7 @@ impl Pipeline {
         let target = self.check_forget(name, checkpoint.as_ref()).await?;
         let folder = self.context.lake.child(target.as_str());
         let files = folder.list_deep().await?;
-        if let Some((inner, _)) = files.iter().find_map(|name| name.split_once("/_delta_log/")) {
+        if let Some(inner) = inner_tables(&files).next() {
             return refuse(format!(
                 "{target} has another table inside it, at {inner}. Move or delete that first"
             ));

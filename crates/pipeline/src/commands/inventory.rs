@@ -30,6 +30,11 @@ pub(super) struct Inventory<'a> {
     rejected: BTreeSet<Target>,
 }
 
+/// The folders of the tables that lie inside another folder, given all its files. Each comes once for each file of its log.
+pub(super) fn inner_tables(files: &[String]) -> impl Iterator<Item = &str> {
+    files.iter().filter_map(|name| Some(name.split_once("/_delta_log/")?.0))
+}
+
 impl<'a> Inventory<'a> {
     pub(super) async fn read(
         pipeline: &'a Pipeline,
@@ -80,8 +85,9 @@ impl<'a> Inventory<'a> {
     async fn tables_inside(&self, folders: Vec<String>) -> Result<Vec<String>, Error> {
         let list = async |path: String| {
             let files = self.pipeline.context.lake.child(&path).list_deep().await?;
-            let inner = files.iter().filter_map(|name| name.split_once("/_delta_log/"));
-            Ok::<_, Error>(BTreeSet::from_iter(inner.map(|(inner, _)| format!("{path}/{inner}"))))
+            Ok::<_, Error>(BTreeSet::from_iter(
+                inner_tables(&files).map(|it| format!("{path}/{it}")),
+            ))
         };
         let found: Vec<_> =
             stream::iter(folders).map(list).buffered(REQUESTS_AT_ONCE).try_collect().await?;
