@@ -161,25 +161,6 @@ def test_nested_values_stay_nested_and_gain_fields_for_every_reader(wd, options)
     assert pipe.rescued() == [{"user": '{"vip": true, "age": "old"}'}]
 
 
-@pytest.mark.parametrize("kind", ["json", "csv"])
-def test_records_that_two_threads_parse_keep_their_order_and_share_their_types(wd, kind):
-    # A chunk has 4,096 records. In the third, `late` is whole in one half, and has a fraction in the other.
-    late = {9000: 1, 12_000: 1.5}
-    records = [{"id": n % 1000, "n": n, "late": late.get(n)} for n in range(20_000)]
-    texts = [
-        json.dumps(it) if kind == "json" else f"{it['id']},{it['n']},{it['late'] or ''}" for it in records
-    ]
-    texts[5000] = texts[8000] = "broken"
-    content = "\n".join(["id,n,late"] * (kind == "csv") + texts)
-    appended, keyed = FilePipe(wd, format=kind), FilePipe(wd, "raw.keyed", format=kind, key=["id"])
-    keyed.put("a", content)
-    appended.load(content)
-
-    assert appended.rows("n", "late") == [(n, late.get(n)) for n in range(20_000) if n not in (5000, 8000)]
-    assert [it["origin"].split()[2] for it in appended.rejected()] == ["5001", "8001"]
-    assert keyed.rows("n") == list(range(19_000, 20_000)) and not appended.rescued()
-
-
 def test_new_columns_can_be_rescued_or_stop_their_file(wd):
     rescuing = FilePipe(wd, "raw.rescuing", schema={"id": "long"}, new_columns="rescue")
     stopping = FilePipe(wd, "raw.stopping", new_columns="stop")

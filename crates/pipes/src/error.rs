@@ -53,6 +53,10 @@ impl Error {
     }
 }
 
+pub(crate) fn no_thread(error: std::io::Error) -> Error {
+    Error::Unavailable(format!("cannot start a thread: {error}"))
+}
+
 impl From<ArrowError> for Error {
     fn from(error: ArrowError) -> Self {
         Self::Stopped(format!(

@@ -25,7 +25,6 @@ mod shape;
 mod source;
 mod step;
 mod table;
-mod threads;
 
 pub use declared::Declared;
 pub use definition::{

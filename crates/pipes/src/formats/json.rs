@@ -4,96 +4,18 @@
 //! are cut apart here and parsed singly.
 
 use std::io::Read;
-use std::mem::take;
+use std::iter::successors;
 use std::ops::Range;
 
+use bytes::{Buf, Bytes};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::debezium::Debezium;
+use super::feeder::Feeder;
 use super::{CHUNK_BYTES, LONGEST_RECORD};
-use crate::definition::Pipe;
+use crate::definition::{Format, Pipe};
 use crate::error::{Error, Result};
-use crate::shape::value::read_object;
-use crate::shape::{CHUNK_RECORDS, Origin, Parcel, Records, Shaper};
-use crate::step::Step;
-
-const NOT_UTF8: &str = "it is not UTF-8. Save the JSON as UTF-8";
-
-/// Makes one record of some bytes, or rejects them.
-pub(crate) type Parser = for<'a> fn(&'a [u8], Origin, &Pipe, &mut Records<'a>);
-
-fn parse_object<'a>(bytes: &'a [u8], origin: Origin, _: &Pipe, records: &mut Records<'a>) {
-    let text = str::from_utf8(bytes).map_err(|_| NOT_UTF8.into());
-    match text.and_then(|text| read_object(text, &mut records.fields)) {
-        Ok(()) => records.end(origin, bytes, false),
-        Err(reason) => records.reject(origin, bytes, reason),
-    }
-}
-
-/// Passes JSON records on to a shaper, some at a time.
-pub(crate) enum Chunk<'a, 'd> {
-    /// No record depends on another, so the shaper can share them out.
-    Plain(Vec<(&'a [u8], Origin, Parser)>),
-    Debezium(&'d mut Debezium, Records<'a>),
-}
-
-impl<'a, 'd> Chunk<'a, 'd> {
-    pub(crate) fn new(debezium: Option<&'d mut Debezium>) -> Self {
-        debezium.map_or(Self::Plain(Vec::new()), |it| Self::Debezium(it, Records::default()))
-    }
-
-    pub(crate) fn push(
-        &mut self,
-        bytes: &'a [u8],
-        origin: Origin,
-        shaper: &mut Shaper<'_>,
-    ) -> Result<()> {
-        let Self::Debezium(debezium, records) = self else {
-            return self.push_with(parse_object, bytes, origin, shaper);
-        };
-        let text = str::from_utf8(bytes).map_err(|_| NOT_UTF8.into());
-        match text.and_then(|text| debezium.read(text, origin, &shaper.pipe.key, records)) {
-            Ok(true) => return self.flush(shaper).and_then(|()| (shaper.emit)(Step::Delete(None))),
-            Ok(false) => {}
-            Err(reason) => records.reject(origin, bytes, reason),
-        }
-        self.flush_if_full(shaper)
-    }
-
-    pub(crate) fn push_with(
-        &mut self,
-        parser: Parser,
-        bytes: &'a [u8],
-        origin: Origin,
-        shaper: &mut Shaper<'_>,
-    ) -> Result<()> {
-        match self {
-            Self::Plain(unparsed) => unparsed.push((bytes, origin, parser)),
-            Self::Debezium(_, records) => parser(bytes, origin, shaper.pipe, records),
-        }
-        self.flush_if_full(shaper)
-    }
-
-    fn flush_if_full(&mut self, shaper: &mut Shaper<'_>) -> Result<()> {
-        let count = match self {
-            Self::Plain(unparsed) => unparsed.len(),
-            Self::Debezium(_, records) => records.len(),
-        };
-        if count >= CHUNK_RECORDS { self.flush(shaper) } else { Ok(()) }
-    }
-
-    pub(crate) fn flush(&mut self, shaper: &mut Shaper<'_>) -> Result<()> {
-        let pipe = shaper.pipe;
-        match self {
-            Self::Plain(unparsed) => shaper
-                .parse(&take(unparsed), |&(bytes, origin, parser), records| {
-                    parser(bytes, origin, pipe, records)
-                }),
-            Self::Debezium(_, records) => shaper.records(take(records)),
-        }
-    }
-}
+use crate::shape::{CHUNK_RECORDS, Origin, Parcel, Records, Shaper, shape_chunks};
 
 /// The length of the value at the start of `text`, by its brackets and quotes alone. None if it does not end.
 fn value_length(text: &[u8]) -> Option<usize> {
@@ -148,46 +70,107 @@ fn trimmed(record: &[u8]) -> &[u8] {
     record.strip_suffix(b"},").map_or(record, |_| &record[..record.len() - 1])
 }
 
-pub(super) fn read(mut input: impl Read, is_debezium: bool, shaper: &mut Shaper<'_>) -> Result<()> {
-    let (mut text, mut by_lines, mut row) = (Vec::new(), None, 0);
-    let (mut debezium, mut is_skipping) = (is_debezium.then(Debezium::default), false);
-    loop {
+fn reject_overlong<'a>(start: &'a [u8], origin: Origin, _: &Pipe, records: &mut Records<'a>) {
+    records.reject(origin, start, "it is longer than 16 MiB. Only its start is kept here");
+}
+
+/// Some records that follow each other.
+struct Chunk {
+    text: Bytes,
+    records: Vec<Range<usize>>,
+    first_row: u64,
+    /// Whether it has only the start of one record.
+    is_overlong: bool,
+}
+
+impl Chunk {
+    fn pass(&self, format: Format, shaper: &mut Shaper<'_>) -> Result<()> {
+        let mut feeder = Feeder::new(format);
+        for (record, origin) in self.records.iter().zip((self.first_row..).map(Origin::row)) {
+            let bytes = &self.text[record.clone()];
+            match self.is_overlong {
+                true => feeder.push_with(reject_overlong, bytes.trim_ascii_start(), origin, shaper),
+                false => feeder.push(trimmed(bytes), origin, shaper),
+            }?;
+        }
+        feeder.flush(shaper)
+    }
+}
+
+struct Cutter<R> {
+    input: R,
+    /// What has been read, and not been cut off yet.
+    text: Bytes,
+    is_all: bool,
+    by_lines: Option<bool>,
+    /// Whether a line that is too long is rejected alone, and not with the whole input.
+    may_skip: bool,
+    is_skipping: bool,
+    rows: u64,
+}
+
+impl<R: Read> Cutter<R> {
+    fn read_more(&mut self) -> Result<()> {
         // A long record is looked through anew after each read, so those grow.
-        let wanted = CHUNK_BYTES.max(text.len()).min(LONGEST_RECORD - text.len());
-        let is_all = input.by_ref().take(wanted as u64).read_to_end(&mut text)? < wanted;
-        if is_skipping {
-            let end = memchr::memchr(b'\n', &text);
-            is_skipping = end.is_none();
-            text.drain(..end.unwrap_or(text.len()));
+        let wanted = CHUNK_BYTES.max(self.text.len()).min(LONGEST_RECORD - self.text.len());
+        let mut text = Vec::with_capacity(self.text.len() + wanted);
+        text.extend_from_slice(&self.text);
+        self.is_all = self.input.by_ref().take(wanted as u64).read_to_end(&mut text)? < wanted;
+        self.text = text.into();
+        if self.is_skipping {
+            let end = memchr::memchr(b'\n', &self.text);
+            self.is_skipping = end.is_none();
+            self.text.advance(end.unwrap_or(self.text.len()));
         }
-        let (by_lines, mut done) = (*by_lines.get_or_insert_with(|| has_lines(&text)), 0);
-        let mut chunk = Chunk::new(debezium.as_mut());
-        while let Some(record) = next_record(&text, done, by_lines, is_all) {
-            (row, done) = (row + 1, record.end);
-            chunk.push(trimmed(&text[record]), Origin::row(row), shaper)?;
-        }
-        if text.len() - done >= LONGEST_RECORD {
-            let problem = "is longer than 16 MiB, or has a bracket that is never closed";
-            if !by_lines || matches!(shaper.parcel, Parcel::Request { .. }) {
-                return Err(Error::TooLarge(format!("record {} {problem}", row + 1)));
+        self.by_lines.get_or_insert_with(|| has_lines(&self.text));
+        Ok(())
+    }
+
+    fn cut(&mut self, length: usize, records: Vec<Range<usize>>) -> Chunk {
+        let first_row = self.rows + 1;
+        self.rows += records.len() as u64;
+        Chunk { text: self.text.split_to(length), records, first_row, is_overlong: false }
+    }
+
+    fn next(&mut self) -> Result<Option<Chunk>> {
+        loop {
+            let by_lines = self.by_lines == Some(true);
+            let from = |start| next_record(&self.text, start, by_lines, self.is_all);
+            let records = successors(from(0), |last| from(last.end)).take(CHUNK_RECORDS);
+            let records = Vec::from_iter(records);
+            if let Some(last) = records.last() {
+                return Ok(Some(self.cut(last.end, records)));
             }
-            let start = text[done..][..CHUNK_BYTES].trim_ascii_start();
-            (row, done, is_skipping) = (row + 1, text.len(), true);
-            let reject: Parser = |start, origin, _, records| {
-                records.reject(
-                    origin,
-                    start,
-                    "it is longer than 16 MiB. Only its start is kept here",
-                )
-            };
-            chunk.push_with(reject, start, Origin::row(row), shaper)?;
-        }
-        chunk.flush(shaper)?;
-        text.drain(..done);
-        if is_all {
-            return Ok(());
+            if self.is_all {
+                return Ok(None);
+            }
+            if self.text.len() < LONGEST_RECORD {
+                self.read_more()?;
+            } else if by_lines && self.may_skip {
+                self.is_skipping = true;
+                let start = self.cut(self.text.len(), Vec::from_iter(Some(0..CHUNK_BYTES)));
+                return Ok(Some(Chunk { is_overlong: true, ..start }));
+            } else {
+                return Err(Error::TooLarge(format!(
+                    "record {} is longer than 16 MiB, or has a bracket that is never closed",
+                    self.rows + 1
+                )));
+            }
         }
     }
+}
+
+pub(super) fn read(input: impl Read, format: Format, shaper: &mut Shaper<'_>) -> Result<()> {
+    let mut cutter = Cutter {
+        input,
+        text: Bytes::new(),
+        is_all: false,
+        by_lines: None,
+        may_skip: !matches!(shaper.parcel, Parcel::Request { .. }),
+        is_skipping: false,
+        rows: 0,
+    };
+    shape_chunks(shaper, &mut (), || cutter.next(), |chunk, (), shaper| chunk.pass(format, shaper))
 }
 
 #[cfg(test)]

@@ -4,7 +4,8 @@
 pub(crate) mod columnar;
 mod csv;
 mod debezium;
-pub(crate) mod json;
+pub(crate) mod feeder;
+mod json;
 #[cfg(feature = "kafka")]
 pub(crate) mod registry;
 
@@ -12,8 +13,6 @@ use std::io::Read;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-#[cfg(feature = "kafka")]
-pub(crate) use self::debezium::Debezium;
 use crate::definition::Format;
 use crate::error::Result;
 use crate::shape::Shaper;
@@ -50,6 +49,6 @@ pub(crate) fn read(format: Format, bytes: impl Read, shaper: &mut Shaper<'_>) ->
             shaper,
         ),
         Format::Avro => columnar::read_avro(bytes, shaper),
-        _ => json::read(text.build(bytes), format == Format::Debezium, shaper),
+        _ => json::read(text.build(bytes), format, shaper),
     }
 }

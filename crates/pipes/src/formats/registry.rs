@@ -1,5 +1,7 @@
 //! Avro messages in Confluent's framing, whose schemas a registry has.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use arrow_avro::reader::{Decoder, ReaderBuilder};
@@ -8,7 +10,6 @@ use deltalake::arrow::array::RecordBatch;
 use deltalake::arrow::error::ArrowError;
 use foldhash::HashMap;
 use reqwest::{Client, StatusCode};
-use tokio::runtime::Handle;
 
 use super::columnar::guarded;
 use crate::error::{Error, Result};
@@ -23,11 +24,13 @@ pub(crate) fn schema_id(message: &[u8]) -> Option<u32> {
     Some(u32::from_be_bytes(*message.strip_prefix(&[0])?.first_chunk()?))
 }
 
+/// What the registry has answered. None is for an id that it lacks.
+pub(crate) type Schemas = HashMap<u32, Option<Arc<str>>>;
+
 pub(crate) struct Registry {
     url: String,
     client: Client,
-    /// None for an id that the registry lacks.
-    schemas: HashMap<u32, Option<String>>,
+    known: Schemas,
 }
 
 fn unavailable(error: reqwest::Error) -> Error {
@@ -49,10 +52,10 @@ fn decoder(id: u32, schema: &str) -> Result<Decoder, ArrowError> {
 impl Registry {
     pub(crate) fn new(url: &str) -> Result<Self> {
         let client = Client::builder().timeout(ANSWER_WITHIN).build().map_err(unavailable)?;
-        Ok(Self { url: url.trim_end_matches('/').into(), client, schemas: HashMap::default() })
+        Ok(Self { url: url.trim_end_matches('/').into(), client, known: Schemas::default() })
     }
 
-    async fn fetch(&self, id: u32) -> Result<Option<String>> {
+    async fn fetch(&self, id: u32) -> Result<Option<Arc<str>>> {
         let response = self
             .client
             .get(format!("{}/schemas/ids/{id}", self.url))
@@ -72,34 +75,45 @@ impl Registry {
         }
     }
 
-    /// A row for each of these messages, which have one schema. The inner error says why one of them has none.
-    pub(crate) fn decode(&mut self, messages: &[&[u8]]) -> Result<Result<RecordBatch, String>> {
-        let Some(id) = messages.first().and_then(|message| schema_id(message)) else {
-            return Ok(Err("it does not start with a zero byte and a schema's id".into()));
-        };
-        if !self.schemas.contains_key(&id) {
-            if self.schemas.len() >= MOST_SCHEMAS {
-                self.schemas.clear();
+    /// The schemas that these messages name.
+    pub(crate) async fn schemas_of(
+        &mut self,
+        messages: impl Iterator<Item = &[u8]>,
+    ) -> Result<Schemas> {
+        let mut named = Schemas::default();
+        for id in BTreeSet::from_iter(messages.filter_map(schema_id)) {
+            if !self.known.contains_key(&id) {
+                if self.known.len() >= MOST_SCHEMAS {
+                    self.known.clear();
+                }
+                self.known.insert(id, self.fetch(id).await?);
             }
-            self.schemas.insert(id, Handle::current().block_on(self.fetch(id))?);
+            named.insert(id, self.known[&id].clone());
         }
-        let Some(schema) = &self.schemas[&id] else {
-            return Ok(Err(format!("the registry has no schema {id}")));
-        };
-        let mut decoder = match guarded("Avro", || decoder(id, schema)) {
-            Ok(decoder) => decoder,
-            Err(error) => return Ok(Err(format!("its schema {id} is not usable: {error}"))),
-        };
-        let decode = || {
-            for message in messages {
-                let room = decoder.capacity();
-                let is_whole = decoder.decode(message).ok() == Some(message.len())
-                    && decoder.capacity() + 1 == room;
-                is_whole.then_some(()).ok_or("")?;
-            }
-            decoder.flush().ok().flatten().ok_or("")
-        };
-        // The decoder's own error could repeat a value.
-        Ok(guarded("Avro", decode).map_err(|_| format!("it does not fit its schema {id}")))
+        Ok(named)
     }
+}
+
+/// A row for each of these messages, which have one schema. The error says why one of them has none.
+pub(crate) fn decode(messages: &[&[u8]], schemas: &Schemas) -> Result<RecordBatch, String> {
+    let id = messages.first().and_then(|message| schema_id(message));
+    let id = id.ok_or("it does not start with a zero byte and a schema's id")?;
+    let Some(Some(schema)) = schemas.get(&id) else {
+        return Err(format!("the registry has no schema {id}"));
+    };
+    let mut decoder = match guarded("Avro", || decoder(id, schema)) {
+        Ok(decoder) => decoder,
+        Err(error) => return Err(format!("its schema {id} is not usable: {error}")),
+    };
+    let decode = || {
+        for message in messages {
+            let room = decoder.capacity();
+            let is_whole = decoder.decode(message).ok() == Some(message.len())
+                && decoder.capacity() + 1 == room;
+            is_whole.then_some(()).ok_or("")?;
+        }
+        decoder.flush().ok().flatten().ok_or("")
+    };
+    // The decoder's own error could repeat a value.
+    guarded("Avro", decode).map_err(|_| format!("it does not fit its schema {id}"))
 }

@@ -1,4 +1,4 @@
-//! Some of a topic's messages as they came, and the offsets that follow them.
+//! Takes a topic's messages from the client, a chunk at a time, and keeps the offsets that follow them.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -14,19 +14,20 @@ use crate::source::TURN;
 pub(super) struct Received {
     pub(super) origin: Origin,
     /// Of the value, or else of a tombstone's key.
-    pub(super) bytes: Range<usize>,
+    bytes: Range<usize>,
     pub(super) is_tombstone: bool,
 }
 
-#[derive(Default)]
 pub(super) struct Fetched {
-    pub(super) bytes: Vec<u8>,
+    bytes: Vec<u8>,
     pub(super) all: Vec<Received>,
-    /// For each partition that is being read.
-    pub(super) next: Offsets,
 }
 
 impl Fetched {
+    pub(super) fn bytes_of(&self, message: &Received) -> &[u8] {
+        &self.bytes[message.bytes.clone()]
+    }
+
     fn push(&mut self, message: &impl Message) {
         let (start, value) = (self.bytes.len(), message.payload());
         self.bytes.extend_from_slice(value.or_else(|| message.key()).unwrap_or_default());
@@ -38,13 +39,43 @@ impl Fetched {
         });
     }
 
-    /// The messages that follow these, without those at or past `limits`.
-    pub(super) fn following(&self, client: &Client, limits: Option<&Offsets>) -> Result<Self> {
-        let mut own = Self { next: self.next.clone(), ..Self::default() };
-        let limit =
-            |partition| limits.and_then(|all| all.get(&partition).copied()).unwrap_or(i64::MAX);
-        let deadline = Instant::now() + TURN;
-        while own.bytes.len() < CHUNK_BYTES && own.all.len() < CHUNK_RECORDS {
+    fn is_full(&self) -> bool {
+        self.bytes.len() >= CHUNK_BYTES || self.all.len() >= CHUNK_RECORDS
+    }
+}
+
+/// One stretch of reading, which ends when messages are scarce or its time is up.
+pub(super) struct Fetcher<'a> {
+    client: &'a Client,
+    /// For each partition that is being read.
+    next: Offsets,
+    /// It takes no message at or past these.
+    limits: Option<&'a Offsets>,
+    /// None once it has ended.
+    until: Option<Instant>,
+    /// The room that a chunk is likely to need.
+    usual_bytes: usize,
+}
+
+impl<'a> Fetcher<'a> {
+    pub(super) fn new(
+        client: &'a Client,
+        next: Offsets,
+        limits: Option<&'a Offsets>,
+        until: Instant,
+    ) -> Self {
+        Self { client, next, limits, until: Some(until), usual_bytes: 0 }
+    }
+
+    fn limit(&self, partition: i32) -> i64 {
+        self.limits.and_then(|all| all.get(&partition).copied()).unwrap_or(i64::MAX)
+    }
+
+    pub(super) fn fetch(&mut self) -> Result<Option<Fetched>> {
+        let Some(until) = self.until else { return Ok(None) };
+        let (client, deadline) = (self.client, Instant::now() + TURN);
+        let mut own = Fetched { bytes: Vec::with_capacity(self.usual_bytes), all: Vec::new() };
+        while !own.is_full() {
             // Reading the clock costs as much as taking a message that is there.
             let waited = || client.poll(deadline.saturating_duration_since(Instant::now()));
             let Some(message) = client
@@ -56,20 +87,25 @@ impl Fetched {
                 break;
             };
             let (partition, offset) = (message.partition(), message.offset());
-            if let Some(next) = own
-                .next
-                .get_mut(&partition)
-                .filter(|next| (**next..limit(partition)).contains(&offset))
+            let limit = self.limit(partition);
+            if let Some(next) =
+                self.next.get_mut(&partition).filter(|next| (**next..limit).contains(&offset))
             {
                 *next = offset + 1;
                 own.push(&message);
             }
         }
-        for (partition, position) in client.positions() {
-            own.next
-                .entry(partition)
-                .and_modify(|next| *next = position.min(limit(partition)).max(*next));
+        self.usual_bytes = own.bytes.capacity().min(2 * CHUNK_BYTES);
+        self.until = Some(until).filter(|&it| own.is_full() && Instant::now() < it);
+        Ok(Some(own))
+    }
+
+    /// The offsets that follow all that it has taken.
+    pub(super) fn finish(mut self) -> Offsets {
+        for (partition, position) in self.client.positions() {
+            let position = position.min(self.limit(partition));
+            self.next.entry(partition).and_modify(|next| *next = position.max(*next));
         }
-        Ok(own)
+        self.next
     }
 }

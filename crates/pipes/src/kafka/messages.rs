@@ -1,16 +1,17 @@
 //! Decodes some of a topic's messages, in their order.
 
-use super::fetched::{Fetched, Received};
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+
+use super::fetched::{Fetched, Fetcher, Received};
 use crate::definition::{Format, Pipe};
-use crate::error::Result;
-use crate::formats::Debezium;
-use crate::formats::json::Chunk;
-use crate::formats::registry::{Registry, schema_id};
+use crate::error::{Error, Result};
+use crate::formats::feeder::Feeder;
+use crate::formats::registry::{self, Registry, Schemas, schema_id};
 use crate::shape::value::{Value, array, object};
-use crate::shape::{Origin, Records, Shaper};
+use crate::shape::{Origin, Records, Shaper, shape_chunks};
 
 pub(super) struct Decoder {
-    debezium: Debezium,
     registry: Option<Registry>,
 }
 
@@ -43,12 +44,12 @@ fn parse_key<'a>(bytes: &'a [u8], origin: Origin, pipe: &Pipe, records: &mut Rec
 }
 
 fn read_avro(
-    registry: &mut Registry,
+    schemas: &Schemas,
     messages: &[&[u8]],
     origins: &[Origin],
     shaper: &mut Shaper<'_>,
 ) -> Result<()> {
-    match (registry.decode(messages)?, messages) {
+    match (registry::decode(messages, schemas), messages) {
         (Ok(batch), _) => shaper.batch(&batch, origins),
         (Err(reason), &[message]) => {
             let mut records = Records::default();
@@ -57,54 +58,72 @@ fn read_avro(
         }
         (Err(_), _) => {
             let half = messages.len() / 2;
-            read_avro(registry, &messages[..half], &origins[..half], shaper)?;
-            read_avro(registry, &messages[half..], &origins[half..], shaper)
+            read_avro(schemas, &messages[..half], &origins[..half], shaper)?;
+            read_avro(schemas, &messages[half..], &origins[half..], shaper)
         }
     }
 }
 
-impl Decoder {
-    pub(super) fn new(schema_registry: Option<&str>) -> Result<Self> {
-        Ok(Self {
-            registry: schema_registry.map(Registry::new).transpose()?,
-            debezium: Debezium::default(),
-        })
-    }
-
-    pub(super) fn pass(&mut self, fetched: &Fetched, shaper: &mut Shaper<'_>) -> Result<()> {
-        let (Self { debezium, registry }, Fetched { bytes, all, .. }) = (self, fetched);
-        let (bytes_of, is_debezium) =
-            (|it: &Received| &bytes[it.bytes.clone()], shaper.pipe.format == Format::Debezium);
-        let mut chunk = Chunk::new(is_debezium.then_some(debezium));
-        let kind = |it: &Received| (it.is_tombstone, schema_id(bytes_of(it)));
-        for run in all.chunk_by(|one, two| kind(one) == kind(two)) {
-            let (is_tombstone, id) = kind(&run[0]);
-            if let Some(registry) = registry.as_mut().filter(|_| !is_tombstone || id.is_some()) {
-                chunk.flush(shaper)?;
-                let (messages, origins): (Vec<_>, Vec<_>) =
-                    run.iter().map(|it| (bytes_of(it), it.origin)).unzip();
-                shaper.deletes = is_tombstone;
-                read_avro(registry, &messages, &origins, shaper)?;
-                shaper.deletes = false;
-                continue;
-            }
-            // Debezium's tombstone only follows its delete.
-            for message in run.iter().filter(|_| !(is_tombstone && is_debezium)) {
-                let (bytes, origin) = (bytes_of(message), message.origin);
-                let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-                match bytes.starts_with(b"[").then(|| array(str::from_utf8(bytes).ok()?)).flatten()
-                {
-                    _ if is_tombstone => chunk.push_with(parse_key, bytes, origin, shaper)?,
-                    Some(elements) => {
-                        let mut numbered = elements.into_iter().zip(1..);
-                        numbered.try_for_each(|(it, row)| {
-                            chunk.push(it.get().as_bytes(), Origin { row, ..origin }, shaper)
-                        })?
-                    }
-                    None => chunk.push(bytes, origin, shaper)?,
+/// `schemas` is set for Avro.
+fn decode(fetched: &Fetched, schemas: Option<&Schemas>, shaper: &mut Shaper<'_>) -> Result<()> {
+    let bytes_of = |it: &Received| fetched.bytes_of(it);
+    let (mut feeder, is_debezium) =
+        (Feeder::new(shaper.pipe.format), shaper.pipe.format == Format::Debezium);
+    let kind = |it: &Received| (it.is_tombstone, schema_id(bytes_of(it)));
+    for run in fetched.all.chunk_by(|one, two| kind(one) == kind(two)) {
+        let (is_tombstone, id) = kind(&run[0]);
+        if let Some(schemas) = schemas.filter(|_| !is_tombstone || id.is_some()) {
+            feeder.flush(shaper)?;
+            let (messages, origins): (Vec<_>, Vec<_>) =
+                run.iter().map(|it| (bytes_of(it), it.origin)).unzip();
+            shaper.deletes = is_tombstone;
+            read_avro(schemas, &messages, &origins, shaper)?;
+            shaper.deletes = false;
+            continue;
+        }
+        // Debezium's tombstone only follows its delete.
+        for message in run.iter().filter(|_| !(is_tombstone && is_debezium)) {
+            let (bytes, origin) = (bytes_of(message), message.origin);
+            let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+            match bytes.starts_with(b"[").then(|| array(str::from_utf8(bytes).ok()?)).flatten() {
+                _ if is_tombstone => feeder.push_with(parse_key, bytes, origin, shaper)?,
+                Some(elements) => {
+                    let mut numbered = elements.into_iter().zip(1..);
+                    numbered.try_for_each(|(it, row)| {
+                        feeder.push(it.get().as_bytes(), Origin { row, ..origin }, shaper)
+                    })?
                 }
+                None => feeder.push(bytes, origin, shaper)?,
             }
         }
-        chunk.flush(shaper)
+    }
+    feeder.flush(shaper)
+}
+
+impl Decoder {
+    pub(super) fn new(schema_registry: Option<&str>) -> Result<Self> {
+        Ok(Self { registry: schema_registry.map(Registry::new).transpose()? })
+    }
+
+    /// Passes on all that `fetcher` gives. Only this thread asks the registry, so no helper waits for that.
+    pub(super) fn pass(
+        &mut self,
+        fetcher: &mut Fetcher<'_>,
+        stop: &CancellationToken,
+        shaper: &mut Shaper<'_>,
+    ) -> Result<()> {
+        let next = || {
+            let Some(fetched) = fetcher.fetch()? else { return Ok(None) };
+            let schemas = self.registry.as_mut().map(|registry| {
+                let asked = registry.schemas_of(fetched.all.iter().map(|it| fetched.bytes_of(it)));
+                Handle::current()
+                    .block_on(stop.run_until_cancelled(asked))
+                    .ok_or(Error::Interrupted)?
+            });
+            Ok(Some((fetched, schemas.transpose()?)))
+        };
+        shape_chunks(shaper, &mut (), next, |(fetched, schemas), (), shaper| {
+            decode(fetched, schemas.as_ref(), shaper)
+        })
     }
 }

@@ -12,16 +12,17 @@ use rdkafka::Offset;
 use waldelta_writer::Position;
 
 use self::client::{Client, Offsets};
-use self::fetched::Fetched;
+use self::fetched::Fetcher;
 use self::messages::Decoder;
 use crate::definition::{KafkaInput, Start};
 use crate::error::{Error, Result};
 use crate::shape::Parcel;
 use crate::source::{Intake, Source, TURN};
 use crate::step::{Rejected, Step};
-use crate::threads::side_by_side;
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// While messages are plenty, a turn takes this long.
+const LONGEST_TURN: Duration = Duration::from_millis(250);
 
 /// Where a partition is read from, given the table's offset in it, and the broker's first and last.
 #[derive(Debug, PartialEq)]
@@ -51,8 +52,6 @@ pub(crate) struct Topic {
     next: Offsets,
     committed: Offsets,
     ends: Offsets,
-    /// What has been taken from the client, and not passed on yet.
-    ahead: Fetched,
     decoder: Decoder,
     interval: Duration,
     commit_at: Instant,
@@ -79,7 +78,6 @@ impl Topic {
             next,
             committed,
             ends,
-            ahead: Fetched::default(),
             decoder,
             interval,
             commit_at: now,
@@ -207,23 +205,23 @@ impl Topic {
 
     fn assign(&mut self, offsets: Offsets) -> Result<()> {
         self.client.assign(&offsets)?;
-        self.ahead.next.extend(&offsets);
         self.next.extend(offsets);
         Ok(())
     }
 
-    /// Passes on one chunk, while another thread takes the next. That has no messages at or past `limits`.
-    fn read(&mut self, intake: &mut Intake, limits: Option<&Offsets>) -> Result<()> {
-        let name = self.name(self.id);
-        let (client, ahead, decoder) = (&*self.client, &self.ahead, &mut self.decoder);
-        let pass = || intake.read(Parcel::Topic(&name), |shaper| decoder.pass(ahead, shaper));
-        let fetch = || ahead.following(client, limits);
-        let following = match ahead.all.is_empty() {
-            true => fetch(),
-            false => side_by_side(pass, fetch).and_then(|(passed, fetched)| passed.and(fetched)),
-        }?;
-        self.next = std::mem::replace(&mut self.ahead, following).next;
-        if intake.outlet.stop.is_cancelled() { Err(Error::Interrupted) } else { Ok(()) }
+    /// Passes on at least one chunk, and no message at or past `limits`.
+    fn read(
+        &mut self,
+        intake: &mut Intake,
+        limits: Option<&Offsets>,
+        until: Instant,
+    ) -> Result<()> {
+        let (name, stop) = (self.name(self.id), intake.outlet.stop.clone());
+        let mut fetcher = Fetcher::new(&self.client, self.next.clone(), limits, until);
+        intake
+            .read(Parcel::Topic(&name), |shaper| self.decoder.pass(&mut fetcher, &stop, shaper))?;
+        self.next = fetcher.finish();
+        if stop.is_cancelled() { Err(Error::Interrupted) } else { Ok(()) }
     }
 
     fn has_reached(&self, goal: &Offsets) -> bool {
@@ -236,7 +234,7 @@ impl Source for Topic {
         if self.look_at <= Instant::now() {
             self.look(intake)?;
         }
-        self.read(intake, None)?;
+        self.read(intake, None, self.commit_at.min(Instant::now() + LONGEST_TURN))?;
         if self.commit_at <= Instant::now() { self.flush(intake) } else { Ok(()) }
     }
 
@@ -276,7 +274,7 @@ impl Source for Topic {
             if self.look_at <= Instant::now() {
                 self.survey()?;
             }
-            self.read(intake, Some(&goal))?;
+            self.read(intake, Some(&goal), Instant::now() + LONGEST_TURN)?;
         }
         self.check_id()?;
         Ok(if is_afresh { self.position() } else { Position::default() })

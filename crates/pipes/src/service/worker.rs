@@ -10,10 +10,9 @@ use waldelta_writer::{Effort, catch_panic};
 
 use super::records::{Ask, Outcome, PipeState, Record};
 use super::setup::Setup;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, no_thread};
 use crate::source::{Counts, Intake, Source, TURN};
 use crate::table::{Standing, Tables};
-use crate::threads::no_thread;
 
 /// How long an order bears with faults that may pass.
 const PATIENCE: Duration = Duration::from_secs(20);

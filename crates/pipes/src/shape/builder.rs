@@ -180,7 +180,7 @@ impl Builder {
         let whole = value.text()?;
         let (text, is_declared) = (whole.trim_ascii(), declared.is_some());
         match values {
-            Values::Texts(values) if *declared == Some(Declared::Json) => {
+            Values::Texts(values) if matches!(declared, Some(Declared::Json)) => {
                 let json = serde_json::from_str::<&serde_json::value::RawValue>(value.written());
                 values.append_value(json.ok()?.get());
             }

@@ -6,6 +6,7 @@
 mod builder;
 mod columns;
 mod guess;
+mod helpers;
 mod names;
 mod records;
 mod rows;
@@ -28,6 +29,7 @@ pub(crate) use self::columns::{
 };
 use self::columns::{declared, mask_of};
 use self::guess::Guess;
+pub(crate) use self::helpers::shape_chunks;
 pub(crate) use self::names::{fold, stored_name};
 pub(crate) use self::records::{CHUNK_RECORDS, Origin, Parcel, Records};
 use self::rows::{Building, Built};
@@ -36,10 +38,6 @@ use crate::declared::Declared;
 use crate::definition::{NewColumns, Pipe};
 use crate::error::{Error, Result};
 use crate::step::{Batch, Rejected, Span, Step, rescued_in};
-use crate::threads::side_by_side;
-
-/// Fewer records are not worth a second thread.
-const LEAST_SHARED: usize = 2048;
 
 /// Shapes the records of one file, one request, or some messages.
 pub(crate) struct Shaper<'a> {
@@ -78,51 +76,30 @@ impl Shaper<'_> {
         self.pass(&records, built)
     }
 
-    /// Takes the records that `parse` makes of these items. Where they are many, two threads take half each.
-    pub(crate) fn parse<'r, T: Sync>(
+    /// Takes the records that `parse` makes of these items.
+    pub(crate) fn parse<'r, T>(
         &mut self,
         items: &'r [T],
-        parse: impl Fn(&'r T, &mut Records<'r>) + Sync,
+        parse: impl Fn(&'r T, &mut Records<'r>),
     ) -> Result<()> {
-        let left = match items.len() >= LEAST_SHARED && self.columns.schema().is_ok() {
-            true => self.share(items, &parse)?,
-            false => items,
-        };
-        let mut records = Records::default();
-        left.iter().for_each(|item| parse(item, &mut records));
-        self.records(records)
-    }
-
-    /// It stops at a half that needs a new column, and returns the items from there on. That column then gets
-    /// its type from all of them.
-    fn share<'r, T: Sync>(
-        &mut self,
-        items: &'r [T],
-        parse: &(impl Fn(&'r T, &mut Records<'r>) + Sync),
-    ) -> Result<&'r [T]> {
-        let (pipe, columns) = (self.pipe, self.columns.clone());
-        let shape = |items: &'r [T]| {
+        if self.columns.schema().is_ok() && !items.is_empty() {
             let mut records = Records::default();
-            let mut building = Building::new(pipe, &columns, &records, items.len());
+            let mut building = Building::new(self.pipe, self.columns, &records, items.len());
             // Fields that are used at once stay in the processor's cache.
             for item in items {
                 parse(item, &mut records);
                 building.catch_up(&records);
                 records.discard_fields();
             }
-            building.finish().map(|built| (records, built))
-        };
-        let mut pass = |(records, built): (Records<'_>, Built)| {
-            let fits = !built.wants_more || columns.policy() == NewColumns::Rescue;
-            if fits { self.pass(&records, built).map(|()| true) } else { Ok(false) }
-        };
-        let (first, second) = items.split_at(items.len() / 2);
-        let (has_passed, shaped) = side_by_side(|| pass(shape(first)?), || shape(second))?;
-        Ok(match has_passed? {
-            false => items,
-            true if pass(shaped?)? => &[],
-            true => second,
-        })
+            let built = building.finish()?;
+            if !built.wants_more || self.columns.policy() == NewColumns::Rescue {
+                return self.pass(&records, built);
+            }
+        }
+        // A new column gets its type from all the records.
+        let mut records = Records::default();
+        items.iter().for_each(|item| parse(item, &mut records));
+        self.records(records)
     }
 
     fn pass(&mut self, records: &Records<'_>, mut built: Built) -> Result<()> {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 use waldelta_model::ColumnType;
 
-use super::value::Field;
+use super::value::{Field, Frame};
 
 /// A format passes on at most so many records at a time. With the limit on columns, that bounds their memory.
 pub(crate) const CHUNK_RECORDS: usize = 4096;
@@ -75,6 +75,8 @@ pub(crate) struct Records<'a> {
     pub(crate) fields: Vec<Field<'a>>,
     /// How many of those belong to records that have ended.
     pub(super) ended: usize,
+    /// Of the last JSON object.
+    pub(crate) frame: Frame<'a>,
     /// By a field's name, the type that its source states.
     pub(crate) types: HashMap<String, ColumnType>,
     /// Set for rows from the pipe's own table: the columns that are masked already.

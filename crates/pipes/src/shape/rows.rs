@@ -141,6 +141,7 @@ impl<'a> Building<'a> {
     fn push(&mut self, fields: &[Field<'a>], types: &HashMap<String, ColumnType>) {
         let Self { pipe, places, builders, masks, key, rescued_column, built } = self;
         let (all, row, mut rescued) = (places.columns.all(), rescued_column.len(), None);
+        let mut unfilled = builders.len();
         for (position, (name, value)) in fields.iter().enumerate() {
             match (places.of(position, name), value) {
                 (Place::Column(column), Value::Unchanged) => {
@@ -148,6 +149,7 @@ impl<'a> Building<'a> {
                 }
                 (Place::Nowhere, _) | (_, Value::Unchanged) => {}
                 (Place::Column(column), _) if builders[column].len() == row => {
+                    unfilled -= 1;
                     match masks[column] {
                         Some(mask) => push_masked(&mut builders[column], value, mask, pipe),
                         None => {
@@ -173,7 +175,11 @@ impl<'a> Building<'a> {
                 }
             }
         }
-        builders.iter_mut().filter(|it| it.len() == row).for_each(Builder::push_null);
+        builders
+            .iter_mut()
+            .filter(|it| it.len() == row)
+            .take(unfilled)
+            .for_each(Builder::push_null);
         rescued_column.append_option(rescued.and_then(|all| serde_json::to_string(&all).ok()));
     }
 

@@ -17,6 +17,11 @@ pub(crate) enum Value<'a> {
     Unchanged,
 }
 
+#[inline(never)]
+fn unescaped(string: &str) -> Option<String> {
+    serde_json::from_str(string).ok()
+}
+
 impl<'a> Value<'a> {
     pub(crate) fn json(text: &'a str) -> Self {
         Self::Json(text.into())
@@ -27,14 +32,13 @@ impl<'a> Value<'a> {
     }
 
     /// A JSON string's content, and anything else as it is written. None for a string that is not Unicode.
+    #[inline(always)]
     pub(crate) fn text(&self) -> Option<Cow<'_, str>> {
         match self {
-            Self::Json(text) if text.starts_with('"') => {
-                match memchr::memchr(b'\\', text.as_bytes()) {
-                    None => Some(text[1..text.len() - 1].into()),
-                    Some(_) => serde_json::from_str::<String>(text).ok().map(Cow::Owned),
-                }
-            }
+            Self::Json(text) if text.starts_with('"') => match text.as_bytes().contains(&b'\\') {
+                false => Some(text[1..text.len() - 1].into()),
+                true => unescaped(text).map(Cow::Owned),
+            },
             _ => Some(self.written().into()),
         }
     }
@@ -87,6 +91,55 @@ pub(crate) fn read_object<'a>(text: &'a str, fields: &mut Vec<Field<'a>>) -> Res
     })
 }
 
+/// All of an object's text but its values. Most records have the frame of the one before, and comparing that is
+/// quicker than parsing their names.
+#[derive(Default)]
+pub(crate) struct Frame<'a> {
+    /// For each value, the text since the one before, and the name in that.
+    leads: Vec<(&'a str, Cow<'a, str>)>,
+    /// None until an object has been read.
+    end: Option<&'a str>,
+}
+
+impl<'a> Frame<'a> {
+    /// Does what [`read_object`] does.
+    pub(crate) fn read(
+        &mut self,
+        text: &'a str,
+        fields: &mut Vec<Field<'a>>,
+    ) -> Result<(), String> {
+        let before = fields.len();
+        if self.read_alike(text, fields).is_some() {
+            return Ok(());
+        }
+        fields.truncate(before);
+        read_object(text, fields)?;
+        self.leads.clear();
+        let mut rest = text;
+        for (name, value) in &fields[before..] {
+            let value = value.written();
+            let (lead, own) = rest.split_at(value.as_ptr().addr() - rest.as_ptr().addr());
+            self.leads.push((lead, name.clone()));
+            rest = &own[value.len()..];
+        }
+        self.end = Some(rest);
+        Ok(())
+    }
+
+    fn read_alike(&self, mut text: &'a str, fields: &mut Vec<Field<'a>>) -> Option<()> {
+        for (lead, name) in &self.leads {
+            text = text.strip_prefix(lead)?;
+            let mut json = Jiter::new(text.as_bytes());
+            let (kind, start) = (json.peek().ok()?, json.current_index());
+            json.known_skip(kind).ok()?;
+            let (value, rest) = text.split_at(json.current_index());
+            fields.push((name.clone(), Value::json(&value[start..])));
+            text = rest;
+        }
+        (self.end == Some(text)).then_some(())
+    }
+}
+
 pub(crate) fn object(text: &str) -> Option<Vec<Field<'_>>> {
     let mut fields = Vec::new();
     read_object(text, &mut fields).ok().map(|()| fields)
@@ -101,6 +154,13 @@ mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
+
+    fn read_after(first: &str, second: &str) -> (Result<(), String>, Vec<(String, String)>) {
+        let (mut frame, mut fields) = (Frame::default(), Vec::new());
+        let _ = frame.read(first, &mut Vec::new());
+        let result = frame.read(second, &mut fields);
+        (result, fields.iter().map(|it| (it.0.to_string(), it.1.written().into())).collect())
+    }
 
     #[test]
     fn an_object_with_any_one_character_changed_is_read_as_serde_json_reads_it() {
@@ -117,6 +177,9 @@ mod tests {
                 let expected =
                     expected.map(|all| all.iter().map(|it| owned(it.0, it.1.get())).collect());
                 assert_eq!(read, expected, "{text}");
+                for (first, second) in [(whole, &*text), (&text, whole)] {
+                    assert_eq!(read_after(first, second), read_after("", second), "{text}");
+                }
             }
         }
     }

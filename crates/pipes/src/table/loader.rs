@@ -10,8 +10,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use waldelta_writer::catch_panic;
 
 use super::{Standing, Tables};
-use crate::error::{Error, Result};
-use crate::threads::no_thread;
+use crate::error::{Error, Result, no_thread};
 
 /// The most bytes of rows that wait to be written.
 const WAITING_BYTES: usize = 48 << 20;

@@ -11,8 +11,7 @@ use waldelta_writer::{
 };
 
 use super::rows::RowWriter;
-use crate::error::{Error, Result};
-use crate::threads::no_thread;
+use crate::error::{Error, Result, no_thread};
 
 const VACUUM_EVERY: Duration = Duration::from_secs(3600);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
