@@ -6,16 +6,18 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
+use rdkafka::consumer::{CommitMode, Consumer, ConsumerContext};
 use rdkafka::error::{IsError, KafkaError, RDKafkaErrorCode};
-use rdkafka::message::BorrowedMessage;
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList, bindings};
 
+use super::queue::{Message, Queue};
 use crate::definition::KafkaInput;
 use crate::error::{Error, Result};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 const MOST_PARTITIONS: usize = 4096;
+/// In one look. The client does not say whether more are waiting.
+const MOST_EVENTS: usize = 100;
 /// Exactly once depends on these.
 const FIXED: [(&str, &str); 5] = [
     ("isolation.level", "read_committed"),
@@ -30,7 +32,8 @@ const DEFAULTS: [(&str, &str); 7] = [
     ("enable.metrics.push", "false"),
     ("fetch.queue.backoff.ms", "10"),
     ("fetch.wait.max.ms", "100"),
-    ("queued.max.messages.kbytes", "32768"),
+    // This also bounds one fetch, behind which each other request waits.
+    ("queued.max.messages.kbytes", "8192"),
     ("reconnect.backoff.max.ms", "2000"),
 ];
 
@@ -56,7 +59,7 @@ impl ClientContext for Context {
 impl ConsumerContext for Context {}
 
 pub(super) struct Client {
-    consumer: BaseConsumer<Context>,
+    queue: Queue<Context>,
     topic: String,
 }
 
@@ -88,13 +91,14 @@ impl Client {
                 }
                 other => Error::Stopped(format!("kafka.options are not usable: {other}")),
             })?;
-        Ok(Self { consumer, topic: input.topic.clone() })
+        Ok(Self { queue: Queue::new(consumer), topic: input.topic.clone() })
     }
 
     pub(super) fn failed(&self, error: impl std::fmt::Display) -> Error {
         // Reasons arrive as events. This client is given up, so any message that comes instead is read again.
-        (0..100).for_each(|_| drop(self.consumer.poll(Duration::ZERO)));
-        let reason = self.consumer.context().0.lock().unwrap_or_else(PoisonError::into_inner);
+        (0..MOST_EVENTS).for_each(|_| drop(self.queue.consumer().poll(Duration::ZERO)));
+        let reason =
+            self.queue.consumer().context().0.lock().unwrap_or_else(PoisonError::into_inner);
         Error::Unavailable(format!(
             "cannot read the topic {:?}: {error}{reason}. Check its name, kafka.brokers and kafka.options",
             self.topic
@@ -103,7 +107,8 @@ impl Client {
 
     pub(super) fn partitions(&self) -> Result<Vec<i32>> {
         let metadata = self
-            .consumer
+            .queue
+            .consumer()
             .fetch_metadata(Some(&self.topic), ANSWER_WITHIN)
             .map_err(|it| self.failed(it))?;
         let topic =
@@ -123,7 +128,7 @@ impl Client {
     pub(super) fn topic_id(&self) -> Result<u128> {
         let name = CString::new(&*self.topic).map_err(|it| self.failed(it))?;
         let (client, mut names, mut count) =
-            (self.consumer.client().native_ptr(), [name.as_ptr()], 0);
+            (self.queue.consumer().client().native_ptr(), [name.as_ptr()], 0);
         // SAFETY: `client` and `name` outlive the block. Each pointer is checked before it is read, is not used after
         // its owner has been destroyed, and each owner is destroyed once.
         let id = unsafe {
@@ -177,8 +182,11 @@ impl Client {
     /// The offsets at the beginning, at the end, or at a time. A partition with no record since a time is left out.
     pub(super) fn offsets_at(&self, partitions: &[i32], at: Offset) -> Result<Offsets> {
         let asked = self.list(partitions.iter().map(|&partition| (partition, at)))?;
-        let found =
-            self.consumer.offsets_for_times(asked, ANSWER_WITHIN).map_err(|it| self.failed(it))?;
+        let found = self
+            .queue
+            .consumer()
+            .offsets_for_times(asked, ANSWER_WITHIN)
+            .map_err(|it| self.failed(it))?;
         found.elements().iter().try_for_each(|it| it.error()).map_err(|it| self.failed(it))?;
         let known = Some(Self::known(&found))
             .filter(|all| all.len() == partitions.len() || matches!(at, Offset::Offset(_)));
@@ -187,26 +195,48 @@ impl Client {
 
     /// Reads these partitions too.
     pub(super) fn assign(&self, offsets: &Offsets) -> Result<()> {
+        let name = CString::new(&*self.topic).map_err(|it| self.failed(it))?;
+        for &partition in offsets.keys() {
+            self.queue.add(&name, partition).ok_or_else(|| self.failed("it lacks a partition"))?;
+        }
+
         let list = self.list(
             offsets.iter().map(|(&partition, &offset)| (partition, Offset::Offset(offset))),
         )?;
-        self.consumer.incremental_assign(&list).map_err(|it| self.failed(it))
+        self.queue.consumer().incremental_assign(&list).map_err(|it| self.failed(it))
     }
 
-    /// None after `patience`, or after a fault that the client mends by itself.
-    pub(super) fn poll(&self, patience: Duration) -> Result<Option<BorrowedMessage<'_>>> {
+    /// The client mends a lost connection by itself.
+    fn judge(&self, error: KafkaError) -> Result<()> {
         use RDKafkaErrorCode::{AllBrokersDown, BrokerTransportFailure};
-        match self.consumer.poll(patience).transpose() {
-            Err(KafkaError::MessageConsumption(AllBrokersDown | BrokerTransportFailure)) => {
-                Ok(None)
-            }
-            polled => polled.map_err(|it| self.failed(it)),
+        match error {
+            KafkaError::MessageConsumption(AllBrokersDown | BrokerTransportFailure) => Ok(()),
+            other => Err(self.failed(other)),
         }
+    }
+
+    /// Looks at the events that concern no single partition.
+    pub(super) fn check(&self) -> Result<()> {
+        let mut events =
+            (0..MOST_EVENTS).filter_map(|_| self.queue.consumer().poll(Duration::ZERO));
+        events.try_for_each(|event| match event {
+            Ok(_) => Err(self.failed("a message has come out of its turn")),
+            Err(error) => self.judge(error),
+        })
+    }
+
+    /// Returns once it has `most`, or else after `patience`.
+    pub(super) fn take(&self, most: usize, patience: Duration) -> Result<Vec<Message<'_>>> {
+        let mut all = self.queue.take(most, patience);
+        let mut errors = all.iter().filter_map(Message::error).map(KafkaError::MessageConsumption);
+        errors.try_for_each(|error| self.judge(error))?;
+        all.retain(|it| it.error().is_none());
+        Ok(all)
     }
 
     /// These are past the markers of transactions too, which are no messages.
     pub(super) fn positions(&self) -> Offsets {
-        self.consumer.position().as_ref().map(Self::known).unwrap_or_default()
+        self.queue.consumer().position().as_ref().map(Self::known).unwrap_or_default()
     }
 
     /// Only so that Kafka's own tools show the lag. Nothing reads these back.
@@ -214,7 +244,7 @@ impl Client {
         if let Ok(list) = self
             .list(offsets.iter().map(|(&partition, &offset)| (partition, Offset::Offset(offset))))
         {
-            let _ = self.consumer.commit(&list, CommitMode::Async);
+            let _ = self.queue.consumer().commit(&list, CommitMode::Async);
         }
     }
 }

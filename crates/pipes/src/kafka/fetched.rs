@@ -1,15 +1,17 @@
 //! Takes a topic's messages from the client, a chunk at a time, and keeps the offsets that follow them.
 
 use std::ops::Range;
-use std::time::{Duration, Instant};
-
-use rdkafka::Message;
+use std::time::Instant;
 
 use super::client::{Client, Offsets};
+use super::queue::Message;
 use crate::error::Result;
 use crate::formats::CHUNK_BYTES;
 use crate::shape::{CHUNK_RECORDS, Origin};
 use crate::source::TURN;
+
+/// A chunk may pass its bytes by so many messages.
+const AT_ONCE: usize = 128;
 
 pub(super) struct Received {
     pub(super) origin: Origin,
@@ -28,8 +30,8 @@ impl Fetched {
         &self.bytes[message.bytes.clone()]
     }
 
-    fn push(&mut self, message: &impl Message) {
-        let (start, value) = (self.bytes.len(), message.payload());
+    fn push(&mut self, message: &Message<'_>) {
+        let (start, value) = (self.bytes.len(), message.value());
         self.bytes.extend_from_slice(value.or_else(|| message.key()).unwrap_or_default());
         let origin = Origin { partition: message.partition(), offset: message.offset(), row: 0 };
         self.all.push(Received {
@@ -75,24 +77,23 @@ impl<'a> Fetcher<'a> {
         let Some(until) = self.until else { return Ok(None) };
         let (client, deadline) = (self.client, Instant::now() + TURN);
         let mut own = Fetched { bytes: Vec::with_capacity(self.usual_bytes), all: Vec::new() };
+        client.check()?;
         while !own.is_full() {
-            // Reading the clock costs as much as taking a message that is there.
-            let waited = || client.poll(deadline.saturating_duration_since(Instant::now()));
-            let Some(message) = client
-                .poll(Duration::ZERO)
-                .transpose()
-                .or_else(|| waited().transpose())
-                .transpose()?
-            else {
+            let wanted = AT_ONCE.min(CHUNK_RECORDS - own.all.len());
+            let messages =
+                client.take(wanted, deadline.saturating_duration_since(Instant::now()))?;
+            for run in messages.chunk_by(|one, two| one.partition() == two.partition()) {
+                let limit = self.limit(run[0].partition());
+                let Some(next) = self.next.get_mut(&run[0].partition()) else { continue };
+                for message in run {
+                    if (*next..limit).contains(&message.offset()) {
+                        *next = message.offset() + 1;
+                        own.push(message);
+                    }
+                }
+            }
+            if messages.len() < wanted {
                 break;
-            };
-            let (partition, offset) = (message.partition(), message.offset());
-            let limit = self.limit(partition);
-            if let Some(next) =
-                self.next.get_mut(&partition).filter(|next| (**next..limit).contains(&offset))
-            {
-                *next = offset + 1;
-                own.push(&message);
             }
         }
         self.usual_bytes = own.bytes.capacity().min(2 * CHUNK_BYTES);

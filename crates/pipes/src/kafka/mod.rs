@@ -4,6 +4,7 @@
 mod client;
 mod fetched;
 mod messages;
+mod queue;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -106,11 +106,14 @@ pub(crate) fn shape_chunks<C: Send + Sync, S: Clone + PartialEq + Send + Sync>(
         // The helpers end when this is dropped.
         let sender = sender;
         let mut ahead = VecDeque::<(Arc<Job<C, S>>, Receiver<Vec<Step>>)>::new();
-        // The first chunk is never shared, so a small input starts no thread.
-        let (mut is_worth_sharing, mut helpers) = (false, 0);
+        let mut chunks = std::iter::from_fn(|| next().transpose()).fuse().peekable();
+        let (mut is_worth_sharing, mut helpers) = (shaper.columns.schema().is_ok(), 0);
         loop {
-            let chunk = next();
-            let is_shared = is_worth_sharing && matches!(chunk, Ok(Some(_)));
+            let chunk = chunks.next().transpose();
+            // An input of one chunk starts no thread.
+            let is_shared = is_worth_sharing
+                && matches!(chunk, Ok(Some(_)))
+                && (!ahead.is_empty() || chunks.peek().is_some());
             let due = ahead.len().saturating_sub(if is_shared { MOST_AHEAD - 1 } else { 0 });
             for (job, answer) in ahead.drain(..due) {
                 match job.has_assumed(shaper.columns, learnt).then(|| answer.recv()) {

@@ -111,6 +111,8 @@ pub(super) fn read(mut input: impl Read, shaper: &mut Shaper<'_>) -> Result<()> 
     let names = dialect::names(&cutter.header, options).map_err(Error::Unreadable)?;
     let mut learnt = Learnt { spellings: vec![None; names.len()], decimals: BTreeSet::new() };
     let table = Table { delimiter: dialect.delimiter, names, null: options.null.as_deref() };
+    // Nearly always the first chunk shows a spelling, which would void the work on those after it.
+    cutter.next()?.map_or(Ok(()), |first| table.pass(&first, &mut learnt, shaper))?;
     let next = || cutter.next();
     shape_chunks(shaper, &mut learnt, next, |chunk, learnt, shaper| {
         table.pass(chunk, learnt, shaper)
