@@ -6,7 +6,7 @@ import pytest
 from harness import oracle
 from harness.operating import Check, psql
 from harness.postgres import PASSWORD
-from harness.scenarios import churn, column, create, in_state, published, reason
+from harness.scenarios import churn, column, create, follows_attachments, in_state, published, reason
 
 
 @pytest.fixture
@@ -57,7 +57,9 @@ def test_new_tables_schemas_partitions_tenants_and_heirs_need_no_grant(db, wd, i
     wd.assert_equal("t", "events", "keyed", "loose")
     oracle.assert_equal(db, ("{app}", "u"), wd.location("app/u"))
     assert column(wd, "parent") == [1, 2] and column(wd, "all/bills") == [7]
-    assert [wd.copies(it) for it in ("all/bills", "parent", "loose")] == [1, 1, 1]
+    assert wd.copies("all/bills") == wd.copies("parent") == 1
+    # The key has altered the only column of `loose_2`, so in the catalog that looks like an attached table.
+    assert wd.copies("loose") == (1 if follows_attachments(db) else 2)
     assert "awaiting" not in wd.processes[0].log()
 
 
