@@ -197,9 +197,10 @@ impl Client {
     pub(super) fn assign(&self, offsets: &Offsets) -> Result<()> {
         let name = CString::new(&*self.topic).map_err(|it| self.failed(it))?;
         for &partition in offsets.keys() {
-            self.queue.add(&name, partition).ok_or_else(|| self.failed("it lacks a partition"))?;
+            self.queue
+                .add(&name, partition)
+                .ok_or_else(|| self.failed("a partition has no queue"))?;
         }
-
         let list = self.list(
             offsets.iter().map(|(&partition, &offset)| (partition, Offset::Offset(offset))),
         )?;
@@ -228,8 +229,12 @@ impl Client {
     /// Returns once it has `most`, or else after `patience`.
     pub(super) fn take(&self, most: usize, patience: Duration) -> Result<Vec<Message<'_>>> {
         let mut all = self.queue.take(most, patience);
-        let mut errors = all.iter().filter_map(Message::error).map(KafkaError::MessageConsumption);
-        errors.try_for_each(|error| self.judge(error))?;
+        for (code, reason) in all.iter().filter_map(|it| Some((it.error()?, it.value()))) {
+            let error = KafkaError::MessageConsumption(code);
+            let reason = String::from_utf8_lossy(reason.unwrap_or_default());
+            self.queue.consumer().context().error(error.clone(), &reason);
+            self.judge(error)?;
+        }
         all.retain(|it| it.error().is_none());
         Ok(all)
     }

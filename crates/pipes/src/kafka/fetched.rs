@@ -10,8 +10,7 @@ use crate::formats::CHUNK_BYTES;
 use crate::shape::{CHUNK_RECORDS, Origin};
 use crate::source::TURN;
 
-/// A chunk may pass its bytes by so many messages.
-const AT_ONCE: usize = 128;
+const MOST_AT_ONCE: usize = 128;
 
 pub(super) struct Received {
     pub(super) origin: Origin,
@@ -39,6 +38,13 @@ impl Fetched {
             bytes: start..self.bytes.len(),
             is_tombstone: value.is_none(),
         });
+    }
+
+    /// How many more messages like these it has room for. It trusts no more than it has seen, since one may be huge.
+    fn room(&self) -> usize {
+        let (count, bytes) = (self.all.len(), self.bytes.len());
+        let like_these = CHUNK_BYTES.saturating_sub(bytes) * count / bytes.max(1);
+        like_these.min(count).clamp(1, MOST_AT_ONCE).min(CHUNK_RECORDS - count)
     }
 
     fn is_full(&self) -> bool {
@@ -79,7 +85,7 @@ impl<'a> Fetcher<'a> {
         let mut own = Fetched { bytes: Vec::with_capacity(self.usual_bytes), all: Vec::new() };
         client.check()?;
         while !own.is_full() {
-            let wanted = AT_ONCE.min(CHUNK_RECORDS - own.all.len());
+            let wanted = own.room();
             let messages =
                 client.take(wanted, deadline.saturating_duration_since(Instant::now()))?;
             for run in messages.chunk_by(|one, two| one.partition() == two.partition()) {
@@ -108,5 +114,21 @@ impl<'a> Fetcher<'a> {
             self.next.entry(partition).and_modify(|next| *next = position.max(*next));
         }
         self.next
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_asks_for_no_more_messages_than_it_has_seen_or_has_room_for() {
+        let room = |count: usize, each: usize| {
+            let message =
+                |_| Received { origin: Origin::default(), bytes: 0..0, is_tombstone: false };
+            Fetched { bytes: vec![0; count * each], all: (0..count).map(message).collect() }.room()
+        };
+        assert_eq!([room(0, 0), room(8, 0), room(1000, 100), room(4090, 100)], [1, 8, 128, 6]);
+        assert_eq!([room(1, 900_000), room(8, 100_000)], [1, 2]);
     }
 }

@@ -163,6 +163,9 @@ impl Topic {
     /// Returns the partitions that are not being read yet.
     fn survey(&mut self) -> Result<Vec<i32>> {
         let mut partitions = self.client.partitions()?;
+        if self.next.keys().any(|partition| !partitions.contains(partition)) {
+            return Err(self.client.failed("it has lost a partition"));
+        }
         self.ends = self.client.offsets_at(&partitions, Offset::End)?;
         self.look_at = Instant::now() + LOOK_EVERY;
         partitions.retain(|partition| !self.next.contains_key(partition));

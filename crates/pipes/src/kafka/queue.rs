@@ -11,7 +11,8 @@ use rdkafka::bindings::{self, rd_kafka_message_t, rd_kafka_queue_t};
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{IsError, RDKafkaErrorCode};
 
-/// Has the messages and the errors of the partitions that were added to it, and none of the consumer's other events.
+/// Has the messages of the partitions that were added to it, and the errors in fetching them. The consumer's own queue
+/// will not do: it has other events too, on some of which the batch call aborts the process.
 pub(super) struct Queue<C: ConsumerContext> {
     own: *mut rd_kafka_queue_t,
     /// The queue must not outlive this.
@@ -34,7 +35,7 @@ impl<C: ConsumerContext> Queue<C> {
         &self.consumer
     }
 
-    /// Call before the partition is assigned. None if the client does not know it.
+    /// Call before the partition is assigned. None if librdkafka refuses.
     pub(super) fn add(&self, topic: &CStr, partition: i32) -> Option<()> {
         let client = self.consumer.client().native_ptr();
         // SAFETY: the handle is checked before it is used, and is destroyed once. The forwarding outlasts it.
@@ -75,7 +76,7 @@ impl Message<'_> {
         unsafe { &*self.0 }
     }
 
-    /// If there is one, this is no message of the topic.
+    /// If there is one, this is no message of the topic, and its value is the reason.
     pub(super) fn error(&self) -> Option<RDKafkaErrorCode> {
         Some(self.fields().err).filter(IsError::is_error).map(Into::into)
     }

@@ -107,6 +107,7 @@ pub(crate) fn shape_chunks<C: Send + Sync, S: Clone + PartialEq + Send + Sync>(
         let sender = sender;
         let mut ahead = VecDeque::<(Arc<Job<C, S>>, Receiver<Vec<Step>>)>::new();
         let mut chunks = std::iter::from_fn(|| next().transpose()).fuse().peekable();
+        // While the table lacks its columns, the next chunk is sure to change them.
         let (mut is_worth_sharing, mut helpers) = (shaper.columns.schema().is_ok(), 0);
         loop {
             let chunk = chunks.next().transpose();
