@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from harness import every_type, filters
+from harness import every_type, filters, joined
 from harness.postgres import quote
 from harness.scenarios import create
 from harness.spark import as_json, register
@@ -31,6 +31,14 @@ def test_every_type_has_its_value_whichever_calendar_spark_assumes(wd, spark, ca
             every_type.assert_same_as_source(wd, table, as_json(spark.table(table)))
     finally:
         spark.conf.unset("spark.sql.parquet.datetimeRebaseModeInRead")
+
+
+def test_each_row_group_of_a_joined_file_is_found_by_its_old_date(wd, spark):
+    joined.build(wd)
+    table = spark.read.parquet(*wd.location("t").open().file_uris())
+    for number in range(joined.FILES):
+        found = table.where(f"day = DATE '1500-01-0{number + 1}'").selectExpr("count(*)", "min(id)")
+        assert as_json(found) == [[joined.ROWS, number * joined.ROWS]]
 
 
 def test_old_dates_are_right_in_change_files_and_in_exported_changes(db, wd, spark):

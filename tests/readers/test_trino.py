@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import every_type, filters
+from harness import every_type, filters, joined
 from harness.postgres import quote
 from harness.scenarios import create
 from harness.trino import TrinoError
@@ -52,6 +52,14 @@ def test_rows_keep_their_numbers_when_a_filter_could_skip_pages(db, wd, trino):
     found = trino.sql("SELECT * FROM public.t WHERE id BETWEEN 50000 AND 50002 ORDER BY id")
 
     assert found == [[50000, "new"], [50002, "v50002"]]
+
+
+def test_each_row_group_of_a_joined_file_is_found_by_its_statistics(wd, trino):
+    joined.build(wd)
+    trino.register(wd)
+    for number in range(joined.FILES):
+        found = trino.sql(f"SELECT count(*), min(id) FROM public.t WHERE price = {number - 3}")
+        assert found == [[joined.ROWS, number * joined.ROWS]]
 
 
 @pytest.mark.parametrize("rate", ["0.123456789012345678", "0.123456789012345671", "-12345678901234567890.5"])

@@ -6,12 +6,14 @@
 //! commit.
 
 pub(crate) mod deletion_vector;
+mod join;
 mod open_file;
 mod parquet;
 mod partition;
 pub(crate) mod row_cache;
 pub(crate) mod scan;
 mod set;
+mod spliced;
 mod spread;
 mod staged;
 pub(crate) mod statistics;
@@ -19,8 +21,9 @@ mod transplant;
 mod view;
 mod write;
 
+pub(crate) use self::join::Joiner;
 pub(crate) use self::open_file::FileKind;
-pub(crate) use self::parquet::{SPARK_VERSION, portable_properties};
+pub(crate) use self::parquet::{has_calendar_key, portable_properties};
 pub(crate) use self::set::{DataFile, Files, RowAddress};
 pub use self::staged::StagedFile;
 pub(crate) use self::transplant::{Donor, transplant};

@@ -2,7 +2,7 @@
 
 use deltalake::arrow::datatypes::{DataType, Field, Schema};
 use deltalake::parquet::basic::{Compression, ZstdLevel};
-use deltalake::parquet::file::metadata::KeyValue;
+use deltalake::parquet::file::metadata::{KeyValue, ParquetMetaData};
 use deltalake::parquet::file::properties::{
     EnabledStatistics, WriterProperties, WriterPropertiesBuilder,
 };
@@ -10,7 +10,12 @@ use deltalake::parquet::schema::types::ColumnPath;
 
 /// Spark takes a file with no such key for one of its own from before 3.0, which used the Julian
 /// calendar, and refuses or shifts its old dates.
-pub(crate) const SPARK_VERSION: (&str, &str) = ("org.apache.spark.version", "3.0.0");
+const SPARK_VERSION: (&str, &str) = ("org.apache.spark.version", "3.0.0");
+
+pub(crate) fn has_calendar_key(footer: &ParquetMetaData) -> bool {
+    let mut keys = footer.file_metadata().key_value_metadata().into_iter().flatten();
+    keys.any(|pair| pair.key == SPARK_VERSION.0)
+}
 
 /// What all our Parquet files need for other engines to read them rightly.
 ///

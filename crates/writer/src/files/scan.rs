@@ -10,7 +10,9 @@ use deltalake::parquet::arrow::arrow_reader::{ArrowReaderOptions, RowSelection};
 use deltalake::parquet::arrow::async_reader::AsyncFileReader;
 use deltalake::parquet::arrow::{ParquetRecordBatchStreamBuilder, ProjectionMask};
 use deltalake::parquet::errors::{ParquetError, Result as ParquetResult};
-use deltalake::parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader};
+use deltalake::parquet::file::metadata::{
+    PageIndexPolicy, ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader,
+};
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryStreamExt};
 use roaring::RoaringBitmap;
@@ -78,7 +80,11 @@ impl AsyncFileReader for StoredFile {
         async {
             let (start, size) = (self.size.saturating_sub(FOOTER_GUESS), self.size);
             self.tail = Some((start, self.get_bytes(start..size).await?));
-            let reader = ParquetMetaDataReader::new().with_offset_index_policy(self.page_index);
+            // A chunk that is copied keeps the encodings of its pages, by which readers trust its dictionary.
+            let options = ParquetMetaDataOptions::new().with_encoding_stats_as_mask(false);
+            let reader = ParquetMetaDataReader::new()
+                .with_offset_index_policy(self.page_index)
+                .with_metadata_options(Some(options));
             Ok(Arc::new(reader.load_and_finish(self, size).await?))
         }
         .boxed()

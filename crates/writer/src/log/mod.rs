@@ -29,8 +29,8 @@ pub(crate) use self::definition::Definition;
 pub use self::for_readers::DESCRIPTION;
 pub(crate) use self::for_readers::{Departed, FeedState};
 pub(crate) use self::names::{
-    CHANGE_FOLDER, commit_name, commits_in, folder, is_vector_file_name, stored_name, stored_names,
-    vector_file_name, version_of,
+    CHANGE_FOLDER, commit_name, commits_in, folder, is_data_file_name, is_vector_file_name,
+    stored_name, stored_names, vector_file_name, version_of,
 };
 pub use self::position::Position;
 pub(crate) use self::properties::TableProperties;

@@ -13,7 +13,9 @@ use waldelta_model::TableSchema;
 use super::cluster;
 use crate::destination::Destination;
 use crate::error::WriterError;
-use crate::files::{FILE_BYTES, FILE_ROWS, FileKind, FileView, FileWriter, Files, StagedFile};
+use crate::files::{
+    FILE_BYTES, FILE_ROWS, FileKind, FileView, FileWriter, Files, Joiner, StagedFile,
+};
 
 /// Files in a tier before it is merged, and the ratio of one tier's sizes to the next's.
 const FAN_IN: usize = 8;
@@ -98,6 +100,8 @@ pub struct Compaction {
     schema: Arc<TableSchema>,
     /// Files that are merged together. They share a partition.
     groups: Vec<Vec<FileView>>,
+    /// Whether large row groups are copied as they are.
+    joins: bool,
 }
 
 struct Merged {
@@ -175,14 +179,40 @@ impl Compaction {
     ) -> Self {
         let input = |&position: &usize| files.live[position].view();
         let groups = chosen.iter().map(|group| group.iter().map(input).collect()).collect();
-        Self { destination: destination.remembering(), schema, groups }
+        Self { destination: destination.remembering(), schema, groups, joins: false }
+    }
+
+    /// Lets it copy large row groups, if the table has no key index and no `cluster_by`.
+    pub(crate) fn joining(self) -> Self {
+        let joins = self.schema.mode.only_grows() && self.schema.layout.cluster_by.is_empty();
+        Self { joins, ..self }
     }
 
     /// Writes the new files. It gives up with [`WriterError::Abandoned`] once `cancelled` says so.
     pub fn run(mut self, cancelled: impl Fn() -> bool) -> Result<Compacted, WriterError> {
         let go_on = || if cancelled() { Err(WriterError::Abandoned) } else { Ok(()) };
-        let groups = std::mem::take(&mut self.groups).into_iter();
-        groups.map(|inputs| self.merge(inputs, &go_on)).collect::<Result<_, _>>().map(Compacted)
+        let mut all = Vec::new();
+        for mut inputs in std::mem::take(&mut self.groups) {
+            if self.joins && inputs.iter().filter(|it| Joiner::may_take(it)).count() > 1 {
+                all.push(self.join(&mut inputs, &go_on)?);
+            }
+            all.push(self.merge(inputs, &go_on)?);
+        }
+        Ok(Compacted(all))
+    }
+
+    /// Joins the files that it can, and leaves the rest in `inputs`.
+    fn join(
+        &self,
+        inputs: &mut Vec<FileView>,
+        go_on: &impl Fn() -> Result<(), WriterError>,
+    ) -> Result<Merged, WriterError> {
+        let (mut joiner, mut joined) = (Joiner::new(&self.destination, &self.schema), Vec::new());
+        for input in std::mem::take(inputs) {
+            go_on()?;
+            if joiner.take(&input)? { joined.push(input) } else { inputs.push(input) }
+        }
+        Ok(Merged { inputs: joined, outputs: joiner.finish()?, places: None })
     }
 
     fn merge(

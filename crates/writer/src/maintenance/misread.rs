@@ -10,7 +10,7 @@ use deltalake::parquet::file::statistics::Statistics;
 
 use super::view::TableView;
 use crate::error::WriterError;
-use crate::files::{SPARK_VERSION, scan, statistics};
+use crate::files::{has_calendar_key, scan, statistics};
 use crate::threads::two_at_a_time;
 
 /// 1900-01-01, in days since 1970. From then on, Spark's old and new calendars agree on dates and times.
@@ -37,10 +37,8 @@ fn may_hold_ancient_time(chunk: &ColumnChunkMetaData) -> bool {
 
 fn has_misleading_footer(footer: &ParquetMetaData, may_get_vector: bool) -> bool {
     let chunks = || footer.row_groups().iter().flat_map(|group| group.columns());
-    let mut keys = footer.file_metadata().key_value_metadata().into_iter().flatten();
-    let names_calendar = keys.any(|pair| pair.key == SPARK_VERSION.0);
     may_get_vector && chunks().any(|chunk| chunk.column_index_offset().is_some())
-        || !names_calendar && chunks().any(may_hold_ancient_time)
+        || !has_calendar_key(footer) && chunks().any(may_hold_ancient_time)
 }
 
 impl TableView {

@@ -84,7 +84,9 @@ impl TableWriter {
         if effort == Effort::Purge && self.is_clean() {
             self.files.sweep_cache();
         }
-        self.compaction_of(self.worth_compacting(effort))
+        let compaction = self.compaction_of(self.worth_compacting(effort))?;
+        // Joining some files and encoding others is cheap, but does not give the fewest files.
+        Ok(compaction.map(|it| if effort == Effort::Routine { it.joining() } else { it }))
     }
 
     /// As [`TableWriter::plan_compaction`], for writing some of these files again, each by itself. It

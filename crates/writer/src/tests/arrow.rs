@@ -2,10 +2,15 @@
 
 use std::sync::Arc;
 
-use deltalake::arrow::array::{ArrayRef, Int32Array, Int64Array, RecordBatch, StringArray};
+use deltalake::arrow::array::{
+    ArrayRef, AsArray, BooleanArray, Int32Array, Int64Array, RecordBatch, StringArray,
+};
+use deltalake::arrow::datatypes::Int64Type;
 use deltalake::arrow::util::display::array_value_to_string;
 use serde_json::{Value, json};
-use waldelta_model::{Column, ColumnType, Lsn, LsnRange, Mode, RowKey, Stamp, TableSchema};
+use waldelta_model::{
+    Column, ColumnType, Lsn, LsnRange, Mode, RowKey, Stamp, TableLayout, TableSchema,
+};
 
 use super::destination_in;
 use crate::Operation::{Delete, Insert, Replace, Update};
@@ -15,7 +20,8 @@ fn schema(mode: Mode) -> Arc<TableSchema> {
     let own = [Column::new("id", ColumnType::Long), Column::new("name", ColumnType::String)];
     let (columns, key) =
         ([own.into(), mode.added_columns(false)].concat(), RowKey::Unique(vec![0]));
-    Arc::new(TableSchema { columns, key, layout: Default::default(), mode, window: None })
+    let layout = TableLayout { copy_on_write: mode == Mode::Append, ..Default::default() };
+    Arc::new(TableSchema { columns, key, layout, mode, window: None })
 }
 
 fn batch(columns: &[(&str, ArrayRef)]) -> RecordBatch {
@@ -167,4 +173,42 @@ fn batches_that_do_not_fit_the_table_or_the_operations_are_refused() {
         let message = refused.err().unwrap().to_string();
         assert!(message.contains(expected), "{message}");
     }
+}
+
+#[test]
+fn rows_that_are_deleted_while_their_files_are_joined_stay_deleted() {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let _runtime = runtime.enter();
+    let (directory, mode) = (tempfile::tempdir().unwrap(), Mode::Append);
+    let destination = destination_in(&directory);
+    let (mut writer, mut end) = (create(&destination, mode), 0);
+    for (number, count) in (0..).zip([33_000, 9, 33_000, 33_000, 9, 33_000, 9, 33_000]) {
+        let (keys, mut output) = (Vec::from_iter(end..end + count), writer.file_writer());
+        let new = rows(&keys, &vec!["a"; keys.len()]);
+        output.write(&Rows::from_arrow(&schema(mode), &new).unwrap()).unwrap();
+        writer.stage_written(output).unwrap();
+        writer.commit_at(&at(&[("events", number)])).unwrap();
+        end += count;
+    }
+
+    let compacted = writer.plan_compaction(Effort::Routine).unwrap().unwrap().run(|| false);
+    let doomed = [0, 33_001, 70_000];
+    let is_doomed = |rows: &RecordBatch| {
+        let ids = rows.column(0).as_primitive::<Int64Type>();
+        Ok(BooleanArray::from_unary(ids, |id| doomed.contains(&id)))
+    };
+    writer.stage_deletion(&schema(mode).columns[..1], is_doomed).unwrap();
+    writer.commit_at(&at(&[("events", 9)])).unwrap();
+    let version = writer.finish_compaction(compacted.unwrap()).unwrap().unwrap().version;
+
+    let rows_of = |add: Value| {
+        serde_json::from_str::<Value>(add["stats"].as_str().unwrap()).unwrap()["numRecords"].clone()
+    };
+    let sizes = Vec::from_iter(logged(&directory, version, "add").into_iter().map(rows_of));
+    // The deletion has replaced two large files and a small one. The other large ones are joined.
+    assert_eq!(sizes, [3 * 33_000, 2 * 9]);
+    let kept = (0..end).filter(|id| !doomed.contains(id));
+    let mut expected = Vec::from_iter(kept.map(|id| format!("{id}=a")));
+    expected.sort();
+    assert!(current_rows(&destination, mode) == expected);
 }
