@@ -184,12 +184,11 @@ impl Run {
         (0..self.layout.entries).all(|position| self.row(position, self.key(position)).is_some())
     }
 
-    /// Call after a probe. Many hashed keys touch every page of every run, and resident memory would then grow
+    /// Call after a probe. Many scattered keys touch every page of every run, and resident memory would then grow
     /// with the table. The pages stay in the system's cache.
     #[allow(unsafe_code)]
     pub(crate) fn release_after(&self, probed_keys: usize) {
         if let Content::Mapped(map) = &self.map
-            && self.layout.key_words == 2
             && probed_keys >= MANY_KEYS
         {
             // SAFETY: the mapping is of a file and is only read, so its pages come back as they were.
