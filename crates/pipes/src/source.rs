@@ -107,10 +107,12 @@ impl Intake {
         self.outlet.loader.call(move |tables| tables.commit(&offsets))
     }
 
-    /// Runs `work` on this blocking thread, unless the pipe is stopped first.
     pub(crate) fn wait<T>(&self, work: impl Future<Output = T>) -> Result<T> {
-        Handle::current()
-            .block_on(self.outlet.stop.run_until_cancelled(work))
-            .ok_or(Error::Interrupted)
+        wait(&self.outlet.stop, work)
     }
+}
+
+/// Runs `work` on this blocking thread, unless the pipe is stopped first.
+pub(crate) fn wait<T>(stop: &CancellationToken, work: impl Future<Output = T>) -> Result<T> {
+    Handle::current().block_on(stop.run_until_cancelled(work)).ok_or(Error::Interrupted)
 }

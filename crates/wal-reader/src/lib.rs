@@ -17,8 +17,8 @@ mod slot;
 mod stream;
 
 pub use catalog::{
-    AWAITING_GRANT, Catalog, Described, DescribedFor, DroppedColumn, Listed, MERGED, NamePattern,
-    Purpose, SharedSignature, Signature, Table, Unfit, merge,
+    Catalog, Described, DescribedFor, DroppedColumn, Listed, MERGED, NamePattern, Purpose,
+    SharedSignature, Signature, Table, Unfit, merge,
 };
 pub use connection::{Address, Server, Sql};
 pub use copy::{

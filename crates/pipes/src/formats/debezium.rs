@@ -16,7 +16,6 @@ use crate::shape::{Origin, Records, fold};
 /// What stands for a large value that did not change, as a string and as bytes.
 const UNAVAILABLE: [&str; 2] =
     ["\"__debezium_unavailable_value\"", "\"X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==\""];
-const MOST_SCHEMAS: usize = 64;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -146,6 +145,7 @@ fn inside<'a>(fields: &[Field<'a>], name: &str) -> Option<Vec<Field<'a>>> {
     }
 }
 
+/// Reads the records of one chunk, whose size bounds what it remembers.
 #[derive(Default)]
 pub(crate) struct Debezium {
     /// By a hash of the envelope's schema, those of the row's fields.
@@ -155,9 +155,6 @@ pub(crate) struct Debezium {
 impl Debezium {
     fn schemas_in(&mut self, envelope: &[Field<'_>]) -> Option<&HashMap<String, Schema>> {
         let text = field(envelope, "schema")?.written();
-        if self.schemas.len() > MOST_SCHEMAS {
-            self.schemas.clear();
-        }
         Some(self.schemas.entry(xxhash_rust::xxh3::xxh3_128(text.as_bytes())).or_insert_with(
             || {
                 let parts = serde_json::from_str::<Schema>(text).unwrap_or_default().fields;

@@ -1,15 +1,15 @@
 //! Decodes some of a topic's messages, in their order.
 
-use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 use super::fetched::{Fetched, Fetcher, Received};
 use crate::definition::{Format, Pipe};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::formats::feeder::Feeder;
 use crate::formats::registry::{self, Registry, Schemas, schema_id};
 use crate::shape::value::{Value, array, object};
 use crate::shape::{Origin, Records, Shaper, shape_chunks};
+use crate::source::wait;
 
 pub(super) struct Decoder {
     registry: Option<Registry>,
@@ -115,10 +115,7 @@ impl Decoder {
         let next = || {
             let Some(fetched) = fetcher.fetch()? else { return Ok(None) };
             let schemas = self.registry.as_mut().map(|registry| {
-                let asked = registry.schemas_of(fetched.all.iter().map(|it| fetched.bytes_of(it)));
-                Handle::current()
-                    .block_on(stop.run_until_cancelled(asked))
-                    .ok_or(Error::Interrupted)?
+                wait(stop, registry.schemas_of(fetched.all.iter().map(|it| fetched.bytes_of(it))))?
             });
             Ok(Some((fetched, schemas.transpose()?)))
         };

@@ -6,6 +6,7 @@ mod fetched;
 mod messages;
 mod queue;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -41,6 +42,12 @@ fn resumption(offset: i64, first: i64, end: i64) -> Resumption {
         _ if offset > end => Resumption::Shortened,
         _ => Resumption::At(offset),
     }
+}
+
+/// Those of the broker's partitions that are not being read yet. None if one that is being read has gone.
+fn new_partitions(listed: &[i32], read: &Offsets) -> Option<Vec<i32>> {
+    let (known, new): (BTreeSet<_>, _) = listed.iter().partition(|it| read.contains_key(it));
+    (known.len() == read.len()).then(|| Vec::from_iter(new))
 }
 
 pub(crate) struct Topic {
@@ -162,14 +169,12 @@ impl Topic {
 
     /// Returns the partitions that are not being read yet.
     fn survey(&mut self) -> Result<Vec<i32>> {
-        let mut partitions = self.client.partitions()?;
-        if self.next.keys().any(|partition| !partitions.contains(partition)) {
-            return Err(self.client.failed("it has lost a partition"));
-        }
+        let partitions = self.client.partitions()?;
+        let new = new_partitions(&partitions, &self.next)
+            .ok_or_else(|| self.client.failed("it has lost a partition"))?;
         self.ends = self.client.offsets_at(&partitions, Offset::End)?;
         self.look_at = Instant::now() + LOOK_EVERY;
-        partitions.retain(|partition| !self.next.contains_key(partition));
-        Ok(partitions)
+        Ok(new)
     }
 
     /// Fails as the next run would.
@@ -332,5 +337,13 @@ mod tests {
             resumed,
             [Resumption::Expired, Resumption::At(5), Resumption::At(9), Resumption::Shortened]
         );
+    }
+
+    #[test]
+    fn an_added_partition_is_new_and_a_lost_one_is_noticed() {
+        let read = Offsets::from([(0, 7), (1, 0)]);
+        assert_eq!(new_partitions(&[1, 2, 0], &read), Some(vec![2]));
+        assert_eq!(new_partitions(&[0, 1], &read), Some(vec![]));
+        assert_eq!(new_partitions(&[0, 2], &read), None);
     }
 }

@@ -8,7 +8,7 @@ use waldelta_model::{
 
 use super::rows::{Attribute, Listing, PublicationRow, RelationRow};
 use super::types::Types;
-use super::{AWAITING_GRANT, Table, Unfit, parts};
+use super::{Table, Unfit, parts};
 use crate::{Operations, Publications};
 
 pub(super) struct Context<'a> {
@@ -63,8 +63,8 @@ fn identity_advice(relation: &RelationRow) -> String {
 
 fn forbidden(cause: &str, statement: String) -> Result<(), Unfit> {
     Err(Unfit::Forbidden(format!(
-        "{AWAITING_GRANT}, since {cause}. Have an administrator run the script from `waldelta init --sql`, which \
-         mends all such tables. Or run: {statement};"
+        "it is awaiting a grant, since {cause}. Have an administrator run the script from `waldelta init --sql`, \
+         which mends all such tables. Or run: {statement};"
     )))
 }
 

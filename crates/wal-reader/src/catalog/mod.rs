@@ -21,8 +21,6 @@ pub use self::signatures::{SharedSignature, Signature};
 use self::types::Types;
 use crate::{Delegation, Operations, Publications, SourceError, Sql};
 
-/// How the reason of each [`Unfit::Forbidden`] table starts.
-pub const AWAITING_GRANT: &str = "it is awaiting a grant";
 const VISIBLE_WITHIN: Duration = Duration::from_secs(30);
 /// Users' tables and views, to which a condition can be added.
 const LISTED: &str = "FROM pg_namespace n JOIN pg_class c ON c.relnamespace = n.oid
