@@ -26,6 +26,7 @@ def test_a_joined_file_has_every_row_and_true_statistics_and_can_lose_a_row(wd):
     assert found["maxValues"] == {"id": FILES * ROWS - 1, "v": "v99999", "day": "1500-01-08", "price": 4}
     assert found["nullCount"] == {"id": 0, "v": 1, "day": 0, "price": 0}
 
+    wd.db.sql("DELETE FROM t WHERE id = 100000")
     wd.run("maintain", "--erase", "v=v100000")
     left = [parquet.read_table(file, columns=["id"])["id"] for file in wd.lake.glob("public/t/*.parquet")]
     assert sorted(n for ids in left for n in ids.to_pylist()) == [
@@ -41,7 +42,8 @@ def test_files_with_few_rows_other_columns_or_rescued_values_are_encoded_again(n
         # The first request lacks a nested field, and the fifth has a value that does not fit.
         user = {"tags": [number, None]} | ({"vip": True} if number else {})
         records = [{"id": len(sent) + n, "user": user, "n": number} for n in range(count)]
-        assert pipe.post(records[:-1] + [records[-1] | {"n": "four" if number == 4 else number}])[0] == 200
+        records[0]["n"] = "four" if number == 4 else number
+        assert pipe.post(records)[0] == 200
         sent += [(it["id"], {"vip": None} | user) for it in records]
 
     eventually("the files are compacted", lambda: len(pipe.location().open().file_uris()) < FILES)
