@@ -63,7 +63,9 @@ fn main() -> ExitCode {
     // Giving freed memory back at once halves the peak, and makes a copy a third slower.
     let delay_ms = if configuration.pipeline.memory < 128 << 20 { 0 } else { 20 };
     mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, delay_ms);
-    let runtime = match tokio::runtime::Runtime::new() {
+    // A burst of reads starts dozens of blocking threads. They then take turns, and each keeps memory that was freed.
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = match runtime.enable_all().thread_keep_alive(Duration::from_millis(10)).build() {
         Ok(runtime) => runtime,
         Err(error) => return terminal::fail(&error, FAILED),
     };
