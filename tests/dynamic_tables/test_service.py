@@ -1,8 +1,11 @@
 """Dynamic tables in the running service, in several processes, and in the commands."""
 
 import json
+import re
 import signal
+import threading
 import time
+from urllib.parse import unquote
 
 import pytest
 
@@ -10,7 +13,7 @@ from harness import duck, dynamic
 from harness.commit_log import CommitLog
 from harness.dynamic import assert_answers, define, statuses
 from harness.operating import Endpoints, lake_files, reload, source_objects
-from harness.proxies import commits, delay
+from harness.proxies import commits, delay, hold
 from harness.system import eventually
 
 pytest_plugins = ["harness.store_fixtures"]
@@ -176,6 +179,48 @@ def test_a_table_with_a_slow_input_is_not_starved_by_its_quick_parent(wd, proxy)
         return len(steps) > 2
 
     eventually("the table that reads both follows", has_followed_twice, timeout=90)
+
+
+@pytest.mark.parametrize("meanwhile", ["changes", "a purge", "other SQL"])
+@pytest.mark.long
+def test_refreshes_go_on_beside_routine_maintenance(wd, proxy, meanwhile):
+    """The eighth file makes a compaction due. It waits behind the vacuum, whose listing is held up."""
+    define(wd, "picked", "SELECT id, v FROM t")
+    for number in range(7):
+        wd.once()
+        wd.db.sql(f"INSERT INTO t VALUES ({1000 + number}, 1, 1), ({2000 + number}, 1, 1)")
+    wd.run("run", "--once", "--only", "replication")
+    release, picked = threading.Event(), dynamic.location(wd, "picked")
+    listing = proxy.on(
+        lambda request: re.search(r"prefix=lake/public/picked/(&|$)", unquote(request.target)) is not None,
+        hold(release),
+        times=1,
+    )
+    service = wd.start()
+    listing.wait()
+    assert len(picked.open().file_uris()) == 8
+
+    wd.db.sql("DELETE FROM t WHERE id IN (3, 1001, 1004, 2004); UPDATE t SET v = -1 WHERE id IN (50, 2006)")
+    if meanwhile == "other SQL":
+        define(wd, "picked", "SELECT id, -v AS v FROM t")
+        reload(wd, service)
+    dynamic.refresh(wd)
+    assert_answers(wd)
+    assert not listing.finished
+
+    purge = wd.spawn("maintain", "public.t", "--purge") if meanwhile == "a purge" else None
+    release.set()
+    if purge:
+        assert purge.popen.wait(60) == 0
+        assert picked.open().get_add_actions().num_rows == 1
+    if meanwhile == "changes":
+        eventually("it is compacted", lambda: wd.commits("picked")[-1]["waldelta"]["kind"] == "compact")
+        assert len(picked.open().file_uris()) == 2
+    assert_answers(wd)
+    wd.db.sql("DELETE FROM t WHERE id IN (4, 2001)")
+    dynamic.refresh(wd)
+    assert_answers(wd)
+    assert "maintenance of a dynamic table failed" not in service.log()
 
 
 def test_a_table_fails_once_another_inherits_from_its_input(wd):

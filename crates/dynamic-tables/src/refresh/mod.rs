@@ -3,6 +3,7 @@
 //! Each stage's commit records the input versions that it stands for, so a crash between two stages loses
 //! nothing and repeats nothing. Readers see only the last stage, which commits once.
 
+mod chores;
 mod compiled;
 mod offsets;
 mod refresher;

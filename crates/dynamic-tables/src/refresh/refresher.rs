@@ -8,10 +8,11 @@ use std::time::Instant;
 use waldelta_model::{DynamicTable, RefreshMode, Target};
 use waldelta_writer::{Destination, Position, Version};
 
+use super::chores::{Chores, Routine};
 use super::compiled::{Compiled, FIRST_SCALE, SCALE_PROPERTY, Tables, with_enough_scale};
 use super::offsets::{TIME, is_in_future, offset_name};
 use super::stage_table::{DAMAGED, Goal, Progress, StageTable, is_damage};
-use super::upkeep::{self, Schedule, Upkeep};
+use super::upkeep::{self, Upkeep};
 use super::{RefreshKind, RefreshReport};
 use crate::engine::Shared;
 use crate::error::{Error, Result};
@@ -60,7 +61,7 @@ pub(crate) struct Refresher {
     shared: Arc<Shared>,
     target: Target,
     plan: Option<Plan>,
-    schedule: Schedule,
+    routine: Routine,
 }
 
 impl Plan {
@@ -129,6 +130,17 @@ impl Plan {
         }
         Ok(done)
     }
+
+    /// Deletes the hidden tables of other plans, once. Returns how many files went.
+    fn sweep(&mut self, shared: &Shared, is_writer: &dyn Fn() -> bool) -> Result<usize> {
+        if self.is_swept || !is_writer() {
+            return Ok(0);
+        }
+        let names = Vec::from_iter(self.compiled.stages.iter().map(|stage| stage.name.clone()));
+        let deleted = upkeep::sweep(shared, &self.basis.0.target, &names)?;
+        self.is_swept = true;
+        Ok(deleted)
+    }
 }
 
 fn report(done: &[Progress], started: Instant, effort: &Effort) -> Option<RefreshReport> {
@@ -151,7 +163,7 @@ fn report(done: &[Progress], started: Instant, effort: &Effort) -> Option<Refres
 
 impl Refresher {
     pub(crate) fn new(shared: Arc<Shared>, target: Target) -> Self {
-        Self { shared, target, plan: None, schedule: Schedule::default() }
+        Self { shared, target, plan: None, routine: Routine::default() }
     }
 
     /// The scale that the table has needed so far, and a time that is not before its last refresh.
@@ -222,7 +234,8 @@ impl Refresher {
         })
     }
 
-    /// Compacts and vacuums the tables of the last refresh. `is_writer` says whether this process still has the lease.
+    /// Compacts and vacuums the tables of the last refresh, while no chores run. `is_writer` says whether this
+    /// process still has the lease.
     pub(crate) fn maintain(
         &mut self,
         upkeep: Upkeep,
@@ -230,26 +243,36 @@ impl Refresher {
         is_writer: &dyn Fn() -> bool,
         refreshed: &mut Refreshed,
     ) -> Result<()> {
-        let Some(plan) = &mut self.plan else { return Ok(()) };
-        let vacuums = self.schedule.is_vacuum_due(upkeep, self.shared.owner.retention);
+        let (Some(plan), purges) = (&mut self.plan, upkeep == Upkeep::Purge) else { return Ok(()) };
         for table in &mut plan.tables {
-            refreshed.files_deleted += upkeep::maintain(table, upkeep, vacuums, effort, is_writer)
+            refreshed.files_deleted += upkeep::maintain(table, purges, effort, is_writer)
                 .inspect_err(|_| table.close())?;
             refreshed.version = table
                 .writer()
                 .and_then(|writer| writer.head())
                 .map_or(refreshed.version, |head| head.version);
         }
-        if !plan.is_swept && is_writer() {
-            let names = Vec::from_iter(plan.compiled.stages.iter().map(|stage| stage.name.clone()));
-            refreshed.files_deleted += upkeep::sweep(&self.shared, &self.target, &names)?;
-            plan.is_swept = true;
-        }
-        if upkeep == Upkeep::Purge {
+        refreshed.files_deleted += plan.sweep(&self.shared, is_writer)?;
+        if purges {
             plan.to_warm = None;
             self.shared.cache.clear()?;
         }
         Ok(())
+    }
+
+    /// Finishes the chores that have ended, and returns those that are due, unless some are still running.
+    pub(crate) fn plan_chores(&mut self, is_writer: &dyn Fn() -> bool) -> Result<Option<Chores>> {
+        self.finish_chores(false)?;
+        let Some(plan) = self.plan.as_mut().filter(|_| !self.routine.is_running()) else {
+            return Ok(None);
+        };
+        plan.sweep(&self.shared, is_writer)?;
+        self.routine.plan(&mut plan.tables, self.shared.owner.retention)
+    }
+
+    /// As [`Routine::finish`].
+    pub(crate) fn finish_chores(&mut self, waits: bool) -> Result<()> {
+        self.routine.finish(self.plan.as_mut().map_or(&mut [], |plan| &mut plan.tables), waits)
     }
 
     /// After a full refresh, fills the cache so that the next change need not wait for that.

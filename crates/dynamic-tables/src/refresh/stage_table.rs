@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{AsArray, RecordBatch};
+use tokio_util::sync::{CancellationToken, DropGuard};
 use waldelta_model::{ColumnType, Stamp};
 use waldelta_writer::{ArrowChanges, Operation, Position, Step, TableWriter, Version, WriterError};
 
@@ -114,6 +115,14 @@ struct Open {
     /// The inputs that the table's rows stand for, or why a full refresh is needed. They can be newer than
     /// those in its last commit, since a refresh that changes nothing need not commit.
     seen: Result<Moment, &'static str>,
+    /// Ends the chores that were planned from this writer.
+    closing: DropGuard,
+}
+
+impl Open {
+    fn new(writer: TableWriter, seen: Result<Moment, &'static str>) -> Self {
+        Self { writer, seen, closing: CancellationToken::new().drop_guard() }
+    }
 }
 
 pub(super) struct StageTable {
@@ -148,6 +157,11 @@ impl StageTable {
         self.open.as_mut().map(|open| &mut open.writer).filter(|writer| writer.is_clean())
     }
 
+    /// Is cancelled when the present writer is given up.
+    pub(super) fn closed(&self) -> Option<CancellationToken> {
+        self.open.as_ref().map(|open| open.closing.token().clone())
+    }
+
     /// The newest version that this process has written or found.
     pub(super) fn head(&self) -> Result<Arc<Version>> {
         let number =
@@ -180,7 +194,7 @@ impl StageTable {
                     ),
                     None => Err("another engine changed its rows"),
                 };
-                return Ok(Open { writer, seen });
+                return Ok(Open::new(writer, seen));
             }
         };
         let mut writer = TableWriter::open_for_copy(destination, schema, None, String::new())?;
@@ -194,7 +208,7 @@ impl StageTable {
             let former = tables_ever_read(&head)?;
             writer.set_property(FORMER_INPUTS_PROPERTY, serde_json::json!(former).to_string());
         }
-        Ok(Open { writer, seen: Err(reason) })
+        Ok(Open::new(writer, Err(reason)))
     }
 
     fn recorded(position: &Position, goal: &Goal<'_>) -> Result<Option<Moment>> {

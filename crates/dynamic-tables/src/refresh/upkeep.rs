@@ -1,18 +1,16 @@
-//! Maintenance of a dynamic table and its hidden tables, between two refreshes.
-
-use std::time::{Duration, Instant};
+//! Maintenance that a command asks of a dynamic table and its hidden tables, between two refreshes.
 
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use waldelta_model::Target;
-use waldelta_writer::{Effort as Thoroughness, Vacuum, write_checkpoint};
+use waldelta_writer::{
+    Destination, Effort as Thoroughness, TableWriter, Vacuum, WriterError, write_checkpoint,
+};
 
 use super::stage_table::StageTable;
 use crate::engine::Shared;
 use crate::error::{Error, Result};
 use crate::full::Effort;
-
-const VACUUM_EVERY: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -25,49 +23,59 @@ pub enum Upkeep {
     Purge,
 }
 
-#[derive(Default)]
-pub(super) struct Schedule {
-    vacuumed: Option<Instant>,
+/// A Delta checkpoint and a vacuum of one table, as far as they are due. Neither needs its writer.
+pub(super) struct Tidying {
+    destination: Destination,
+    checkpoint: Option<u64>,
+    /// The version that the vacuum must keep.
+    vacuum: Option<u64>,
 }
 
-impl Schedule {
-    pub(super) fn is_vacuum_due(&mut self, upkeep: Upkeep, retention: Duration) -> bool {
-        let period = (retention / 2).clamp(Duration::from_secs(1), VACUUM_EVERY);
-        let is_due =
-            upkeep != Upkeep::Routine || self.vacuumed.is_none_or(|last| last.elapsed() > period);
-        self.vacuumed = self.vacuumed.filter(|_| !is_due).or(Some(Instant::now()));
-        is_due
+impl Tidying {
+    pub(super) fn plan(destination: Destination, writer: &mut TableWriter, vacuums: bool) -> Self {
+        let vacuum = writer.head().filter(|_| vacuums).map(|head| head.version);
+        Self { destination, checkpoint: writer.take_checkpoint_due(), vacuum }
+    }
+
+    /// Returns how many files it deleted.
+    pub(super) fn run(
+        self,
+        thoroughness: Thoroughness,
+        is_cancelled: &dyn Fn() -> bool,
+        is_writer: &dyn Fn() -> bool,
+    ) -> Result<usize, WriterError> {
+        let go_on = || if is_cancelled() { Err(WriterError::Abandoned) } else { Ok(()) };
+        go_on()?;
+        self.checkpoint.map(|version| write_checkpoint(&self.destination, version)).transpose()?;
+        let Some(kept) = self.vacuum else { return Ok(0) };
+        let vacuum = Vacuum::plan_with(&self.destination, thoroughness, kept, is_cancelled)?;
+        go_on()?;
+        // If we are still the writer after the listing, it had no staged file of a successor.
+        if is_writer() { vacuum.execute() } else { Err(WriterError::Abandoned) }
     }
 }
 
 /// Returns how many files it deleted.
 pub(super) fn maintain(
     table: &mut StageTable,
-    upkeep: Upkeep,
-    vacuums: bool,
+    purges: bool,
     effort: &Effort,
     is_writer: &dyn Fn() -> bool,
 ) -> Result<usize> {
-    let (source, is_cancelled) = (table.source.clone(), || effort.check().is_err());
+    let (destination, is_cancelled) =
+        (table.source.destination.clone(), || effort.check().is_err());
     let Some(writer) = table.writer() else { return Ok(0) };
-    let thoroughness = match upkeep {
-        Upkeep::Routine => Thoroughness::Routine,
-        Upkeep::Thorough => Thoroughness::Thorough,
-        Upkeep::Purge => Thoroughness::Purge,
-    };
+    let thoroughness = if purges { Thoroughness::Purge } else { Thoroughness::Thorough };
     if let Some(compaction) = writer.plan_compaction(thoroughness)? {
         writer.finish_compaction(compaction.run(is_cancelled)?)?;
     }
-    if upkeep == Upkeep::Purge {
+    if purges {
         writer.cover_last_commit()?;
     }
-    if let Some(version) = writer.take_checkpoint_due() {
-        write_checkpoint(&source.destination, version)?;
+    match Tidying::plan(destination, writer, true).run(thoroughness, &is_cancelled, is_writer) {
+        Err(WriterError::Abandoned) => effort.check().and(Err(Error::Interrupted)),
+        result => Ok(result?),
     }
-    let Some(head) = writer.head().filter(|_| vacuums) else { return Ok(0) };
-    let vacuum = Vacuum::plan_with(&source.destination, thoroughness, head.version, is_cancelled)?;
-    // If we are still the writer after the listing, it had no staged file of a successor.
-    if is_writer() { Ok(vacuum.execute()?) } else { Err(Error::Interrupted) }
 }
 
 /// Deletes a dynamic table's hidden tables, except those named. Returns how many files went.

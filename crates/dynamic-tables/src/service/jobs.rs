@@ -96,24 +96,40 @@ struct Turn {
 }
 
 impl Turn {
-    /// Routine maintenance comes after `report`, so that dependants need not wait for it.
-    fn run(mut self, report: impl FnOnce(Result<Refreshed>)) {
-        let (effort, is_writer) = (&self.job.effort, || self.tenure.holds());
-        let mut result = self.refresher.refresh(&self.job);
-        if let (Ok(done), false) = (&mut result, self.upkeep == Upkeep::Routine) {
-            result = self
-                .refresher
-                .maintain(self.upkeep, effort, &is_writer, done)
-                .and(Ok(done.clone()));
+    /// Routine maintenance comes after `report`, and lets go of the refresher, so that no refresh waits for it.
+    fn run(self, report: impl FnOnce(Result<Refreshed>)) {
+        let Self { mut refresher, job, upkeep, tenure, warms_cache } = self;
+        let (effort, is_writer) = (&job.effort, || tenure.holds());
+        let warn = |error: Error| {
+            if effort.check().is_ok() {
+                let table = &job.node.definition.name;
+                tracing::warn!(table, reason = %error, "maintenance of a dynamic table failed");
+            }
+        };
+        let result = if upkeep == Upkeep::Routine {
+            refresher.refresh(&job)
+        } else {
+            refresher.finish_chores(true).unwrap_or_else(warn);
+            refresher.refresh(&job).and_then(|mut done| {
+                refresher.maintain(upkeep, effort, &is_writer, &mut done).map(|()| done)
+            })
+        };
+        let has_failed = result.is_err();
+        report(result);
+        if has_failed {
+            return;
         }
-        report(result.clone());
-        let Ok(mut done) = result else { return };
-        let warmed = if self.warms_cache { self.refresher.warm(effort) } else { Ok(()) };
-        if let Err(error) =
-            warmed.and(self.refresher.maintain(Upkeep::Routine, effort, &is_writer, &mut done))
-            && effort.check().is_ok()
+        if warms_cache {
+            refresher.warm(effort).unwrap_or_else(warn);
+        }
+        let lock = OwnedMutexGuard::mutex(&refresher).clone();
+        // Planning commits what the last chores made. It also finds what fell due while they ran.
+        while effort.check().is_ok()
+            && let Ok(Some(chores)) = refresher.plan_chores(&is_writer).map_err(warn)
         {
-            tracing::warn!(table = self.job.node.definition.name, reason = %error, "maintenance of a dynamic table failed");
+            drop(refresher);
+            chores.run(effort, &is_writer, &warn);
+            refresher = lock.clone().blocking_lock_owned();
         }
     }
 }
