@@ -7,7 +7,7 @@ use deltalake::parquet::column::writer::ColumnCloseResult;
 use deltalake::parquet::file::metadata::ParquetMetaData;
 use waldelta_model::TableSchema;
 
-use super::open_file::FileKind;
+use super::new_file::FileKind;
 use super::parquet::has_calendar_key;
 use super::spliced::{SplicedFile, describe_chunk, fetch_chunks, is_encoded_alike, stored_fields};
 use super::{FILE_BYTES, FILE_ROWS, FileView, StagedFile, scan};

@@ -7,6 +7,7 @@
 
 pub(crate) mod deletion_vector;
 mod join;
+mod new_file;
 mod open_file;
 mod parquet;
 mod partition;
@@ -22,7 +23,7 @@ mod view;
 mod write;
 
 pub(crate) use self::join::Joiner;
-pub(crate) use self::open_file::FileKind;
+pub(crate) use self::new_file::FileKind;
 pub(crate) use self::parquet::{has_calendar_key, portable_properties};
 pub(crate) use self::set::{DataFile, Files, RowAddress};
 pub use self::staged::StagedFile;

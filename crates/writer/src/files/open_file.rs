@@ -1,56 +1,21 @@
 //! One Parquet file while it is written, with its run of the key index and its entry in the row cache.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use deltalake::arrow::datatypes::SchemaRef;
 use deltalake::parquet::arrow::ArrowWriter;
-use deltalake::parquet::arrow::arrow_writer::ArrowWriterOptions;
-use uuid::Uuid;
 use waldelta_model::{Column, RowKey, TableSchema};
 use waldelta_storage::Upload;
 
+use super::new_file::{FileKind, NewFile, time_column};
 use super::parquet::data_file_properties;
 use super::row_cache::NewEntry;
 use super::staged::StagedFile;
-use super::statistics;
-use crate::destination::{Destination, Reservation};
+use crate::destination::Destination;
 use crate::error::WriterError;
 use crate::index::{Key, KeyDeriver, Run};
-use crate::log::{Add, CHANGE_FOLDER, PartitionValues, millis};
+use crate::log::PartitionValues;
 use crate::rows::Rows;
-
-/// What a file's name says of its rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum FileKind {
-    Plain,
-    /// Sorted by `cluster_by`.
-    Sorted,
-    /// Sorted, and as large as sorted files get.
-    FullySorted,
-    /// A huge value, and few other rows. Merging such files would only make them again.
-    Huge,
-    Changes,
-}
-
-impl FileKind {
-    pub(super) fn prefix(self) -> String {
-        match self {
-            Self::Plain => "wd-".into(),
-            Self::Sorted => "wd-sorted-".into(),
-            Self::FullySorted => "wd-full-".into(),
-            Self::Huge => "wd-huge-".into(),
-            Self::Changes => format!("{CHANGE_FOLDER}/wd-"),
-        }
-    }
-
-    pub(crate) fn of(add: &Add) -> Self {
-        let named = [Self::Sorted, Self::FullySorted, Self::Huge]
-            .into_iter()
-            .find(|kind| add.path.starts_with(&kind.prefix()));
-        named.unwrap_or(Self::Plain)
-    }
-}
 
 /// What all the files of one writer have in common.
 pub(super) struct Recipe {
@@ -58,7 +23,6 @@ pub(super) struct Recipe {
     kind: FileKind,
     /// None if the files need no runs.
     keys: Option<KeyDeriver>,
-    /// The time column of `dedupe`, which gets statistics even if it is not among the first columns.
     time_column: Option<String>,
     unique_column: Option<String>,
     is_partitioned: bool,
@@ -78,7 +42,7 @@ impl Recipe {
             destination: destination.clone(),
             kind,
             keys: has_updates.then(|| KeyDeriver::new(schema, destination.owner.pipeline)),
-            time_column: schema.window.as_ref().map(|window| name(window.time)),
+            time_column: time_column(schema).map(String::from),
             unique_column: match &schema.key {
                 RowKey::Unique(columns) if columns.len() == 1 => Some(name(columns[0])),
                 _ => None,
@@ -91,9 +55,7 @@ impl Recipe {
 }
 
 pub(super) struct OpenFile {
-    pub(super) partition: PartitionValues,
     parquet: ArrowWriter<Upload>,
-    schema: SchemaRef,
     /// The positions of the columns that the file has.
     stored: Vec<usize>,
     has_rescued: bool,
@@ -101,7 +63,7 @@ pub(super) struct OpenFile {
     keys: Vec<Key>,
     entry: Option<NewEntry>,
     row_group_bytes: usize,
-    reservation: Reservation,
+    file: NewFile,
 }
 
 impl OpenFile {
@@ -123,26 +85,24 @@ impl OpenFile {
             (kind @ FileKind::Changes, _) | (kind, []) => kind,
             _ => FileKind::Huge,
         };
-        let reservation =
-            destination.reserve(format!("{}{}.parquet", kind.prefix(), Uuid::new_v4()));
-        let options = ArrowWriterOptions::new()
-            .with_properties(data_file_properties(&schema, recipe.unique_column.as_ref(), huge))
-            .with_skip_arrow_metadata(true);
-        let upload = destination.folder.upload(&reservation.name);
+        let properties = data_file_properties(&schema, recipe.unique_column.as_ref(), huge);
+        let (file, parquet) = NewFile::create(destination, kind, partition, schema, properties)?;
         let is_mixed = recipe.is_partitioned && partition.is_empty();
         let columns = recipe.cached_columns.as_deref().filter(|_| !is_mixed);
         Ok(Self {
-            partition: partition.clone(),
-            parquet: ArrowWriter::try_new_with_options(upload, schema.clone(), options)?,
-            schema,
+            parquet,
             stored,
             has_rescued,
             rows: 0,
             keys: Vec::new(),
-            entry: columns.and_then(|it| NewEntry::new(destination, &reservation.name, it)),
+            entry: columns.and_then(|it| NewEntry::new(destination, file.name(), it)),
             row_group_bytes: 0,
-            reservation,
+            file,
         })
+    }
+
+    pub(super) fn partition(&self) -> &PartitionValues {
+        &self.file.partition
     }
 
     /// Some readers refuse a file with a column that the table lacks, so a file has `_rescued` only if it needs it.
@@ -182,23 +142,19 @@ impl OpenFile {
     }
 
     pub(super) fn close(mut self, recipe: &Recipe) -> Result<StagedFile, WriterError> {
-        let metadata = self.parquet.finish()?;
-        let size = self.parquet.inner_mut().finish()?;
-        let name = &self.reservation.name;
-        let stats = statistics::of_file(&self.schema, &metadata, recipe.time_column.as_deref());
-        let mut add = Add::new(name.clone(), size, millis(SystemTime::now()), stats);
-        add.partition_values = self.partition;
+        let (footer, time_column) = (self.parquet.finish()?, recipe.time_column.as_deref());
+        let staged = self.file.stage(self.parquet.inner_mut(), &footer, time_column)?;
         let run = recipe
             .keys
             .as_ref()
-            .map(|keys| Run::create(&recipe.destination, name, keys, &self.keys));
+            .map(|keys| Run::create(&recipe.destination, &staged.add.path, keys, &self.keys));
         if let Some(entry) = self.entry {
             entry.finish();
         }
         Ok(StagedFile {
             run: run.transpose()?.map(Arc::new),
             has_rescued: self.has_rescued,
-            ..StagedFile::new(add, self.rows as u32, self.reservation)
+            ..staged
         })
     }
 }

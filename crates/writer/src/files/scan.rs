@@ -81,7 +81,9 @@ impl AsyncFileReader for StoredFile {
             let (start, size) = (self.size.saturating_sub(FOOTER_GUESS), self.size);
             self.tail = Some((start, self.get_bytes(start..size).await?));
             // A chunk that is copied keeps the encodings of its pages, by which readers trust its dictionary.
-            let options = ParquetMetaDataOptions::new().with_encoding_stats_as_mask(false);
+            // Only a footer with offsets is copied from.
+            let is_mask_enough = self.page_index == PageIndexPolicy::Skip;
+            let options = ParquetMetaDataOptions::new().with_encoding_stats_as_mask(is_mask_enough);
             let reader = ParquetMetaDataReader::new()
                 .with_offset_index_policy(self.page_index)
                 .with_metadata_options(Some(options));

@@ -7,7 +7,7 @@ use roaring::RoaringBitmap;
 use waldelta_model::TableSchema;
 
 use super::deletion_vector::VectorFile;
-use super::open_file::FileKind;
+use super::new_file::FileKind;
 use super::row_cache::entry_path;
 use super::staged::StagedFile;
 use super::view::FileView;

@@ -1,28 +1,25 @@
 //! A data file that is put together from column chunks, which are copied from other files as they are encoded.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use bytes::{Buf, Bytes};
-use deltalake::arrow::datatypes::{Field, Schema, SchemaRef};
-use deltalake::parquet::arrow::ArrowWriter;
-use deltalake::parquet::arrow::arrow_writer::{ArrowRowGroupWriterFactory, ArrowWriterOptions};
+use deltalake::arrow::datatypes::{Field, Schema};
+use deltalake::parquet::arrow::arrow_writer::ArrowRowGroupWriterFactory;
 use deltalake::parquet::column::writer::ColumnCloseResult;
 use deltalake::parquet::errors::{ParquetError, Result as ParquetResult};
 use deltalake::parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, RowGroupMetaData};
 use deltalake::parquet::file::reader::{ChunkReader, Length};
 use deltalake::parquet::file::writer::SerializedFileWriter;
 use deltalake::parquet::schema::types::{ColumnDescPtr, ColumnDescriptor};
-use uuid::Uuid;
-use waldelta_model::TableSchema;
+use waldelta_model::{Column, TableSchema};
 use waldelta_storage::Upload;
 
-use super::open_file::FileKind;
+use super::StagedFile;
+use super::new_file::{FileKind, NewFile, time_column};
 use super::parquet::data_file_properties;
-use super::{StagedFile, statistics};
-use crate::destination::{Destination, Reservation};
+use crate::destination::Destination;
 use crate::error::WriterError;
-use crate::log::{self, Add, PartitionValues, millis};
+use crate::log::{self, Add, PartitionValues};
 use crate::rows::arrow_type;
 use crate::threads::block_on;
 
@@ -109,21 +106,24 @@ pub(super) fn describe_chunk(
     })
 }
 
+/// The value of a partition column is in the log, and not in the file.
+pub(super) fn is_stored(column: &Column, partition: &PartitionValues) -> bool {
+    !partition.contains_key(&column.name)
+}
+
 /// The columns that a file of this partition has, if it has no rescued value.
 pub(super) fn stored_fields(schema: &TableSchema, partition: &PartitionValues) -> Schema {
-    let stored = schema.columns.iter().filter(|column| !partition.contains_key(&column.name));
+    let stored = schema.columns.iter().filter(|column| is_stored(column, partition));
     Schema::new(Vec::from_iter(
         stored.map(|column| Field::new(&column.name, arrow_type(&column.column_type), true)),
     ))
 }
 
 pub(super) struct SplicedFile {
-    pub(super) fields: SchemaRef,
     pub(super) parquet: SerializedFileWriter<Upload>,
     /// For the columns that are not copied.
     pub(super) encoders: ArrowRowGroupWriterFactory,
-    partition: PartitionValues,
-    reservation: Reservation,
+    pub(super) file: NewFile,
 }
 
 impl SplicedFile {
@@ -134,16 +134,10 @@ impl SplicedFile {
         kind: FileKind,
     ) -> Result<Self, WriterError> {
         let fields = Arc::new(stored_fields(schema, partition));
-        let reservation =
-            destination.reserve(format!("{}{}.parquet", kind.prefix(), Uuid::new_v4()));
-        let options = ArrowWriterOptions::new()
-            .with_properties(data_file_properties(&fields, None, &[]))
-            .with_skip_arrow_metadata(true);
-        let upload = destination.folder.upload(&reservation.name);
-        let (parquet, encoders) =
-            ArrowWriter::try_new_with_options(upload, fields.clone(), options)?
-                .into_serialized_writer()?;
-        Ok(Self { fields, parquet, encoders, partition: partition.clone(), reservation })
+        let properties = data_file_properties(&fields, None, &[]);
+        let (file, parquet) = NewFile::create(destination, kind, partition, fields, properties)?;
+        let (parquet, encoders) = parquet.into_serialized_writer()?;
+        Ok(Self { parquet, encoders, file })
     }
 
     pub(super) fn rows(&self) -> usize {
@@ -152,13 +146,7 @@ impl SplicedFile {
 
     /// The file has no run of the key index.
     pub(super) fn close(mut self, schema: &TableSchema) -> Result<StagedFile, WriterError> {
-        let metadata = self.parquet.finish()?;
-        let time_column = schema.window.as_ref().map(|window| &*schema.columns[window.time].name);
-        let stats = statistics::of_file(&self.fields, &metadata, time_column);
-        let size = self.parquet.inner_mut().finish()?;
-        let mut add =
-            Add::new(self.reservation.name.clone(), size, millis(SystemTime::now()), stats);
-        add.partition_values = self.partition;
-        Ok(StagedFile::new(add, metadata.file_metadata().num_rows() as u32, self.reservation))
+        let footer = self.parquet.finish()?;
+        self.file.stage(self.parquet.inner_mut(), &footer, time_column(schema))
     }
 }

@@ -11,8 +11,8 @@ use deltalake::parquet::schema::types::ColumnDescPtr;
 use roaring::RoaringBitmap;
 use waldelta_model::{RESCUED, TableSchema};
 
-use super::open_file::FileKind;
-use super::spliced::{SplicedFile, describe_chunk, fetch_chunks, is_encoded_alike};
+use super::new_file::FileKind;
+use super::spliced::{SplicedFile, describe_chunk, fetch_chunks, is_encoded_alike, is_stored};
 use super::{StagedFile, scan};
 use crate::destination::Destination;
 use crate::error::WriterError;
@@ -75,11 +75,12 @@ pub(crate) fn transplant(
     let leaf_of = |name: &str| leaves.iter().position(|leaf| leaf.path().parts()[0] == name);
     let donors = Vec::from_iter(
         (schema.columns.iter().zip(donors))
-            .filter(|(column, _)| !old.partition_values.contains_key(&column.name))
+            .filter(|(column, _)| is_stored(column, &old.partition_values))
             .map(|(_, donor)| donor),
     );
-    let mut file = SplicedFile::new(destination, schema, &old.partition_values, FileKind::of(old))?;
-    let SplicedFile { fields, parquet, encoders, .. } = &mut file;
+    let mut spliced =
+        SplicedFile::new(destination, schema, &old.partition_values, FileKind::of(old))?;
+    let SplicedFile { parquet, encoders, file } = &mut spliced;
 
     let new_leaves = parquet.schema_descr().columns().to_vec();
     let kept = Vec::from_iter(donors.iter().map(|donor| match donor {
@@ -101,7 +102,7 @@ pub(crate) fn transplant(
         for (column, mut encoder) in encoders.create_column_writers(number)?.into_iter().enumerate()
         {
             let Some(leaf) = kept[column] else {
-                encode(&mut encoder, fields.field(column), donors[column], rows.clone())?;
+                encode(&mut encoder, file.fields.field(column), donors[column], rows.clone())?;
                 encoder.close()?.append_to_row_group(&mut output)?;
                 continue;
             };
@@ -114,5 +115,5 @@ pub(crate) fn transplant(
         output.close()?;
         destination.note_progress();
     }
-    file.close(schema).map(Some)
+    spliced.close(schema).map(Some)
 }

@@ -4,7 +4,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use waldelta_model::TableSchema;
 
-use super::open_file::{FileKind, OpenFile, Recipe};
+use super::new_file::FileKind;
+use super::open_file::{OpenFile, Recipe};
 use super::spread::{Share, Spread};
 use super::staged::StagedFile;
 use crate::destination::Destination;
@@ -109,7 +110,7 @@ struct OpenFiles {
 
 impl OpenFiles {
     fn is_open(&self, partition: &PartitionValues) -> bool {
-        self.open.iter().any(|file| file.partition == *partition)
+        self.open.iter().any(|file| file.partition() == partition)
     }
 
     fn write_mixed(&mut self, shares: &[Share]) -> Result<(), WriterError> {
@@ -164,7 +165,7 @@ impl OpenFiles {
         rows: &Rows,
         huge: &[String],
     ) -> Result<OpenFile, WriterError> {
-        let own = self.open.iter().position(|file| file.partition == *partition);
+        let own = self.open.iter().position(|file| file.partition() == partition);
         if let Some(position) = own.or((self.open.len() >= OPEN_FILES).then_some(0)) {
             let file = self.open.remove(position);
             if own.is_some() && file.takes(rows) && huge.is_empty() {
