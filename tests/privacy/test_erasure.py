@@ -121,6 +121,21 @@ def test_erase_takes_no_other_rows_past_when_the_key_has_changed(db, wd, key):
     assert entries(wd, "t", "id", "v") == others
 
 
+def test_a_purge_takes_a_file_that_was_given_up_after_the_last_commit(db, wd):
+    """A compaction leaves such a file if all its inputs were replaced while it ran."""
+    db.sql(f"CREATE TABLE t (id int PRIMARY KEY, email text); INSERT INTO t VALUES (1, '{SECRET}')")
+    wd.once()
+    (written,) = (file.read_bytes() for file in (wd.lake / "public/t").glob("*.parquet"))
+    db.sql("UPDATE t SET email = 'other'")
+    wd.once()
+    (wd.lake / "public/t/wd-given-up.parquet").write_bytes(written)
+
+    wd.run("maintain", "--purge")
+
+    assert_hidden(wd)
+    wd.assert_equal("t")
+
+
 @pytest.mark.long
 def test_erase_leaves_no_text_under_any_layout(db, wd):
     db.sql(f"""CREATE TABLE t (id int PRIMARY KEY, email text, n int);

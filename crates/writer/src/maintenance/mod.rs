@@ -15,4 +15,5 @@ pub use self::compaction::{Compacted, Compaction, Effort};
 pub(crate) use self::removal::has_value;
 pub use self::removal::{Removal, RowsToDelete};
 pub use self::vacuum::Vacuum;
+pub(crate) use self::vacuum::has_file_after_last_commit;
 pub use self::view::TableView;

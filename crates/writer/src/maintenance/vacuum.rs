@@ -57,6 +57,13 @@ fn list_files(destination: &Destination) -> Result<Vec<ListedFile>, WriterError>
     Ok(all)
 }
 
+/// Whether a file is newer than the newest commit, as one can be that was written and then given up.
+pub(crate) fn has_file_after_last_commit(destination: &Destination) -> Result<bool, WriterError> {
+    let commits = log::commits_in(&block_on(log::folder(destination).list())?);
+    let Some(&(_, committed)) = commits.last() else { return Ok(false) };
+    Ok(list_files(destination)?.iter().any(|file| file.modified > committed))
+}
+
 fn named_by(destination: &Destination, version: Option<u64>) -> Result<Vec<String>, WriterError> {
     let snapshot = Snapshot::load(destination, version)?;
     let snapshot = snapshot.ok_or_else(|| WriterError::damaged("there is no Delta log"))?;

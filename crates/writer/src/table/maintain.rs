@@ -5,16 +5,21 @@ use std::collections::HashSet;
 use super::{Head, TableWriter};
 use crate::error::WriterError;
 use crate::log::{CommitKind, FeedState};
-use crate::maintenance::{Compacted, Compaction, Effort, RowsToDelete, TableView};
+use crate::maintenance::{
+    Compacted, Compaction, Effort, RowsToDelete, TableView, has_file_after_last_commit,
+};
 
 const COMMITS_PER_CHECKPOINT: u64 = 25;
 
 impl TableWriter {
-    /// Adds an empty commit to a partitioned table. A commit names the partition values of the files that
-    /// it removes, and a purge keeps the newest commit, so an erased value could otherwise outlast the
-    /// purge. Call while the writer is clean.
+    /// Adds an empty commit where an erased value could otherwise outlast a purge, which keeps the newest
+    /// commit and all files that are newer. A commit names the partition values of the files that it removes,
+    /// and a newer file may be of a compaction or a batch that was given up. Call while the writer is clean.
     pub fn cover_last_commit(&mut self) -> Result<(), WriterError> {
-        if self.head().is_none() || self.schema.layout.partition_by.is_empty() {
+        let is_partitioned = !self.schema.layout.partition_by.is_empty();
+        if self.head().is_none()
+            || !(is_partitioned || has_file_after_last_commit(&self.destination)?)
+        {
             return Ok(());
         }
         self.attempt(|writer| writer.commit_in_place(CommitKind::Compact).map(drop))
