@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 import time
 
 import pyarrow.parquet
@@ -11,7 +12,7 @@ from harness import other_engine
 from harness.commit_log import CommitLog
 from harness.faults import assert_equal_without_rebuild, change, count, create_tables, kill_at, versions
 from harness.oracle import assert_equal, lake_rows
-from harness.proxies import after, before, commits, deletes, writes
+from harness.proxies import after, before, commits, deletes, hold, writes
 from harness.system import eventually
 
 pytest_plugins = ["harness.store_fixtures"]
@@ -176,6 +177,24 @@ def test_vacuum_keeps_what_versions_inside_the_retention_need(db, wd):
     wd.run("maintain")
 
     assert {version: lake_rows(table, version=version) for version in history} == history
+
+
+def test_a_command_reads_a_table_whose_checkpoint_is_vacuumed_under_it(db, wd, proxy):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'first')")
+    wd.once()
+    db.sql("UPDATE t SET v = 'second'")
+    wd.run("maintain", "--purge")
+    db.sql("UPDATE t SET v = 'third'")
+    wd.once()
+    release = threading.Event()
+    read = proxy.on(lambda request: request.path.endswith(".checkpoint.parquet"), hold(release), times=1)
+    query = wd.spawn("query", "SELECT v FROM t")
+    read.wait()
+
+    wd.run("maintain", "--purge")
+    release.set()
+
+    assert query.popen.wait(60) == 0 and "third" in query.log()
 
 
 @pytest.mark.long

@@ -30,15 +30,21 @@ impl Snapshot {
         destination: &Destination,
         version: Option<u64>,
     ) -> Result<Option<Snapshot>, WriterError> {
-        let error = match block_on(Self::read(destination, version)) {
-            Ok(snapshot) => return Ok(Some(snapshot)),
-            Err(error) => error,
-        };
-        let listed = block_on(folder(destination).list())?;
-        if listed.iter().all(|entry| entry.is_unfinished()) {
-            return Ok(None);
+        // A vacuum may delete the checkpoint or the commits that a replay has just listed. It leaves a newer
+        // checkpoint, so an error counts only if the log started with the same file before the replay and after it.
+        let mut start = None;
+        loop {
+            let error = match block_on(Self::read(destination, version)) {
+                Ok(snapshot) => return Ok(Some(snapshot)),
+                Err(error) => error,
+            };
+            let listed = block_on(folder(destination).list())?.into_iter();
+            match listed.filter(|entry| !entry.is_unfinished()).map(|entry| entry.name).min() {
+                None => return Ok(None),
+                first if first == start => return Err(unreadable(destination, &error)),
+                first => start = first,
+            }
         }
-        Err(unreadable(destination, &error))
     }
 
     async fn read(destination: &Destination, at: Option<u64>) -> Result<Snapshot, DeltaTableError> {
