@@ -197,6 +197,17 @@ def test_a_command_reads_a_table_whose_checkpoint_is_vacuumed_under_it(db, wd, p
     assert query.popen.wait(60) == 0 and "third" in query.log()
 
 
+def test_a_command_names_a_log_that_stays_unreadable(db, wd):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    wd.once()
+    log = CommitLog(wd.lake / "public/t")
+    log.file(log.latest()).write_text("damaged")
+
+    message = wd.run("query", "SELECT * FROM t", code=1).stderr
+
+    assert "cannot read the Delta log" in message and "public/t" in message and "written" not in message
+
+
 @pytest.mark.long
 def test_table_idle_for_longer_than_the_retention_keeps_its_position(db, wd):
     create_tables(db)

@@ -32,11 +32,14 @@ const ANNOUNCE_EVERY: Duration = Duration::from_millis(100);
 const ASK_SOURCE_WITHIN: Duration = Duration::from_secs(10);
 
 fn convert(error: sql::Error) -> Error {
+    let stalled = |reason| Error::Stalled { table: "the result of the SQL".into(), reason };
     match error {
         sql::Error::Interrupted => Error::Interrupted,
-        _ if error.severity() == waldelta_model::Severity::Transient => {
-            Error::Stalled { table: "the result of the SQL".into(), reason: error.to_string() }
+        // It names its table, which may be one that is only read.
+        sql::Error::Writer(error) => {
+            Arc::try_unwrap(error).map_or_else(|shared| stalled(shared.to_string()), Error::Writer)
         }
+        _ if error.severity() == waldelta_model::Severity::Transient => stalled(error.to_string()),
         _ => Error::InvalidSelection(error.to_string()),
     }
 }
