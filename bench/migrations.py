@@ -91,8 +91,7 @@ def dropped_partition(bed: Testbed) -> Iterator[Figure]:
 
 def tenants(bed: Testbed) -> Iterator[Figure]:
     """As many rows and changes as the large table's backlog has. Each transaction is one tenant's."""
-    while len(baseline := bed.backlog.runs[bed.replica]) < bed.runs:
-        bed.backlog.replay(bed.replica)
+    baseline = [bed.backlog.replay(bed.replica) for _ in range(bed.runs)]
     db = bed.new_database()
     count = min(TENANTS, bed.rows // 1000)
     db.sql("".join(f"CREATE SCHEMA tenant_{n};" for n in range(count)))
