@@ -117,9 +117,6 @@ def test_load_a_topic_or_files(wd, reader):
 @pytest.mark.long
 def test_tenants_and_shards(cluster, db, wd, reader):
     second = cluster.create_database(f"{db.name}_us")
-    second.sql(
-        "CREATE TABLE orders (id int PRIMARY KEY, total numeric(10,2)); INSERT INTO orders VALUES (9, 1)"
-    )
     second.close()
     wd.environment["DB2"] = second.url()
     reader.guide("tenants-and-shards")
