@@ -147,10 +147,9 @@ def beside_debezium(bed: Testbed) -> Iterator[Figure]:
 def heap(bed: Testbed) -> Iterator[Figure]:
     """Anonymous memory with the large table and with a tenth of it, for as many changes.
 
-    Runs that earlier scenarios made on the large table count.
+    First copies that earlier scenarios made count. Their catching up does not: some was over other links.
     """
-    while len(catch_ups := bed.backlog.runs[bed.replica]) < bed.runs:
-        bed.backlog.replay(bed.replica)
+    catch_ups = [bed.backlog.replay(bed.replica) for _ in range(bed.runs)]
     while len(bed.first_copies) < bed.runs:
         bed.copy_anew().check()
 
