@@ -367,7 +367,6 @@ def test_paused_target_lets_go_past_max_retained_wal_and_records_the_gap(db, wd)
 
 
 @pytest.mark.long
-@pytest.mark.long
 @pytest.mark.parametrize("name", ["public/t_history", "public.t", "--all"])
 def test_discarding_history_empties_the_named_targets_though_their_modes_stay(db, wd, name):
     create(db, "t")
@@ -382,6 +381,7 @@ def test_discarding_history_empties_the_named_targets_though_their_modes_stay(db
     assert discarded == (["t_history"] if name == "public/t_history" else TARGETS)
 
 
+@pytest.mark.long
 def test_change_of_mode_that_would_discard_history_needs_confirmation(db, wd):
     create(db, "t")
     audit.watch(db, "t")
