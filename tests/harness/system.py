@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -12,11 +13,22 @@ TOOLS = ROOT / ".tools"
 
 T = TypeVar("T")
 
+PORTS_HELD = 100
+_holders: deque[socket.socket] = deque()
+
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """A port that refuses connections until a server binds it by number, with SO_REUSEADDR.
+
+    The latest ports stay bound, or Linux could give one to another socket before its server has started.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    _holders.append(holder)
+    if len(_holders) > PORTS_HELD:
+        _holders.popleft().close()
+    return int(holder.getsockname()[1])
 
 
 def seeds(*usual: int) -> Sequence[int]:
