@@ -6,7 +6,6 @@ Each key's parsing, precedence and messages are tested in `crates/cli/src/config
 import json
 import re
 import signal
-import socket
 import subprocess
 
 import pyarrow
@@ -16,7 +15,7 @@ from deltalake import write_deltalake
 from harness.commit_log import CommitLog, lsn_number
 from harness.postgres import PASSWORD
 from harness.service import binary
-from harness.system import eventually
+from harness.system import eventually, free_port
 
 WRONG_PASSWORD = "n0t-the-Pw"
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b')"
@@ -27,13 +26,6 @@ def table(db, wd):
     db.sql(TABLE)
     # Whatever a malformed URL falls back on is still this test's server.
     wd.environment |= {"PGHOST": "127.0.0.1", "PGPORT": str(db.cluster.port)}
-
-
-@pytest.fixture
-def closed_port():
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        yield reserved.getsockname()[1]
 
 
 def invoke(wd, *args, code=0):
@@ -96,7 +88,8 @@ def test_unknown_database_is_named(cluster, wd):
     assert_refused(wd, 2, "no_such_shop")
 
 
-def test_unreachable_server_exits_1_and_names_the_address(db, wd, closed_port):
+def test_unreachable_server_exits_1_and_names_the_address(db, wd):
+    closed_port = free_port()
     wd.config["source"]["url"] = db.url(port=closed_port)
     assert_refused(wd, 1, "127.0.0.1", str(closed_port))
 
